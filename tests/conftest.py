@@ -1,0 +1,16 @@
+"""Every test runs on eight simulated CPU devices, and nothing looks for a cloud's metadata server."""
+
+import os
+
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="8",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_WORKER_ID="0",
+    TPU_NAME="local",
+    TPU_ACCELERATOR_TYPE="v6e-4",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+)

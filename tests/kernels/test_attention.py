@@ -1,0 +1,190 @@
+"""The kernel and its twin against attention written out in NumPy."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import topologies
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from torch_tpu_bridge.kernels import attention_tpu, attention_xla
+from torch_tpu_bridge.kernels.paged import Scoring, Sequences, row_width
+
+KERNELS = {"xla": attention_xla.ragged_paged_attention, "pallas": attention_tpu.ragged_paged_attention}
+LAYER = 1
+
+
+@dataclass
+class Case:
+    slots: tuple = ((1, 70), (0, 0), (21, 21), (1, 1), (9, 150), (1, 33))  # (new tokens, tokens in all)
+    heads: int = 4
+    kv_heads: int = 2
+    key_size: int = 64
+    value_size: int | None = None
+    page_size: int = 16
+    dtype: str = "float32"
+    window: int | None = None
+    soft_cap: float | None = None
+    sinks: bool = False
+    padding: int = 5
+
+
+def plain_attention(q, k, v, scoring, sinks):
+    group = q.shape[1] // k.shape[1]
+    scores = np.einsum("qhd,khd->hqk", q, k.repeat(group, 1)) * scoring.scale
+    if scoring.soft_cap:
+        scores = scoring.soft_cap * np.tanh(scores / scoring.soft_cap)
+    distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
+    weights = np.exp(scores) * ((distance >= 0) & (distance < (scoring.window or len(k))))
+    total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+    return np.einsum("hqk,khd->qhd", weights / total, v.repeat(group, 1))
+
+
+def check(kernel, case, seed=0, poisoned=None):
+    """Whatever a sequence must not read is NaN: free pages, rows past its end, pages before its window, padding."""
+    rng = np.random.default_rng(seed)
+    key_size, value_size, page_size = case.key_size, case.value_size or case.key_size, case.page_size
+    width = row_width(key_size, value_size)
+    scoring = Scoring(key_size**-0.5, case.window, case.soft_cap)
+    sinks = rng.normal(size=case.heads).astype(np.float32) if case.sinks else None
+    needed = [-(-total // page_size) for _, total in case.slots]
+    free = list(rng.permutation(sum(needed) + 2))
+    table = np.full((len(needed), max(needed) + 1), free.pop(), np.int32)
+    before = np.full((2, len(free) + 1, case.kv_heads, page_size, width), np.nan, np.float32)
+    after = before.copy()
+    starts = np.cumsum([0, *(new for new, _ in case.slots)], dtype=np.int32)
+    count = starts[-1] + case.padding
+    shapes = (case.heads, key_size), (case.kv_heads, key_size), (case.kv_heads, value_size)
+    inputs = [np.full((count, *shape), np.nan) for shape in shapes]
+    want = np.zeros((count, case.heads, value_size))
+    for slot, (new, total) in enumerate(case.slots):
+        if not new:
+            continue
+        q, k, v = (
+            rng.normal(size=(n, *shape)).astype(jnp.dtype(case.dtype)).astype(np.float64)
+            for n, shape in zip((new, total, total), shapes, strict=True)
+        )
+        if slot == poisoned:
+            v[:] = np.nan
+        table[slot, : needed[slot]] = [free.pop() for _ in range(needed[slot])]
+        rows = np.concatenate([k, np.zeros((total, case.kv_heads, width - key_size - value_size)), v], 2)
+        first = max(total - new - (case.window or total) + 1, 0) // page_size * page_size
+        for cache, at in (before, np.arange(first, total - new)), (after, np.arange(first, total)):
+            cache[LAYER, table[slot, at // page_size], :, at % page_size] = rows[at]
+        for array, part in zip(inputs, (q, k, v), strict=True):
+            array[starts[slot] : starts[slot + 1]] = part[-new:]
+        want[starts[slot] : starts[slot + 1]] = plain_attention(q, k, v, scoring, sinks)
+
+    sequences = Sequences(table, np.array([total for _, total in case.slots], np.int32), starts)
+    arrays = [jnp.asarray(array, case.dtype) for array in (*inputs, before)]
+    out, cache = kernel(*arrays, LAYER, sequences, sinks, scoring=scoring)
+    assert out.dtype == case.dtype
+    np.testing.assert_array_equal(np.asarray(cache, np.float32), after)
+    np.testing.assert_allclose(np.asarray(out, np.float32), want, atol=2e-5 if case.dtype == "float32" else 2e-2)
+
+
+CASES = {
+    "grouped": Case(),
+    "multi-head, size 80": Case(heads=3, kv_heads=3, key_size=80),
+    "multi-query, size 96": Case(heads=7, kv_heads=1, key_size=96, dtype="bfloat16"),
+    "size 256, soft cap, window": Case(key_size=256, soft_cap=2.0, window=20, dtype="bfloat16"),
+    "sinks, window of one": Case(sinks=True, window=1),
+    "values narrower than keys": Case(key_size=192, value_size=128),
+    "nothing but padding": Case(slots=((0, 0), (0, 0)), padding=16),
+    "far positions": Case(slots=((3, 33_000), (1, 66_000)), heads=2, kv_heads=1, page_size=256),
+    "far positions, window": Case(slots=((20, 40_000),), heads=2, kv_heads=1, window=100),
+    "more heads than a block": Case(slots=((40, 45), (1, 20)), heads=24, kv_heads=24, key_size=256),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_matches_plain_attention(kernel, case):
+    check(KERNELS[kernel], CASES[case])
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_matches_plain_attention_on_random_batches(kernel, seed):
+    rng = np.random.default_rng(seed)
+    new = [int(rng.choice([0, 1, 1, rng.integers(2, 50)])) for _ in range(6)]
+    kv_heads = int(rng.choice([1, 2, 4]))
+    case = Case(
+        slots=tuple((n, n + int(rng.choice([0, rng.integers(600)]))) for n in new),
+        heads=kv_heads * int(rng.choice([1, 3, 4, 8])),
+        kv_heads=kv_heads,
+        key_size=int(rng.choice([16, 64, 80, 128])),
+        page_size=int(rng.choice([16, 32, 128])),
+        dtype=str(rng.choice(["float32", "bfloat16"])),
+        window=rng.choice([None, int(rng.integers(1, 300))]),
+        soft_cap=rng.choice([None, 3.0]),
+        sinks=bool(rng.integers(2)),
+        padding=int(rng.integers(1, 40)),
+    )
+    # Small blocks, so that sequences cross token blocks, chunks and buffers.
+    blocks = attention_tpu.Blocks(heads=min(kv_heads, 2), tokens=32, chunk=128, buffer=256)
+    check(partial(KERNELS[kernel], blocks=blocks) if kernel == "pallas" else KERNELS[kernel], case, seed)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_nan_in_one_sequence_stays_there(kernel):
+    check(KERNELS[kernel], Case(), poisoned=2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_twin_does_no_work_in_proportion_to_the_cache(dtype):
+    def cost(pages):
+        new = jax.ShapeDtypeStruct((16, 2, 64), dtype)
+        sequences = Sequences(jnp.zeros((4, pages // 4), "int32"), jnp.zeros(4, "int32"), jnp.zeros(5, "int32"))
+        step = jax.jit(partial(KERNELS["xla"], scoring=Scoring(1.0)), donate_argnums=3)
+        cache = jax.ShapeDtypeStruct((2, pages, 2, 16, 128), dtype)
+        compiled = step.lower(new, new, new, cache, LAYER, sequences).compile()
+        return compiled.memory_analysis().temp_size_in_bytes, compiled.cost_analysis()["flops"]
+
+    assert cost(40_000) == pytest.approx(cost(400), rel=0.05)
+
+
+TPU_SHAPES = {
+    "llama": Case(heads=8, kv_heads=2, key_size=128, page_size=128, dtype="bfloat16"),
+    "gemma": Case(heads=16, kv_heads=8, key_size=256, page_size=64, dtype="bfloat16", window=4096, soft_cap=50.0),
+    "odd": Case(heads=21, kv_heads=3, key_size=80, sinks=True),
+    "small heads": Case(heads=32, kv_heads=32, key_size=64, dtype="bfloat16"),
+}
+
+
+@pytest.mark.parametrize("shape", TPU_SHAPES)
+@pytest.mark.parametrize("topology", ["v4:2x2x1", "v5e:2x2", "v5p:2x2x1", "v6e:2x2", "tpu7x:2x2x1"])
+def test_compiles_for_tpus_and_updates_the_cache_in_place(topology, shape):
+    """256 sequences of 131,072 tokens: a page table larger than any chip's SMEM."""
+    case, tokens, slots = TPU_SHAPES[shape], 512, 256
+    devices = topologies.get_topology_desc(platform="tpu", topology_name=topology).devices[:4]
+    mesh = jax.sharding.Mesh(np.array(devices), ("model",))
+
+    def array(shape, dtype=case.dtype, axis=None):
+        spec = P() if axis is None else P(*[None] * axis, "model")
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
+
+    q, kv = (array((tokens, 4 * heads, case.key_size), axis=1) for heads in (case.heads, case.kv_heads))
+    width = row_width(case.key_size, case.key_size)
+    cache = array((8, 65_536 // case.page_size, 4 * case.kv_heads, case.page_size, width), axis=2)
+    table = array((slots, 131_072 // case.page_size), "int32")
+    sequences = Sequences(table, array((slots,), "int32"), array((slots + 1,), "int32"))
+    sinks = array((4 * case.heads,), axis=0) if case.sinks else None
+    args = q, kv, kv, cache, array((), "int32"), sequences, sinks
+    step = jax.shard_map(
+        partial(KERNELS["pallas"], scoring=Scoring(0.1, case.window, case.soft_cap)),
+        mesh=mesh,
+        in_specs=jax.tree.map(lambda a: a.sharding.spec, args),
+        out_specs=(q.sharding.spec, cache.sharding.spec),
+        check_vma=False,
+    )
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(step, donate_argnums=3).lower(*args).compile()
+    memory, cache_bytes = compiled.memory_analysis(), cache.size * cache.dtype.itemsize // 4
+    assert compiled.as_text().count('custom_call_target="tpu_custom_call"') == 2
+    assert memory.alias_size_in_bytes == cache_bytes
+    assert memory.temp_size_in_bytes < cache_bytes // 8

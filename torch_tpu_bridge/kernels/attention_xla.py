@@ -1,0 +1,85 @@
+"""Ragged paged attention in plain XLA: the kernel's specification, and the path off a TPU."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+from .paged import LOWEST_SCORE, Cache, Scoring, Sequences, cache_rows, locate, pad_axis, precision_for
+
+_PREFILL_QUERIES = 32
+_KEYS = 128
+
+
+@partial(jax.jit, static_argnames="scoring")
+def ragged_paged_attention(
+    q: Float[Array, "tokens heads key_size"],
+    k: Float[Array, "tokens kv_heads key_size"],
+    v: Float[Array, "tokens kv_heads value_size"],
+    cache: Cache,
+    layer: Int32[Array, ""] | int,
+    sequences: Sequences,
+    sinks: Float[Array, " heads"] | None = None,
+    *,
+    scoring: Scoring,
+) -> tuple[Float[Array, "tokens heads value_size"], Cache]:
+    """Store `k` and `v` in `layer` of the cache, and attend causally within each sequence. Padding gives zeros.
+
+    `sinks` are logits that take part in each head's softmax and have no value.
+    """
+    count, heads, key_size = q.shape
+    _, pages, kv_heads, page_size, _ = cache.shape
+    value_size = v.shape[2]
+    tokens = locate(sequences, count, page_size)
+    index = jnp.arange(count)
+    real = index < tokens.end
+    target = jnp.where(real, tokens.page, pages)
+    cache = cache.at[layer, target, :, tokens.position % page_size].set(cache_rows(q, k, v, cache), mode="drop")
+
+    einsum = partial(jnp.einsum, precision=precision_for(q.dtype), preferred_element_type=jnp.float32)
+    span = max(_KEYS // page_size, 1)
+    q = pad_axis(q, 0, count + _PREFILL_QUERIES).reshape(-1, kv_heads, heads // kv_heads, key_size)
+
+    def attend(size: int, starts: Array, i: Array, out: Array) -> Array:
+        """Fill in up to `size` tokens of one sequence, reading only the pages that they can see."""
+        start = starts[i]
+        queries = lax.dynamic_slice_in_dim(q, start, size).astype(jnp.float32)
+        length = jnp.minimum(tokens.end[start] - start, size)
+        positions = tokens.position[start] + jnp.arange(size)
+        first_page = scoring.first_visible(positions[0]) // page_size
+        kv_end = positions[0] + length
+
+        def step(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            top, total, weighted = state
+            wanted = first_page + j * span + jnp.arange(span)
+            ids = sequences.page_table[tokens.slot[start], jnp.minimum(wanted, (kv_end - 1) // page_size)]
+            rows = cache[layer, ids].swapaxes(0, 1).reshape(kv_heads, span * page_size, -1)
+            at = wanted[0] * page_size + jnp.arange(span * page_size)
+            rows = jnp.where((at < kv_end)[:, None], rows, 0).astype(jnp.float32)  # a weight of 0 would not stop NaN
+            visible = (at <= positions[:, None]) & (at >= scoring.first_visible(positions)[:, None])
+            scores = scoring.logits(einsum("qhgd,hkd->hqgk", queries, rows[..., :key_size]))
+            scores = jnp.where(visible[:, None], scores, -jnp.inf)
+            new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+            weighted = weighted * decay + einsum("hqgk,hkd->hqgd", weights, rows[..., -value_size:])
+            return new_top, total * decay + weights.sum(-1, keepdims=True), weighted
+
+        shape = (kv_heads, size, heads // kv_heads)
+        empty = jnp.full((*shape, 1), LOWEST_SCORE), jnp.zeros((*shape, 1)), jnp.zeros((*shape, value_size))
+        steps = (kv_end - 1 - first_page * page_size) // (span * page_size) + 1
+        top, total, weighted = lax.fori_loop(0, steps, step, empty)
+        if sinks is not None:
+            total += jnp.exp(sinks.reshape(kv_heads, 1, -1, 1) - top)
+        result = (weighted / total).swapaxes(0, 1).reshape(size, heads, value_size)
+        kept = jnp.where((jnp.arange(size) < length)[:, None, None], result, lax.dynamic_slice_in_dim(out, start, size))
+        return lax.dynamic_update_slice_in_dim(out, kept, start, 0)
+
+    first = sequences.query_starts[tokens.slot]
+    decodes = tokens.end - first == 1
+    out = jnp.zeros((len(q), heads, value_size), jnp.float32)
+    for size, begins in (1, decodes), (_PREFILL_QUERIES, ~decodes & ((index - first) % _PREFILL_QUERIES == 0)):
+        (starts,) = jnp.nonzero(begins & real, size=count)
+        out = lax.fori_loop(0, (begins & real).sum(), partial(attend, size, starts), out)
+    return out[:count].astype(q.dtype), cache

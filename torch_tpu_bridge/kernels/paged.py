@@ -1,0 +1,99 @@
+"""The cache layout and batch description that the kernel and its twin share.
+
+A cache is one array, `[layers, pages, kv_heads, page_size, width]`. A row holds a token's key in its first lanes and
+its value in its last, so one DMA fetches both, and heads of 64 fill the TPU's 128 lanes with no padding.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
+
+LANES = 128
+# Rows in one 16-bit tile: the least that a DMA or an indexed load may address.
+TILE = 16
+# Where a running maximum starts. It is finite, so that a row with every score masked gives exp(-inf), not NaN.
+LOWEST_SCORE = -1e30
+
+type Cache = Float[Array, "layers pages kv_heads page_size width"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sequences:
+    """Which tokens of a flat batch belong to which sequence, and where each sequence's past is kept.
+
+    Slot `i` owns tokens `query_starts[i]:query_starts[i + 1]`, the last of its `kv_lens[i]`. Any slot may be empty.
+    Tokens from `query_starts[-1]` on are padding.
+    """
+
+    page_table: Int32[Array, "slots pages"]
+    kv_lens: Int32[Array, " slots"]
+    query_starts: Int32[Array, " slots+1"]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a query scores the keys at and before it. A `window` counts the query's own token."""
+
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+
+    def logits(self, products: Array) -> Array:
+        if self.soft_cap is None:
+            return products * self.scale
+        return jnp.tanh(products * (self.scale / self.soft_cap)) * self.soft_cap
+
+    def first_visible(self, position: Array) -> Array:
+        return jnp.zeros_like(position) if self.window is None else jnp.maximum(position - self.window + 1, 0)
+
+
+class Tokens(NamedTuple):
+    """For each token: its slot, its position, the index at which its slot's tokens end, and the page it goes to."""
+
+    slot: Array
+    position: Array
+    end: Array
+    page: Array
+
+
+def locate(sequences: Sequences, count: int, page_size: int) -> Tokens:
+    """Describe the first `count` tokens. The entries of padding are in range, and mean nothing."""
+    index = jnp.arange(count, dtype=jnp.int32)
+    ends = sequences.query_starts[1:]
+    slot = jnp.minimum((index[:, None] >= ends).sum(1, dtype=jnp.int32), len(ends) - 1)
+    end = ends[slot]
+    position = jnp.where(index < end, sequences.kv_lens[slot] - (end - index), 0)
+    return Tokens(slot, position, end, sequences.page_table[slot, position // page_size])
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def pad_axis(array: Array, axis: int, size: int) -> Array:
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, size - array.shape[axis])
+    return jnp.pad(array, widths)
+
+
+def row_width(key_size: int, value_size: int) -> int:
+    return round_up(key_size + value_size, LANES)
+
+
+def cache_rows(q: Array, k: Array, v: Array, cache: Cache) -> Float[Array, "tokens kv_heads width"]:
+    """Pack new keys and values as the cache holds them, once their shapes are seen to fit it."""
+    _, _, kv_heads, page_size, width = cache.shape
+    if k.shape[1] != kv_heads or q.shape[1] % kv_heads or width != row_width(k.shape[2], v.shape[2]):
+        raise ValueError(f"Queries {q.shape}, keys {k.shape} and values {v.shape} do not fit a cache of {cache.shape}.")
+    if page_size % TILE:
+        raise ValueError(f"The page size must be a multiple of {TILE}, not {page_size}.")
+    return jnp.concatenate([pad_axis(k, 2, width - v.shape[2]), v], axis=2).astype(cache.dtype)
+
+
+def precision_for(dtype: jnp.dtype) -> jax.lax.Precision:
+    """By default a TPU multiplies float32 as bfloat16."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT
