@@ -1,0 +1,32 @@
+"""Run unmodified PyTorch models on TPUs.
+
+import torch_tpu_bridge as ttb
+
+model = ttb.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+model.generate("The capital of France is", max_new_tokens=16, temperature=0)[0].text
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import BridgeError, CheckpointError, InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from .notebook.load import load
+    from .notebook.model import Model
+    from .notebook.request import Completion
+
+__all__ = ["BridgeError", "CheckpointError", "Completion", "InputError", "Model", "UnsupportedError", "load"]
+
+# Importing PyTorch and JAX takes seconds, so each name is fetched at its first use.
+_HOMES = {"Completion": ".notebook.request", "Model": ".notebook.model", "load": ".notebook.load"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

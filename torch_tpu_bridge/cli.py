@@ -1,0 +1,109 @@
+"""The command line. Results go to standard output, and all else to standard error."""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any
+
+from typer import Argument, Option, Typer
+
+import torch_tpu_bridge as ttb
+
+_app = Typer(
+    help="Run unmodified PyTorch models on TPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_LOADING = "dtype", "tensor_parallel", "max_model_len", "attention", "load_format", "revision", "trust_remote_code"
+
+
+def _shared(
+    max_new_tokens: Annotated[int | None, Option(help="The most tokens to generate.")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
+    top_k: Annotated[int | None, Option(help="Draw from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Draw from the likeliest tokens that add up to this.")] = None,
+    min_p: Annotated[float | None, Option(help="Leave out tokens below this share of the likeliest.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens seen already.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. May be given several times.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past an end-of-sequence token.")] = False,
+    dtype: Annotated[str, Option(help="auto, bfloat16 or float32.")] = "auto",
+    tensor_parallel: Annotated[int | None, Option(help="How many devices to use. All, by default.")] = None,
+    max_model_len: Annotated[int | None, Option(help="The most tokens of prompt and continuation.")] = None,
+    attention: Annotated[str, Option(help="auto, pallas or xla.")] = "auto",
+    load_format: Annotated[str, Option(help="auto, or dummy for random weights.")] = "auto",
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the checkpoint's code.")] = False,
+) -> None:
+    """The options of every command that generates."""
+
+
+def _generating_command(function: Callable[..., None]) -> None:
+    """Typer reads a command's options from its signature, so put the shared ones in place of `**options`."""
+    *own, _ = inspect.signature(function).parameters.values()
+    shared = inspect.signature(_shared).parameters.values()
+    function.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    _app.command(function.__name__.lstrip("_"))(function)
+
+
+_Name = Annotated[str, Argument(help="A folder, or a name on the Hugging Face hub.")]
+
+
+@_generating_command
+def _generate(model: _Name, prompt: Annotated[str, Argument(help="The text to continue.")], **options: Any) -> None:
+    """Continue a prompt. Sampling options that are not given come from the checkpoint."""
+    _show(_load(model, options).stream(prompt, **options))
+
+
+@_generating_command
+def _chat(
+    model: _Name,
+    message: Annotated[str | None, Argument(help="Answer this and exit, in place of reading messages.")] = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    **options: Any,
+) -> None:
+    """Talk with a model. Each line of standard input is a message."""
+    loaded = _load(model, options)
+    history = [] if system is None else [{"role": "system", "content": system}]
+    for text in _typed() if message is None else [message]:
+        history.append({"role": "user", "content": text})
+        history.append({"role": "assistant", "content": _show(loaded.stream(history, **options))})
+
+
+def _load(name: str, options: dict[str, Any]) -> "ttb.Model":
+    """Take the loading options out of `options`, and check the rest before the wait."""
+    from .notebook.options import check
+
+    loading = {option: options.pop(option) for option in _LOADING}
+    check(options)
+    return ttb.load(name, **loading)
+
+
+def _typed() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def _show(pieces: Iterable[str]) -> str:
+    text = ""
+    for piece in pieces:
+        print(piece, end="", flush=True)
+        text += piece
+    print(flush=True)
+    return text
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        _app()
+    except ttb.BridgeError as error:
+        sys.exit(f"Error: {error}")

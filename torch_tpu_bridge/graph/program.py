@@ -1,0 +1,87 @@
+"""The flat form of a jaxpr that the passes work on."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend import core
+
+# Calls that only group or annotate their body.
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+
+@dataclass(eq=False)
+class Value:
+    shape: tuple[int, ...]
+    dtype: Any
+    constant: Any = None
+    token_axis: int | None = None
+
+
+@dataclass(eq=False)
+class Node:
+    primitive: core.Primitive
+    params: dict[str, Any]
+    inputs: list[Value]
+    outputs: list[Value]
+    traceback: Any
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def place(self) -> str:
+        """The line of the model that this came from."""
+        frames = self.traceback.frames if self.traceback else []
+        places = (
+            f"{f.function_name}, {f.file_name}:{f.line_num}" for f in frames if f.function_name.endswith("forward")
+        )
+        return next((place for place in places if "/torch/nn/" not in place), "an unknown place")
+
+
+@dataclass
+class Program:
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]
+
+    def between(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> "Program":
+        """The part that computes `outputs` from `inputs`. Its inputs are those of either program that it reads."""
+        given, outputs = dict.fromkeys(inputs), list(outputs)
+        needed, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if any(value in needed and value not in given for value in node.outputs):
+                nodes.append(node)
+                needed.update(node.inputs)
+        return Program([value for value in given | dict.fromkeys(self.inputs) if value in needed], nodes[::-1], outputs)
+
+
+def trace(function: Callable[..., Any], *args: jax.ShapeDtypeStruct) -> Program:
+    """Trace `function`, inline its calls, and drop what its results do not depend on."""
+    nodes: list[Node] = []
+
+    def fresh(var: Any, constant: Any = None) -> Value:
+        return Value(var.aval.shape, var.aval.dtype, constant)
+
+    def inline(jaxpr: Any, inputs: Sequence[Value], caller: Any) -> list[Value]:
+        values = {var: fresh(var, constant) for var, constant in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
+        values.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(var: Any) -> Value:
+            return fresh(var, var.val) if isinstance(var, core.Literal) else values[var]
+
+        for eqn in jaxpr.eqns:
+            operands, traceback = [read(var) for var in eqn.invars], caller or eqn.source_info.traceback
+            if body := _CALLS.get(eqn.primitive.name):
+                results = inline(eqn.params[body], operands, traceback)
+            else:
+                results = [fresh(var) for var in eqn.outvars]
+                nodes.append(Node(eqn.primitive, eqn.params, operands, results, traceback))
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    inputs = [Value(arg.shape, arg.dtype) for arg in args]
+    outputs = inline(jax.make_jaxpr(function)(*args), inputs, None)
+    return Program(inputs, Program(inputs, nodes, outputs).between(inputs, outputs).nodes, outputs)

@@ -1,0 +1,1 @@
+"""Finds a checkpoint and streams its tensors."""

@@ -1,0 +1,154 @@
+"""The model that `load` returns."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import jinja2
+from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+from ..errors import BridgeError, InputError
+from .engine import Engine
+from .options import resolve, whole_number
+from .request import Completion, Request
+from .text import Transcript
+
+type Prompt = str | Sequence[int]
+type Conversation = Sequence[Mapping[str, Any]]
+
+
+class Model:
+    """A causal language model on its devices. Make one with `load`. Threads may share it."""
+
+    route = "paged"
+    impl = "vllm"
+
+    def __init__(
+        self, name: str, engine: Engine, tokenizer: PreTrainedTokenizerBase | None, generation_config: GenerationConfig
+    ) -> None:
+        self.name, self.tokenizer, self.generation_config = name, tokenizer, generation_config
+        self.max_model_len = engine.step.limits.max_model_len
+        self._engine = engine
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, route={self.route!r}, tensor_parallel={self._engine.step.model.mesh.size})"
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
+        """Continue each prompt, which is a string or a list of token ids.
+
+        The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`,
+        `repetition_penalty`, `seed`, `stop` and `ignore_eos`. Each takes one value, or a list with one for each
+        prompt. What is not given comes from the checkpoint's generation config.
+        """
+        return [request.completion() for request in self._finish(self._requests(prompts, options))]
+
+    def chat(self, messages: Conversation | Sequence[Conversation], **options: Any) -> list[Completion]:
+        """Answer a conversation of `{"role": ..., "content": ...}` messages, or each of a list of them."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        return self.generate([self._render(each) for each in (messages if several else [messages])], **options)
+
+    def stream(self, prompt: Prompt | Conversation, **options: Any) -> Iterator[str]:
+        """Yield the continuation of one prompt or conversation in pieces, which add up to `generate`'s text."""
+        self._need_tokenizer("streaming text")
+        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+        return self._pieces(*self._requests([self._render(prompt) if is_chat else prompt], options))
+
+    def score(self, prompts: Prompt | Sequence[Prompt]) -> list[list[float]]:
+        """For each prompt, the log-probability of every token after the first."""
+        requests = [Request(tokens, len(tokens)) for tokens in self._encode_all(prompts, room=0)]
+        self._finish([request for request in requests if request.pending])
+        return [request.logprobs for request in requests]
+
+    def _finish(self, requests: list[Request]) -> list[Request]:
+        deque(self._engine.run(requests), maxlen=0)
+        for request in requests:
+            self._check_numbers(request.logprobs)
+        return requests
+
+    def _pieces(self, request: Request) -> Iterator[str]:
+        assert request.transcript
+        sent = 0
+        with closing(self._engine.run([request])) as steps:
+            for _ in steps:
+                self._check_numbers(request.logprobs[-1:])
+                if piece := request.transcript.settled()[sent:]:
+                    sent += len(piece)
+                    yield piece
+        if rest := request.transcript.text[sent:]:
+            yield rest
+
+    def _check_numbers(self, logprobs: list[float]) -> None:
+        if any(map(math.isnan, logprobs)):
+            raise BridgeError(f"{self.name} computed NaN. Check its weights, or load it in float32.")
+
+    def _requests(self, prompts: Any, given: Mapping[str, Any]) -> list[Request]:
+        encoded, end = self._encode_all(prompts, room=1), self.generation_config.eos_token_id
+        end_tokens = {end} if isinstance(end, int) else set(end or ())
+        requests = []
+        for tokens, options in zip(encoded, resolve(given, self.generation_config, len(encoded)), strict=True):
+            if options.stop:
+                self._need_tokenizer("stop strings")
+            length = min(len(tokens) + options.max_new_tokens, self.max_model_len)
+            transcript = None if self.tokenizer is None else Transcript(self.tokenizer, tokens, options.stop)
+            requests.append(Request(tokens, length, options, transcript, () if options.ignore_eos else end_tokens))
+        return requests
+
+    def _encode_all(self, prompts: Any, room: int) -> list[list[int]]:
+        prompts = _plain(prompts)
+        if isinstance(prompts, str) or (isinstance(prompts, list | tuple) and prompts and whole_number(prompts[0])):
+            prompts = [prompts]
+        if not isinstance(prompts, list | tuple):
+            raise InputError(f"Prompts must be a string or a list, not {type(prompts).__name__}.")
+        names = ["The prompt"] if len(prompts) == 1 else [f"Prompt {index}" for index in range(len(prompts))]
+        return [self._encode(_plain(prompt), name, room) for prompt, name in zip(prompts, names, strict=True)]
+
+    def _encode(self, prompt: Any, name: str, room: int) -> list[int]:
+        if not isinstance(prompt, str | list | tuple):
+            raise InputError(f"{name} must be a string or a list of token ids, not {type(prompt).__name__}.")
+        tokens = self._tokenize(prompt, special=True) if prompt and isinstance(prompt, str) else prompt
+        if not tokens:
+            raise InputError(f"{name} is empty.")
+        if len(tokens) + room > self.max_model_len:
+            leaving = ", which must leave room for a new one" if room else ""
+            raise InputError(f"{name} has {len(tokens)} tokens, but max_model_len is {self.max_model_len}{leaving}.")
+        vocab_size = self._engine.step.model.vocab_size
+        for token in tokens:
+            if not whole_number(token) or not 0 <= token < vocab_size:
+                raise InputError(f"{name} has the token id {token!r}, but ids run from 0 to {vocab_size - 1}.")
+        return [int(token) for token in tokens]
+
+    def _render(self, messages: Any) -> list[int]:
+        tokenizer = self._need_tokenizer("chat")
+        if not tokenizer.chat_template:
+            raise InputError(f"{self.name} has no chat template. Use generate with a plain prompt.")
+        listed = isinstance(messages, list | tuple) and messages
+        if not listed or not all(
+            isinstance(m, Mapping) and "role" in m and {"content", "tool_calls"} & m.keys() for m in messages
+        ):
+            raise InputError('A conversation must be a list of messages like {"role": "user", "content": "Hello"}.')
+        try:
+            text = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise InputError(f"The chat template of {self.name} refused the conversation: {error}") from error
+        return self._tokenize(str(text), special=False)
+
+    def _tokenize(self, text: str, special: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"The prompt is not valid Unicode: {error}") from error
+        return self._need_tokenizer("text prompts").encode(text, add_special_tokens=special, verbose=False)
+
+    def _need_tokenizer(self, purpose: str) -> PreTrainedTokenizerBase:
+        if self.tokenizer is None:
+            raise InputError(
+                f"{self.name} has no tokenizer, which is needed for {purpose}. Token ids work without one."
+            )
+        return self.tokenizer
+
+
+def _plain(value: Any) -> Any:
+    """Arrays and tensors as lists."""
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,99 @@
+"""The options of one generation: checked, and completed from the checkpoint's generation config."""
+
+import math
+import secrets
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from transformers import GenerationConfig
+
+from ..errors import InputError
+
+
+@dataclass(frozen=True)
+class Options:
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+
+
+def whole_number(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _texts(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(text, str) and text for text in value)
+
+
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "max_new_tokens": (lambda x: whole_number(x) and x >= 1, "a whole number of at least 1"),
+    "temperature": (lambda x: _number(x) and x >= 0, "a number of at least 0"),
+    "top_k": (lambda x: whole_number(x) and x >= -1, "a whole number, with 0 or -1 for no limit"),
+    "top_p": (lambda x: _number(x) and 0 < x <= 1, "above 0 and at most 1"),
+    "min_p": (lambda x: _number(x) and 0 <= x <= 1, "from 0 to 1"),
+    "repetition_penalty": (lambda x: _number(x) and x > 0, "a number above 0"),
+    "seed": (lambda x: whole_number(x) and -(2**63) <= x < 2**64, "a whole number of at most 64 bits"),
+    "stop": (_texts, "a string or a list of strings, none of them empty"),
+    "ignore_eos": (lambda x: isinstance(x, bool | np.bool_), "True or False"),
+}
+_FILTERS = "top_k", "top_p", "min_p"
+# Settings of a generation config that would change the tokens, and that we do not apply.
+_NOT_APPLIED = """
+    bad_words_ids begin_suppress_tokens epsilon_cutoff eta_cutoff exponential_decay_length_penalty forced_bos_token_id
+    forced_eos_token_id guidance_scale min_length min_new_tokens no_repeat_ngram_size num_beams penalty_alpha
+    sequence_bias suppress_tokens top_h typical_p watermarking_config
+""".split()  # noqa: SIM905
+
+
+def warn_of_unused(config: GenerationConfig) -> None:
+    neutral = GenerationConfig._get_default_generation_params()
+    if unused := [name for name in _NOT_APPLIED if getattr(config, name, None) not in (None, neutral.get(name), [], 0)]:
+        warnings.warn(f"These settings of the generation config are not applied: {', '.join(unused)}.", stacklevel=3)
+
+
+def resolve(given: Mapping[str, Any], config: GenerationConfig, prompts: int) -> list[Options]:
+    """The options of each prompt. A list gives one value for each, except a list of strings for `stop`."""
+    columns = {}
+    for name, value in given.items():
+        if name not in _RULES:
+            raise InputError(f"There is no option {name!r}. The options are {', '.join(_RULES)}.")
+        each = isinstance(value, list | tuple) and not (name == "stop" and all(isinstance(x, str) for x in value))
+        if each and len(value) != prompts:
+            raise InputError(f"{name} has {len(value)} values for {prompts} prompts.")
+        columns[name] = value if each else [value] * prompts
+    return [_complete({name: values[i] for name, values in columns.items()}, config) for i in range(prompts)]
+
+
+def check(given: Mapping[str, Any]) -> None:
+    resolve(given, GenerationConfig(), 1)
+
+
+def _complete(given: Mapping[str, Any], config: GenerationConfig) -> Options:
+    given = {name: value for name, value in given.items() if value is not None}
+    saved = {name: getattr(config, name) for name in ("max_new_tokens", "repetition_penalty", *_FILTERS)}
+    saved |= {"stop": config.stop_strings, "seed": secrets.randbits(64)}
+    if config.do_sample or any(name in given for name in _FILTERS):  # a filter would be lost on a greedy choice
+        saved["temperature"] = 1.0 if config.temperature is None else config.temperature
+    values = {name: value for name, value in saved.items() if value is not None} | given
+    if isinstance(values.get("stop"), str):
+        values["stop"] = [values["stop"]]
+    for name, value in values.items():
+        valid, expected = _RULES[name]
+        if not valid(value):
+            where = "" if name in given else " in the checkpoint's generation config"
+            raise InputError(f"{name} is {value!r}{where}, but it must be {expected}.")
+    return Options(**values)

@@ -1,0 +1,70 @@
+"""One prompt on its way through the model, and what becomes of it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from .options import Options
+from .text import Transcript
+
+
+@dataclass(frozen=True)
+class Completion:
+    """`token_ids` are the new tokens, an end-of-sequence token included, and `logprobs` the model's own for each.
+
+    `text` ends before any stop string, and is empty if the checkpoint has no tokenizer.
+    """
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: Literal["stop", "length"]
+
+
+@dataclass(eq=False)
+class Request:
+    """It is done once it has `length` tokens. With no `options` it is only scored, and has them from the start."""
+
+    tokens: list[int]
+    length: int
+    options: Options | None = None
+    transcript: Transcript | None = None
+    end_tokens: Collection[int] = ()
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: Literal["stop", "length"] | None = None
+    abandoned: bool = False
+    cached: int = 0
+    pages: list[int] = field(default_factory=list)
+    _seen: np.ndarray | None = None
+
+    @property
+    def pending(self) -> int:
+        """Tokens still to enter the cache. The last of all predicts nothing that is wanted, and never does."""
+        return min(len(self.tokens), self.length - 1) - self.cached
+
+    def seen(self, vocab_size: int) -> np.ndarray:
+        if self._seen is None:
+            self._seen = np.isin(np.arange(vocab_size), self.tokens)
+        return self._seen
+
+    def add_scores(self, logprobs: list[float]) -> None:
+        self.logprobs[self.cached - len(logprobs) :] = logprobs
+        self.finish_reason = None if self.pending else "length"
+
+    def add_token(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if self._seen is not None:
+            self._seen[token] = True
+        ended, full = token in self.end_tokens, len(self.tokens) == self.length
+        if self.transcript:
+            self.transcript.add([] if ended else [token], last=ended or full)
+            ended |= self.transcript.stopped
+        self.finish_reason = "stop" if ended else "length" if full else None
+
+    def completion(self) -> Completion:
+        assert self.finish_reason
+        text = self.transcript.text if self.transcript else ""
+        return Completion(text, self.tokens[-len(self.logprobs) :], self.logprobs, self.finish_reason)

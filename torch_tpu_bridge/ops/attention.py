@@ -1,0 +1,81 @@
+"""Our implementation of Transformers' `AttentionInterface`, and of the mask interface that goes with it."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+
+from ..errors import UnsupportedError
+from ..graph.attention import attention
+from ..kernels.paged import Scoring
+from .dispatch import traced, value_of
+
+_NAME = "torch_tpu_bridge"
+# Eager attention, the oracle, reads none of these: the mask holds the window and the causality.
+_WITHOUT_EFFECT = {"position_ids", "use_cache", "sliding_window", "is_causal", "return_dict", "logits_to_keep"}
+
+
+def register() -> str:
+    """Return the `attn_implementation` under which Transformers now finds us."""
+    AttentionInterface.register(_NAME, _attend)
+    AttentionMaskInterface.register(_NAME, _Mask)
+    return _NAME
+
+
+class _Mask:
+    """Stands in for a mask tensor. It is read only by a layer that attends with it: models also make unused ones."""
+
+    def __init__(self, mask_function: Callable[..., Any], **_: Any) -> None:
+        self.rule = mask_function
+
+    def _refuse(*_: Any, **__: Any) -> Any:
+        raise UnsupportedError("The model computes with its attention mask outside the attention interface")
+
+    __getattr__ = __getitem__ = _refuse
+    __torch_function__ = classmethod(_refuse)
+
+    def window(self) -> int | None:
+        """Transformers builds masks from a few closures, so their code says exactly what a mask is."""
+        terms = _terms(self.rule)
+        sliding = masking_utils.sliding_window_overlay(1).__code__
+        others = [term for term in terms if getattr(term, "__code__", None) is not sliding]
+        if set(others) != {masking_utils.causal_mask_function}:
+            names = ", ".join(getattr(term, "__qualname__", repr(term)).split(".")[0] for term in others)
+            raise UnsupportedError(f"The attention mask ({names}) is neither causal nor a causal sliding window")
+        windows = [inspect.getclosurevars(term).nonlocals["sliding_window"] for term in terms if term not in others]
+        return min(windows, default=None)
+
+
+def _terms(rule: Any) -> list[Any]:
+    if getattr(rule, "__code__", None) is not masking_utils.and_masks().__code__:
+        return [rule]
+    return [term for part in inspect.getclosurevars(rule).nonlocals["mask_functions"] for term in _terms(part)]
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    others["dropout"] = dropout or None
+    unknown = [name for name, given in others.items() if given is not None and given is not False]
+    if unknown := [name for name in unknown if name not in _WITHOUT_EFFECT]:
+        raise UnsupportedError(f"Attention was given {', '.join(unknown)}, which the kernel does not apply")
+    if not isinstance(attention_mask, _Mask):
+        raise UnsupportedError("Attention was given no causal mask, or one that the model computed itself")
+    if query.shape[0] != 1 or key.shape[2] != query.shape[2]:
+        raise UnsupportedError("Attention was given keys that are not the tokens' own")
+    scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
+    scoring = Scoring(scale, attention_mask.window(), softcap)
+    q, k, v = (value_of(tensor).squeeze(0).swapaxes(0, 1) for tensor in (query, key, value))
+    out = attention(q, k, v, None if s_aux is None else value_of(s_aux), scoring)
+    return traced(out[None], query.dtype), None

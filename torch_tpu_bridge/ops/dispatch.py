@@ -1,0 +1,172 @@
+"""Runs PyTorch code on JAX values, one ATen operator at a time.
+
+PyTorch's own meta kernels say what shape, strides and dtype each result has, and its schemas say what aliases what.
+So a lowering has only to get the values right.
+"""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+from torch._decomp import decomposition_table
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from ..errors import UnsupportedError
+from .lowerings import Lowering, aten, own_lowering, torchax_lowering
+from .tensor import TracedTensor, jax_dtype, to_numpy
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Within this, every tensor operation adds to the current JAX trace. Errors say where the model was."""
+    try:
+        # Below autograd, composite operators such as `linear` arrive whole.
+        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), _Mode():
+            yield
+    except UnsupportedError as error:
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
+                place = f"{type(module).__name__}, {frame.f_code.co_filename}:{line}"
+                raise UnsupportedError(f"{error} (in {place})") from error
+        raise
+
+
+def value_of(tensor: torch.Tensor) -> Any:
+    """A real tensor, which the model made before the trace began, is a constant."""
+    if isinstance(tensor, TracedTensor):
+        return tensor.read()
+    with _disable_current_modes():
+        return to_numpy(tensor)
+
+
+def traced(array: Array, dtype: torch.dtype) -> TracedTensor:
+    with _disable_current_modes():
+        return TracedTensor.wrap(array, torch.empty(array.shape, dtype=dtype, device="meta"))
+
+
+class _Mode(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if lowering := own_lowering(op):
+            return _apply(op, lowering, args, kwargs)
+        with self:
+            if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        if op is aten._local_scalar_dense.default and not isinstance(value := value_of(args[0]), jax.core.Tracer):
+            return value.item()
+        if torch.Tag.data_dependent_output in op.tags:
+            raise UnsupportedError("Python code depends on the value of a tensor, which a compiled program cannot do")
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise UnsupportedError(f"{op} draws random numbers, which is not supported inside a model")
+        if twin := _functional_twin(op):
+            with self:
+                return _assign(args[0], twin(*args, **kwargs))
+        if not op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
+            if lowering := torchax_lowering(op):
+                return _apply(op, lowering, args, kwargs)
+            if op in decomposition_table and not op.is_view:
+                with self:
+                    return _decompose(op, args, kwargs)
+        raise UnsupportedError(f"The operator {op} has no JAX lowering")
+
+
+def _decompose(op: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return decomposition_table[op](*args, **kwargs)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{error}, and {op} needs it") from error
+
+
+@cache
+def _functional_twin(op: Any) -> Any:
+    """`add.Tensor` for `add_.Tensor`: the overload that takes the same arguments and writes to none."""
+    name = op.overloadpacket.__name__
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    if not op._schema.is_mutable or torch.Tag.inplace_view in op.tags or not hasattr(aten, name):
+        return None
+
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+
+    packet = getattr(aten, name)
+    overloads = (getattr(packet, overload) for overload in packet.overloads())
+    return next((twin for twin in overloads if not twin._schema.is_mutable and signature(twin) == signature(op)), None)
+
+
+def _assign(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    if not isinstance(target, TracedTensor):
+        raise UnsupportedError("The model writes to a tensor that outlives the call, and such state would be lost")
+    target.write(jnp.broadcast_to(value_of(source), target.shape).astype(jax_dtype(target.dtype)))
+    return target
+
+
+class _Spec(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _meta_result(op: Any, structure: Any, *leaves: Any) -> Any:
+    def on_meta(leaf: Any) -> Any:
+        if isinstance(leaf, _Spec):
+            return torch.empty_strided(leaf.shape, leaf.strides, dtype=leaf.dtype, device="meta")
+        return torch.device("meta") if isinstance(leaf, torch.device) else leaf
+
+    args, kwargs = structure.unflatten([on_meta(leaf) for leaf in leaves])
+    if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments):
+        kwargs["device"] = "meta"
+    try:
+        return op(*args, **dict(kwargs))
+    except (NotImplementedError, RuntimeError) as error:
+        if torch.Tag.dynamic_output_shape in op.tags:
+            raise UnsupportedError(f"The shape of the result of {op} depends on the values in a tensor") from error
+        raise
+
+
+def _promoted(array: Any, result: np.dtype) -> Any:
+    """As PyTorch does: in the result's type, with 16-bit floats widened until the end of the operator."""
+    if array.dtype == bool or result == bool or jnp.iscomplexobj(array):
+        return array
+    return array.astype(jnp.promote_types(result, jnp.float32) if jnp.issubdtype(result, jnp.floating) else result)
+
+
+def _apply(op: Any, lowering: Lowering, args: Any, kwargs: Any) -> Any:
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    at = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    specs = (_Spec(tuple(x.shape), x.stride(), x.dtype) if i in at else x for i, x in enumerate(leaves))
+    wanted, results = pytree.tree_flatten(_meta_result(op, structure, *specs))
+    if not any(isinstance(like, torch.Tensor) for like in wanted):
+        return results.unflatten(wanted)
+
+    def compute(*arrays: Any) -> list[Array]:
+        values = list(leaves)
+        for i, array in zip(at, arrays, strict=True):
+            values[i] = _promoted(array, jax_dtype(wanted[0].dtype)) if torch.Tag.pointwise in op.tags else array
+        args, kwargs = structure.unflatten(values)
+        with jax.default_matmul_precision("highest" if wanted[0].dtype == torch.float32 else "default"):
+            outputs = jax.tree.leaves(lowering(*args, **kwargs))
+        if (got := [np.shape(output) for output in outputs]) != [like.shape for like in wanted]:
+            raise UnsupportedError(f"The lowering of {op} gave shapes {got}, which are not PyTorch's")
+        return outputs
+
+    outputs = compute(*(value_of(leaves[i]) for i in at))
+    source = args[0] if op.is_view and isinstance(args[0], TracedTensor) else None
+
+    def wrap(index: int) -> TracedTensor:
+        output, like = outputs[index], wanted[index]
+        output = (output if hasattr(output, "astype") else np.asarray(output)).astype(jax_dtype(like.dtype))
+        if source is None:
+            return TracedTensor.wrap(output, like)
+        parent: Callable[[Array], Array] = source.viewer or (lambda whole: whole)
+        return TracedTensor.wrap(output, like, source.shared, lambda whole: compute(parent(whole))[index])
+
+    return results.unflatten([wrap(index) for index in range(len(wanted))])

@@ -1,0 +1,85 @@
+"""The tensor that stands in for a JAX value while PyTorch code is traced."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+
+from ..compat import import_torchax
+
+_DTYPES = import_torchax().ops.mappings
+
+
+def jax_dtype(dtype: torch.dtype) -> np.dtype:
+    """A TPU has no 64-bit arithmetic, so int64 and float64 are held in 32 bits."""
+    return jax.dtypes.canonicalize_dtype(_DTYPES.t2j_dtype(dtype))
+
+
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return _DTYPES.j2t_dtype(dtype)
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """By way of bytes, since `Tensor.numpy` knows neither bfloat16 nor the 8-bit floats."""
+    raw = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    array = raw.view(_DTYPES.t2j_dtype(tensor.dtype)).reshape(tensor.shape)
+    return array.astype(jax_dtype(tensor.dtype), copy=False)
+
+
+@dataclass
+class Storage:
+    """The value that a tensor and all its views share."""
+
+    array: Any
+
+
+class TracedTensor(torch.Tensor):
+    """Has the shape, strides and dtype that eager PyTorch would give, and a JAX value in place of data.
+
+    A view keeps the function from its storage's value to its own, so that it sees later writes, and so that a write
+    to it can be carried back.
+    """
+
+    shared: Storage
+    viewer: Callable[[Array], Array] | None
+    _seen: tuple[Array, Array]  # the storage's value when this tensor was last read, and what was read
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def wrap(
+        array: Any, like: torch.Tensor, shared: Storage | None = None, viewer: Callable[[Array], Array] | None = None
+    ) -> "TracedTensor":
+        self = torch.Tensor._make_wrapper_subclass(TracedTensor, like.shape, like.stride(), dtype=like.dtype)
+        self.shared, self.viewer = shared or Storage(array), viewer
+        self._seen = self.shared.array, array
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{func} was called on a tensor that outlived its trace.")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"TracedTensor({tuple(self.shape)}, {self.dtype})"
+
+    def read(self) -> Array:
+        whole = self.shared.array
+        if self._seen[0] is not whole:
+            self._seen = whole, self.viewer(whole) if self.viewer else whole
+        return self._seen[1]
+
+    def write(self, array: Array) -> None:
+        """A view only selects and rearranges, so its transpose puts each entry back where it came from."""
+        whole = self.shared.array
+        if self.viewer is None:
+            self.shared.array = array
+            return
+        dtype = jnp.int8 if whole.dtype == bool else whole.dtype
+        put_back = jax.linear_transpose(self.viewer, jax.ShapeDtypeStruct(whole.shape, dtype))
+        (values,), (covered,) = put_back(array.astype(dtype)), put_back(jnp.ones(array.shape, dtype))
+        self.shared.array = jnp.where(covered != 0, values.astype(whole.dtype), whole)

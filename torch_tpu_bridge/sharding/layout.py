@@ -1,0 +1,112 @@
+"""How one axis of an array is dealt out to devices, and how to get from one such layout to another."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from .mesh import AXIS
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Device `d` holds the entries `index[d]` of an axis of `size` entries. `None` in its place means whole on each.
+
+    Where the devices do not divide the axis, some entries are held twice. Padding is therefore always real data, and
+    cannot turn into NaN. The first holder of an entry *owns* it, and only owners count in a sum.
+    """
+
+    axis: int
+    size: int
+    index: np.ndarray
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self.axis == other.axis and np.array_equal(self.index, other.index)
+
+    def on(self, axis: int) -> "Layout":
+        return replace(self, axis=axis)
+
+    def owners(self) -> np.ndarray:
+        """For each entry, where it first appears in the devices' parts laid end to end."""
+        return np.unique(self.index, return_index=True)[1]
+
+    def owned(self) -> np.ndarray:
+        return np.isin(np.arange(self.index.size), self.owners()).reshape(self.index.shape)
+
+    def reshaped(self, old: Sequence[int], new: Sequence[int], axis: int) -> "Layout | None":
+        """The same holdings as a layout on `axis` of the reshaped array, if they can be so described."""
+        before, after = math.prod(old[: self.axis]), math.prod(old[self.axis + 1 :])
+        new_before, new_after = math.prod(new[:axis]), math.prod(new[axis + 1 :])
+        count, rest = divmod(self.index.shape[1] * new[axis], self.size)
+        if rest or new_before > before * self.size or before > new_before * new[axis]:
+            return None
+        outer, inner = math.gcd(before, new_before), math.gcd(after, new_after)
+
+        def offsets(index: np.ndarray, size: int, before: int, after: int) -> np.ndarray:
+            cells = np.arange(before * size * after).reshape(before, size, after)
+            return cells[:, index].swapaxes(0, 1)
+
+        held = offsets(self.index, self.size, before // outer, after // inner)
+        held = held.reshape(len(held), new_before // outer, count, new_after // inner)
+        index = held[:, 0, :, 0] // (new_after // inner) % new[axis]
+        same = np.array_equal(held, offsets(index, new[axis], new_before // outer, new_after // inner))
+        return Layout(axis, new[axis], index) if same else None
+
+
+def even(axis: int, size: int, devices: int) -> Layout:
+    """Equal runs, of which the last overlaps its neighbour if need be."""
+    count = -(-size // devices)
+    return Layout(axis, size, np.minimum(np.arange(devices) * count, size - count)[:, None] + np.arange(count))
+
+
+def by_heads(axis: int, heads: int, kv_heads: int, devices: int) -> tuple[Layout, Layout]:
+    """Layouts for queries and for keys that keep every query head with its KV head.
+
+    If there are devices to spare, each KV head is copied, and its query heads are shared among the copies.
+    """
+    group, per_device = heads // kv_heads, -(-kv_heads // devices)
+    copies = devices * per_device // kv_heads
+    slot, share = np.arange(devices * per_device), -(-group // copies)
+    kv = np.minimum(slot // copies, kv_heads - 1)
+    q = kv[:, None] * group + np.minimum((slot % copies)[:, None] * share + np.arange(share), group - 1)
+    return Layout(axis, heads, q.reshape(devices, -1)), Layout(axis, kv_heads, kv.reshape(devices, -1))
+
+
+def partition_spec(layout: Layout | None) -> PartitionSpec:
+    return PartitionSpec() if layout is None else PartitionSpec(*[None] * layout.axis, AXIS)
+
+
+def local_shape(shape: Sequence[int], layout: Layout | None) -> tuple[int, ...]:
+    return tuple(layout.index.shape[1] if layout and axis == layout.axis else size for axis, size in enumerate(shape))
+
+
+def mine(table: np.ndarray) -> Array:
+    """This device's row of a table. Like all that follows, it runs under `shard_map`."""
+    return jnp.asarray(table)[lax.axis_index(AXIS)]
+
+
+def move(array: Array, old: Layout | None, new: Layout | None) -> Array:
+    if old == new:
+        return array
+    if old is not None:
+        gathered, owners = lax.all_gather(array, AXIS, axis=old.axis, tiled=True), old.owners()
+        runs = np.split(owners, np.flatnonzero(np.diff(owners) != 1) + 1)
+        parts = [lax.slice_in_dim(gathered, run[0], run[-1] + 1, axis=old.axis) for run in runs]
+        array = jnp.concatenate(parts, old.axis)
+    if new is None:
+        return array
+    if (np.diff(new.index) == 1).all():
+        return lax.dynamic_slice_in_dim(array, mine(new.index[:, 0]), new.index.shape[1], new.axis)
+    return jnp.take(array, mine(new.index), new.axis, mode="clip")
+
+
+def without_copies(array: Array, layout: Layout) -> Array:
+    """Zero the entries that this device holds but does not own."""
+    if layout.index.size == layout.size:
+        return array
+    others = [axis for axis in range(array.ndim) if axis != layout.axis]
+    return jnp.where(jnp.expand_dims(mine(layout.owned()), others), array, jnp.zeros((), array.dtype))

@@ -1,0 +1,127 @@
+"""Chooses a layout for every value of a program.
+
+Attention wants its operands by heads, and a ROW weight wants its input in parts. Those wishes travel back through
+reshapes, rotations, activations and slices until a COLUMN weight can grant them for free. That is how a fused weight
+comes to be split piece by piece, and a bias like its weight. A wish that cannot travel costs a collective, and never
+correctness.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..graph.axes import is_lookup, subscripts
+from ..graph.program import Node, Program, Value
+from . import rules
+from .layout import Layout, even
+from .roles import Role
+from .rules import Split
+
+
+@dataclass(frozen=True)
+class Plan:
+    layouts: Mapping[Value, Layout | None]
+    splits: Mapping[Node, Split]
+
+
+class _Piece(NamedTuple):
+    """A wish for the run of an axis that begins at `start`."""
+
+    start: int
+    layout: Layout
+
+
+type _Wish = Layout | _Piece | None
+
+
+def make_plan(program: Program, roles: Mapping[Value, Role], devices: int) -> Plan:
+    """`roles` covers the weights. The program's results are computed in parts along their last axis where they can be."""
+    if devices == 1:
+        return Plan({}, {node: rules.unsplit(node) for node in program.nodes})
+    roles, offers = _look_ahead(program, roles, devices)
+    wishes: dict[Value, list[_Wish]] = defaultdict(list)
+    for value in program.outputs:
+        wishes[value].append(even(len(value.shape) - 1, value.shape[-1], devices))
+
+    splits: dict[Node, Split] = {}
+    for node in reversed(program.nodes):
+        wished = any(wishes[value] for value in node.outputs)
+        want = _settle(node.outputs[0], wishes[node.outputs[0]], devices)
+        if node.name == "attention":
+            splits[node] = rules.by_attention_heads(node, devices)
+        elif split := _for_weight(node, want, roles, offers, devices):
+            splits[node] = split
+        elif want and (bounds := rules.cut(node, want.axis)):
+            wishes[node.inputs[0]].append(_Piece(bounds[0], want))
+        elif want or (wished and node.name != "reduce_sum"):  # a sum takes its operand as it comes
+            splits[node] = (want and rules.giving(node, want)) or rules.unsplit(node)
+        if node in splits:
+            for value, layout in zip(node.inputs, splits[node].operands, strict=True):
+                wishes[value].append(layout)
+
+    layouts = {value: _settle(value, wishes[value], devices) for value in program.inputs if value in roles}
+    for node in program.nodes:
+        splits[node] = splits.get(node) or _follow(node, layouts) or rules.unsplit(node)
+        layouts.update(dict.fromkeys(node.outputs, splits[node].result))
+    return Plan(layouts, splits)
+
+
+def _follow(node: Node, layouts: Mapping[Value, Layout | None]) -> Split | None:
+    options = (rules.taking(node, i, layout) for i, value in enumerate(node.inputs) if (layout := layouts.get(value)))
+    return next(filter(None, options), None)
+
+
+def _look_ahead(
+    program: Program, roles: Mapping[Value, Role], devices: int
+) -> tuple[dict[Value, Role], dict[Value, Layout | None]]:
+    """Carry roles through casts and transposes of weights, and attention's layout on to the product that sums it."""
+    known = dict(roles)
+    offers: dict[Value, Layout | None] = {}
+    for node in program.nodes:
+        if len(node.inputs) == 1 and node.inputs[0] in known:
+            known[node.outputs[0]] = known[node.inputs[0]]
+        if split := rules.by_attention_heads(node, devices) if node.name == "attention" else _follow(node, offers):
+            offers[node.outputs[0]] = split.result
+    return known, offers
+
+
+def _for_weight(
+    node: Node, want: Layout | None, roles: Mapping[Value, Role], offers: Mapping[Value, Layout | None], devices: int
+) -> Split | None:
+    """The split of a product with a weight, or of a lookup in one."""
+    sides = [side for side, value in enumerate(node.inputs) if value in roles]
+    if len(sides) != 1 or not (node.name == "dot_general" or (is_lookup(node) and sides == [0])):
+        return None
+    rule, weight, data = subscripts(node), node.inputs[sides[0]], node.inputs[1 - sides[0]]
+    role, labels = roles[weight], rule.operands[sides[0]]
+    columns = [label for label in labels if label in rule.result and not is_lookup(node)]
+    if role is Role.WHOLE or not (columns or rule.summed):
+        return rules.unsplit(node)
+    if role is not Role.ROW and want and rule.result[want.axis] in columns:
+        return rules.giving(node, want)
+    label = columns[0] if (role is Role.COLUMN and columns) or not rule.summed else rule.summed[0]
+    offer = offers.get(data)
+    if offer and rule.operands[1 - sides[0]][offer.axis] == label:
+        return rules.along(node, label, offer)
+    return rules.along(node, label, even(0, weight.shape[labels.index(label)], devices))
+
+
+def _settle(value: Value, wishes: list[_Wish], devices: int) -> Layout | None:
+    """The layout that pleases every user of `value`, if there is one."""
+    pieces = [wish for wish in wishes if isinstance(wish, _Piece)]
+    if not pieces:
+        agreed = wishes and all(wish == wishes[0] for wish in wishes)
+        return wishes[0] if agreed and isinstance(wishes[0], Layout) else None
+    axis, parts, end = pieces[0].layout.axis, [], 0
+    if len(pieces) < len(wishes) or any(piece.layout.axis != axis for piece in pieces):
+        return None
+    for start, layout in sorted(pieces, key=lambda piece: piece.start):
+        if start < end:
+            return None
+        parts += [even(axis, start - end, devices).index + end, layout.index + start]
+        end = start + layout.size
+    parts.append(even(axis, value.shape[axis] - end, devices).index + end)
+    return Layout(axis, value.shape[axis], np.concatenate(parts, 1))

@@ -1,0 +1,85 @@
+"""The ways in which one primitive can run on parts of its operands."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..graph.axes import Labels, subscripts
+from ..graph.program import Node, Value
+from .layout import Layout, by_heads
+
+
+@dataclass(frozen=True)
+class Split:
+    """The layouts of a primitive's operands and result. If `summed`, the result is whole once added over devices."""
+
+    operands: Sequence[Layout | None]
+    result: Layout | None = None
+    summed: bool = False
+    columns: tuple[int, int] | None = None  # for a slice along the split axis: what it takes of a device's part
+
+
+def unsplit(node: Node) -> Split:
+    return Split([None] * len(node.inputs))
+
+
+def by_attention_heads(node: Node, devices: int) -> Split:
+    q, kv = by_heads(1, node.inputs[0].shape[1], node.inputs[1].shape[1], devices)
+    return Split([q, kv, kv, q.on(0)][: len(node.inputs)], q)
+
+
+def along(node: Node, label: Hashable, layout: Layout) -> Split | None:
+    """Split every axis that has `label` as `layout` splits its own."""
+    rule = subscripts(node)
+    if label is None or label not in (*rule.result, *rule.summed) or len(node.outputs) > 1:
+        return None
+
+    def on(labels: Labels) -> Layout | None:
+        return layout.on(labels.index(label)) if label in labels else None
+
+    return Split([on(labels) for labels in rule.operands], on(rule.result), label in rule.summed)
+
+
+def giving(node: Node, result: Layout) -> Split | None:
+    """The split that makes `result` with no exchange between devices."""
+    if node.name == "reshape":
+        operand = _through_reshape(node, result, node.outputs[0], node.inputs[0])
+        return operand and Split([operand], result)
+    return along(node, subscripts(node).result[result.axis], result)
+
+
+def taking(node: Node, position: int, operand: Layout) -> Split | None:
+    """The split that uses the operand at `position` as it lies."""
+    if node.name == "reshape":
+        result = _through_reshape(node, operand, node.inputs[0], node.outputs[0])
+        return result and Split([operand], result)
+    if start_stop := cut(node, operand.axis):
+        start, stop = start_stop
+        inside = (operand.index >= start) & (operand.index < stop)
+        at = np.flatnonzero(inside[0])
+        if not len(at) or (inside != inside[0]).any() or (np.diff(at) != 1).any():
+            return None
+        result = Layout(operand.axis, stop - start, operand.index[:, at] - start)
+        return Split([operand], result, columns=(at[0], at[-1] + 1))
+    return along(node, subscripts(node).operands[position][operand.axis], operand)
+
+
+def cut(node: Node, axis: int) -> tuple[int, int] | None:
+    """The bounds of `node`, if it takes one run of `axis` and all of the other axes, as in a fused projection."""
+    if node.name != "slice" or set(node.params["strides"] or [1]) != {1}:
+        return None
+    shortened = [i for i, label in enumerate(subscripts(node).result) if label is None]
+    return (node.params["start_indices"][axis], node.params["limit_indices"][axis]) if shortened == [axis] else None
+
+
+def _through_reshape(node: Node, layout: Layout, old: Value, new: Value) -> Layout | None:
+    if node.params["dimensions"] is not None:
+        return None
+
+    def moved(axis: int) -> bool:
+        return (math.prod(new.shape[:axis]), new.shape[axis]) != (math.prod(old.shape[: layout.axis]), layout.size)
+
+    axes = sorted((axis for axis in reversed(range(len(new.shape))) if axis != new.token_axis), key=moved)
+    return next(filter(None, (layout.reshaped(old.shape, new.shape, axis) for axis in axes)), None)

@@ -1,0 +1,170 @@
+"""A causal language model, traced once, as sharded functions over a flat batch and a paged cache."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import torch
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Float, Int32
+
+from ..errors import InputError, UnsupportedError
+from ..graph.program import Node, Program, trace
+from ..graph.tokens import mark_token_axes, telltale_count
+from ..kernels import attention_tpu, attention_xla
+from ..kernels.paged import Cache, Sequences, row_width
+from ..ops.dispatch import traced, tracing, value_of
+from ..ops.tensor import jax_dtype
+from ..sharding.execute import execute
+from ..sharding.layout import local_shape, partition_spec
+from ..sharding.mesh import AXIS
+from ..sharding.placement import Placement
+from ..sharding.plan import make_plan
+from ..sharding.roles import Role, role_of
+from .weights import Params, Weights
+
+_KERNELS = {"pallas": attention_tpu.ragged_paged_attention, "xla": attention_xla.ragged_paged_attention}
+_BY_KV_HEAD = PartitionSpec(None, None, AXIS)
+_WHOLE = PartitionSpec()
+
+
+def choose_attention(name: str, mesh: Mesh) -> str:
+    if name == "auto":
+        return "pallas" if mesh.devices.flat[0].platform == "tpu" else "xla"
+    if name not in _KERNELS:
+        raise InputError(f"attention is {name!r}, but it must be auto, pallas or xla.")
+    return name
+
+
+class PagedModel:
+    """`call` maps token ids and positions, each `[1, tokens]`, to logits. It reads the tensors in `weights`."""
+
+    def __init__(
+        self,
+        call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        weights: Weights,
+        tp_plan: Mapping[str, str],
+        mesh: Mesh,
+        attention: str = "auto",
+    ) -> None:
+        self.mesh, self.attention, self._weights = mesh, choose_attention(attention, mesh), weights
+        program = _trace(call, weights)
+        self._token_ids, self._positions, *inputs = program.inputs
+        self._body, self._head = _cut_at_head(program)
+        self._hidden = self._body.outputs[0]
+        self.vocab_size = program.outputs[0].shape[-1]
+
+        used = {*self._body.inputs, *self._head.inputs}
+        self._inputs = {name: value for name, value in zip(weights.tensors, inputs, strict=True) if value in used}
+        roles = {
+            value: role_of(name, tp_plan) if isinstance(weights.tensors[name], torch.nn.Parameter) else Role.WHOLE
+            for name, value in self._inputs.items()
+        }
+        self._plan = make_plan(program, roles, mesh.size)
+        self.placements = {
+            name: Placement(value.shape, value.dtype, self._plan.layouts.get(value), mesh)
+            for name, value in self._inputs.items()
+        }
+
+        # Layers whose rows are alike share one array, a pool, so that a loop over layers need never slice a cache.
+        self._pools: Counter[tuple[int, int, Any]] = Counter()
+        self._slots: dict[Node, tuple[int, int]] = {}
+        for node in program.nodes:
+            if node.name == "attention":
+                (_, k, v), layout = node.inputs[:3], self._plan.splits[node].operands[1]
+                kind = local_shape(k.shape, layout)[1] * mesh.size, row_width(k.shape[2], v.shape[2]), k.dtype
+                self._pools[kind] += 1
+                self._slots[node] = list(self._pools).index(kind), self._pools[kind] - 1
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Params:
+        """Send named tensors, as in the module's `state_dict`, to their shards, one at a time."""
+        return self._weights.load(weights, self.placements)
+
+    def random_weights(self) -> Params:
+        return self._weights.random(self.placements)
+
+    def cache_shapes(self, pages: int, page_size: int) -> list[jax.ShapeDtypeStruct]:
+        sharding = NamedSharding(self.mesh, _BY_KV_HEAD)
+        return [
+            jax.ShapeDtypeStruct((layers, pages, kv_heads, page_size, width), dtype, sharding=sharding)
+            for (kv_heads, width, dtype), layers in self._pools.items()
+        ]
+
+    def forward(
+        self,
+        params: Params,
+        cache: list[Cache],
+        token_ids: Int32[Array, " tokens"],
+        positions: Int32[Array, " tokens"],
+        sequences: Sequences,
+    ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
+        """Return what the head would be given for each token, and the cache with the tokens' keys and values."""
+
+        @partial(self._on_each_device, inputs=(_BY_KV_HEAD, _WHOLE, _WHOLE, _WHOLE), outputs=(_WHOLE, _BY_KV_HEAD))
+        def run(weights: Any, cache: list[Cache], token_ids: Array, positions: Array, sequences: Sequences) -> Any:
+            cache = list(cache)
+
+            def attend(node: Node, operands: Sequence[Array]) -> Array:
+                (pool, layer), (q, k, v, *sinks) = self._slots[node], operands
+                kernel = _KERNELS[self.attention]
+                out, cache[pool] = kernel(q, k, v, cache[pool], layer, sequences, *sinks, **node.params)
+                return out
+
+            data = {self._token_ids: token_ids, self._positions: positions}
+            (hidden,) = execute(self._body, self._plan, weights, data, attend)
+            return hidden.reshape(len(token_ids), -1), cache
+
+        return run(params, cache, token_ids, positions, sequences)
+
+    def compute_logits(self, params: Params, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
+        """Apply the head, and whatever the model does after it, to any rows of `forward`'s result."""
+
+        @partial(self._on_each_device, inputs=(_WHOLE,), outputs=_WHOLE)
+        def run(weights: Any, hidden: Array) -> Array:
+            shape = [-1 if axis == self._hidden.token_axis else size for axis, size in enumerate(self._hidden.shape)]
+            (logits,) = execute(self._head, self._plan, weights, {self._hidden: hidden.reshape(shape)})
+            return logits.reshape(len(hidden), self.vocab_size)
+
+        return run(params, hidden)
+
+    def _on_each_device(self, function: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Any:
+        def local(params: Params, *args: Any) -> Any:
+            return function({value: params[name] for name, value in self._inputs.items()}, *args)
+
+        specs = {name: partition_spec(placement.layout) for name, placement in self.placements.items()}
+        return jax.shard_map(local, mesh=self.mesh, in_specs=(specs, *inputs), out_specs=outputs, check_vma=False)
+
+
+def _trace(call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], weights: Weights) -> Program:
+    tensors = weights.tensors
+
+    def function(token_ids: Array, positions: Array, *arrays: Array) -> Array:
+        stand_ins = {name: traced(array, tensors[name].dtype) for name, array in zip(tensors, arrays, strict=True)}
+        with tracing(), weights.replaced_by(stand_ins):
+            logits = value_of(call(traced(token_ids[None], torch.int64), traced(positions[None], torch.int64)))
+        for name, array in zip(tensors, arrays, strict=True):
+            if value_of(stand_ins[name]) is not array:
+                raise UnsupportedError(f"The model changes {name} as it runs, and such state would be lost")
+        return logits
+
+    count = telltale_count(tensor.shape for tensor in tensors.values())
+    tokens = jax.ShapeDtypeStruct((count,), "int32")
+    program = trace(
+        function, tokens, tokens, *(jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in tensors.values())
+    )
+    mark_token_axes(program, count)
+    return program
+
+
+def _cut_at_head(program: Program) -> tuple[Program, Program]:
+    """The head begins at the last matrix product."""
+    product = next(node for node in reversed(program.nodes) if node.name == "dot_general")
+    hidden = max(product.inputs, key=lambda value: value.token_axis is not None)
+    head = program.between([hidden], program.outputs)
+    alone = [value for value in head.inputs if value.token_axis is not None] == [hidden]
+    if not alone or set(hidden.shape[: hidden.token_axis]) - {1}:
+        raise UnsupportedError("The model's logits are not a function of each token's last hidden state")
+    return program.between([], [hidden]), head

@@ -1,0 +1,52 @@
+"""Any `AutoModelForCausalLM`, unmodified."""
+
+import copy
+import re
+
+import accelerate
+import torch
+from jax.sharding import Mesh
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from ..errors import BridgeError, UnsupportedError
+from ..ops.attention import register
+from .paged import PagedModel
+from .weights import Weights
+
+
+def build_module(config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool = False) -> PreTrainedModel:
+    """The model as Transformers defines it, with our attention and with no storage behind its parameters."""
+    try:
+        with accelerate.init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+            module = AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), dtype=dtype, attn_implementation=register(), trust_remote_code=trust_remote_code
+            )
+    except Exception as error:  # a constructor may raise anything
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise UnsupportedError(f"{config.model_type} cannot be built as a causal language model. {cause}") from error
+    for pattern, kept in module._get_dtype_plan(dtype).items():
+        for name, parameter in module.named_parameters():
+            if re.search(pattern.replace("*", ".*"), name):
+                parameter.data = parameter.data.to(kept)
+    return module.eval()
+
+
+class TransformersForCausalLM(PagedModel):
+    """Holds a module from `build_module`, and offers `forward`, `compute_logits` and `load_weights`."""
+
+    def __init__(self, module: PreTrainedModel, mesh: Mesh, attention: str = "auto") -> None:
+        self.module = module
+        try:
+            weights = Weights(module, module.all_tied_weights_keys)
+            super().__init__(self._call, weights, module.tp_plan or {}, mesh, attention)
+        except Exception as error:  # and so may `forward`
+            if isinstance(error, BridgeError) and not isinstance(error, UnsupportedError):
+                raise
+            cause = error if isinstance(error, BridgeError) else f"Tracing it raised {error!r}"
+            raise UnsupportedError(f"{type(module).__name__} is not supported. {cause}.") from error
+
+    def _call(self, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        # With no mask, Transformers would look in the positions for packed sequences, which is the kernel's job.
+        mask = torch.ones_like(token_ids)
+        inputs = {"input_ids": token_ids, "position_ids": positions, "attention_mask": mask}
+        return self.module(**inputs, use_cache=False, return_dict=True).logits
