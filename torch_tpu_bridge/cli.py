@@ -106,4 +106,5 @@ def main() -> None:
     try:
         _app()
     except ttb.BridgeError as error:
-        sys.exit(f"Error: {error}")
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

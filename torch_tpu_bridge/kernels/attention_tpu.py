@@ -219,7 +219,7 @@ def _kernel(
     s.total[...] = jnp.ones(s.total.shape)
     s.weighted[...] = jnp.zeros(s.weighted.shape)
     stop = jnp.minimum(base + blocks.tokens, count)
-    _, s.turn[0], s.turn[1] = lax.while_loop(lambda state: state[0] < stop, run_item, (base, s.turn[0], s.turn[1]))
+    s.turn[0], s.turn[1] = lax.while_loop(lambda state: state[0] < stop, run_item, (base, s.turn[0], s.turn[1]))[1:]
 
     @pl.loop(0, blocks.heads)
     def _(head: Array) -> None:

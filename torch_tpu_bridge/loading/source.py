@@ -47,7 +47,7 @@ class Source:
     def generation_config(self, config: PreTrainedConfig) -> GenerationConfig:
         with self.reading("the generation config"):
             if self.find("generation_config.json"):
-                return GenerationConfig.from_pretrained(self.name, revision=self.revision)
+                return GenerationConfig.from_pretrained(self.name, revision=self.revision or "main")
             return GenerationConfig.from_model_config(config)
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:

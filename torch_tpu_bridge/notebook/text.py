@@ -25,7 +25,7 @@ class Transcript:
     def add(self, tokens: Sequence[int], last: bool) -> None:
         self._pending += tokens
         before, after = self._decode(self._context), self._decode(self._context + self._pending)
-        new = after[len(commonprefix([before, after])) :]
+        new = after[len(commonprefix([before, after])) :]  # noqa: RUF071
         if not last and (not new or new.endswith(_INCOMPLETE)):
             return
         self._context, self._pending = self._pending, []

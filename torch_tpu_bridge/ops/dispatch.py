@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ..errors import UnsupportedError
 from .lowerings import Lowering, aten, own_lowering, torchax_lowering
-from .tensor import TracedTensor, jax_dtype, to_numpy
+from .tensor import Storage, TracedTensor, jax_dtype, to_numpy
 
 
 @contextmanager
@@ -55,6 +55,8 @@ def traced(array: Array, dtype: torch.dtype) -> TracedTensor:
 class _Mode(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is aten.detach_.default:
+            return args[0]
         if lowering := own_lowering(op):
             return _apply(op, lowering, args, kwargs)
         with self:
@@ -102,7 +104,7 @@ def _functional_twin(op: Any) -> Any:
 
 
 def _assign(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    if not isinstance(target, TracedTensor):
+    if not isinstance(target, TracedTensor) or target.shared.borrowed:
         raise UnsupportedError("The model writes to a tensor that outlives the call, and such state would be lost")
     target.write(jnp.broadcast_to(value_of(source), target.shape).astype(jax_dtype(target.dtype)))
     return target
@@ -134,7 +136,7 @@ def _meta_result(op: Any, structure: Any, *leaves: Any) -> Any:
 
 def _promoted(array: Any, result: np.dtype) -> Any:
     """As PyTorch does: in the result's type, with 16-bit floats widened until the end of the operator."""
-    if array.dtype == bool or result == bool or jnp.iscomplexobj(array):
+    if np.dtype(bool) in (array.dtype, result) or jnp.iscomplexobj(array):
         return array
     return array.astype(jnp.promote_types(result, jnp.float32) if jnp.issubdtype(result, jnp.floating) else result)
 
@@ -147,23 +149,25 @@ def _apply(op: Any, lowering: Lowering, args: Any, kwargs: Any) -> Any:
     if not any(isinstance(like, torch.Tensor) for like in wanted):
         return results.unflatten(wanted)
 
-    def compute(*arrays: Any) -> list[Array]:
+    def compute(*arrays: Any) -> list[Any]:
         values = list(leaves)
         for i, array in zip(at, arrays, strict=True):
             values[i] = _promoted(array, jax_dtype(wanted[0].dtype)) if torch.Tag.pointwise in op.tags else array
-        args, kwargs = structure.unflatten(values)
+        args, kwargs = jax.tree.unflatten(structure, values)
         with jax.default_matmul_precision("highest" if wanted[0].dtype == torch.float32 else "default"):
-            outputs = jax.tree.leaves(lowering(*args, **kwargs))
-        if (got := [np.shape(output) for output in outputs]) != [like.shape for like in wanted]:
+            outputs = [x if hasattr(x, "dtype") else np.asarray(x) for x in jax.tree.leaves(lowering(*args, **kwargs))]
+        if (got := [output.shape for output in outputs]) != [like.shape for like in wanted]:
             raise UnsupportedError(f"The lowering of {op} gave shapes {got}, which are not PyTorch's")
         return outputs
 
     outputs = compute(*(value_of(leaves[i]) for i in at))
-    source = args[0] if op.is_view and isinstance(args[0], TracedTensor) else None
+    source = args[0] if op.is_view and op is not aten.lift_fresh.default else None
+    if source is not None and not isinstance(source, TracedTensor):
+        source = TracedTensor.wrap(array := value_of(source), source, Storage(array, borrowed=True))
 
     def wrap(index: int) -> TracedTensor:
-        output, like = outputs[index], wanted[index]
-        output = (output if hasattr(output, "astype") else np.asarray(output)).astype(jax_dtype(like.dtype))
+        like = wanted[index]
+        output = outputs[index].astype(jax_dtype(like.dtype))
         if source is None:
             return TracedTensor.wrap(output, like)
         parent: Callable[[Array], Array] = source.viewer or (lambda whole: whole)

@@ -49,7 +49,7 @@ def _widen(x: Array) -> Array:
 
 
 def _filled(size: Sequence[int], value: Any, dtype: torch.dtype | None) -> Array:
-    return jnp.full(size, value, dtype and jax_dtype(dtype))
+    return jnp.full(size, value, jax_dtype(dtype) if dtype else None)
 
 
 _lowers(aten.alias, aten.detach, aten.clone, aten._to_copy, aten.lift_fresh, aten.lift_fresh_copy)(lambda x, **_: x)

@@ -33,9 +33,10 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 @dataclass
 class Storage:
-    """The value that a tensor and all its views share."""
+    """The value that a tensor and all its views share. If `borrowed`, it is a copy of a real tensor's."""
 
     array: Any
+    borrowed: bool = False
 
 
 class TracedTensor(torch.Tensor):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ class Chunk(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Batch:
-    """Chunks laid end to end and padded to a bucket. `logit_rows` has, for each slot, the token whose logits are wanted."""
+    """Chunks laid end to end and padded to a bucket. `logit_rows` names each slot's token whose logits are wanted."""
 
     token_ids: Int32[Array, " tokens"]
     positions: Int32[Array, " tokens"]
@@ -41,7 +41,7 @@ class Limits:
 
     @property
     def buckets(self) -> list[int]:
-        """Small steps are bound by reading the weights, so padding them costs little and their buckets are far apart."""
+        """Small steps are bound by reading the weights, so padding costs little and their buckets are far apart."""
         sizes = [16, 64, *(2**power for power in range(8, self.max_num_batched_tokens.bit_length()))]
         return [*(size for size in sizes if size < self.max_num_batched_tokens), self.max_num_batched_tokens]
 
@@ -53,13 +53,13 @@ class Limits:
         lengths = [len(chunk.token_ids) for chunk in chunks]
         tokens = next(size for size in self.buckets if size >= max(sum(lengths), at_least))
         slots = min(tokens, self.max_num_seqs)
-        starts = np.cumsum([0, *lengths, *[0] * (slots - len(chunks))], dtype=np.int32)
-        token_ids, positions, kv_lens = (np.zeros(size, np.int32) for size in (tokens, tokens, slots))
-        page_table = np.zeros((slots, self.pages_for(self.max_model_len)), np.int32)
+        starts: Any = np.cumsum([0, *lengths, *[0] * (slots - len(chunks))], dtype=np.int32)
+        shapes = tokens, tokens, slots, (slots, self.pages_for(self.max_model_len))
+        arrays: list[Any] = [np.zeros(shape, np.int32) for shape in shapes]
+        token_ids, positions, kv_lens, page_table = arrays
         for slot, (chunk, length) in enumerate(zip(chunks, lengths, strict=True)):
             at = slice(starts[slot], starts[slot + 1])
             token_ids[at], positions[at] = chunk.token_ids, np.arange(chunk.past, chunk.past + length)
             kv_lens[slot] = chunk.past + length
             page_table[slot, : len(chunk.pages)] = chunk.pages
-        fields: list = [token_ids, positions, page_table, kv_lens, starts, np.maximum(starts[1:] - 1, 0)]
-        return Batch(fields[0], fields[1], Sequences(*fields[2:5]), fields[5])
+        return Batch(token_ids, positions, Sequences(page_table, kv_lens, starts), np.maximum(starts[1:] - 1, 0))

@@ -38,7 +38,7 @@ type _Wish = Layout | _Piece | None
 
 
 def make_plan(program: Program, roles: Mapping[Value, Role], devices: int) -> Plan:
-    """`roles` covers the weights. The program's results are computed in parts along their last axis where they can be."""
+    """`roles` covers the weights. Where they can be, results are computed in parts along their last axis."""
     if devices == 1:
         return Plan({}, {node: rules.unsplit(node) for node in program.nodes})
     roles, offers = _look_ahead(program, roles, devices)

@@ -20,7 +20,7 @@ _STYLES = {
     "rowwise": Role.ROW,
     "rowwise_split_input": Role.ROW,
     "packed_rowwise": Role.ROW,
-    "embedding_rowwise": Role.ROW,
+    "embedding_rowwise": Role.BY_USE,  # a lookup is by rows anyway, and a tied head uses those rows as columns
     "replicate": Role.WHOLE,
     "replicated_with_grad_allreduce": Role.WHOLE,
     "mla_kv_a_proj": Role.WHOLE,

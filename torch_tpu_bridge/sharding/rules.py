@@ -46,7 +46,7 @@ def giving(node: Node, result: Layout) -> Split | None:
     """The split that makes `result` with no exchange between devices."""
     if node.name == "reshape":
         operand = _through_reshape(node, result, node.outputs[0], node.inputs[0])
-        return operand and Split([operand], result)
+        return Split([operand], result) if operand else None
     return along(node, subscripts(node).result[result.axis], result)
 
 
@@ -54,7 +54,7 @@ def taking(node: Node, position: int, operand: Layout) -> Split | None:
     """The split that uses the operand at `position` as it lies."""
     if node.name == "reshape":
         result = _through_reshape(node, operand, node.inputs[0], node.outputs[0])
-        return result and Split([operand], result)
+        return Split([operand], result) if result else None
     if start_stop := cut(node, operand.axis):
         start, stop = start_stop
         inside = (operand.index >= start) & (operand.index < stop)

@@ -30,8 +30,10 @@ class Weights:
 
     @contextmanager
     def replaced_by(self, stand_ins: Mapping[str, torch.Tensor]) -> Iterator[None]:
-        tables = [table for module in self._module.modules() for table in (module._parameters, module._buffers)]
-        originals: list[dict] = [dict(table) for table in tables]
+        tables: list[dict] = [
+            table for module in self._module.modules() for table in (module._parameters, module._buffers)
+        ]
+        originals = [dict(table) for table in tables]
         try:
             for table in tables:
                 table.update({key: stand_ins[self._by_identity[id(x)]] for key, x in table.items() if x is not None})
@@ -49,6 +51,9 @@ class Weights:
             if tensor.shape != (shape := self.tensors[name].shape):
                 raise CheckpointError(f"The weight {given} has shape {tuple(tensor.shape)}, not {tuple(shape)}.")
             if name in placements:
+                if self.tensors[name].is_floating_point() and (not tensor.is_floating_point() or tensor.itemsize < 2):
+                    kind = str(tensor.dtype).removeprefix("torch.")
+                    raise CheckpointError(f"The weight {given} is stored as {kind}, which means nothing unscaled.")
                 array = placements[name].put(to_numpy(tensor.to(self.tensors[name].dtype)))
                 if params.setdefault(name, array) is not array and not jnp.array_equal(params[name], array):
                     raise CheckpointError(f"The weight {given} is tied to another, but their values differ.")

@@ -1,0 +1,27 @@
+import subprocess
+import sys
+
+import torch
+
+from torch_tpu_bridge import compat
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+
+def test_torchax_still_needs_the_placeholders():
+    assert "AttributeError" in python("import torchax").stderr
+
+
+def test_importing_torchax_leaves_pytorch_as_it_was():
+    assert compat.import_torchax().ops.ops_registry.all_aten_ops
+    assert torch.backends.mha.get_fastpath_enabled()
+    assert torch._C._get_privateuse1_backend_name() == "privateuseone"
+    assert not any(hasattr(torch.ops.aten, name) for name in compat.REMOVED_OPERATORS)
+    for op, names in compat.REMOVED_OVERLOADS.items():
+        assert not any(hasattr(getattr(torch.ops.aten, op), name) for name in names.split())
+
+
+def test_importing_the_package_imports_no_framework():
+    assert python("import sys, torch_tpu_bridge.cli; print({'jax', 'torch'} & set(sys.modules))").stdout == "set()\n"

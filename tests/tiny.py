@@ -1,0 +1,68 @@
+"""Tiny checkpoints with random weights, and eager PyTorch as their oracle."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+VOCAB = 203
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "word_embed_proj_dim": 48,
+    "intermediate_size": 70,
+    "ffn_dim": 70,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "sliding_window": 12,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def make_module(model_type="llama", **changes):
+    defaults = AutoConfig.for_model(model_type)
+    known = defaults.to_dict().keys() | defaults.attribute_map.keys()
+    config = AutoConfig.for_model(model_type, **{k: v for k, v in SIZES.items() if k in known} | changes)
+    torch.manual_seed(0)
+    module = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    with torch.no_grad():  # freshly initialised models attend almost evenly, which would hide a wrong mask
+        for parameter in module.parameters():
+            parameter += torch.randn_like(parameter) * (0.15 if parameter.ndim > 1 else 0.05)
+    module.generation_config = GenerationConfig()
+    return module
+
+
+def save(folder, model_type="llama", **changes):
+    module = make_module(model_type, **changes)
+    module.save_pretrained(folder)
+    return module
+
+
+def prompts(*lengths):
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randint(VOCAB, (length,), generator=generator).tolist() for length in lengths]
+
+
+@torch.no_grad()
+def eager_logprobs(module, tokens):
+    """Row `i` is the distribution of token `i + 1`."""
+    return module(torch.tensor([tokens]), use_cache=False).logits[0].float().log_softmax(-1)
+
+
+def assert_greedy(module, batch, completions, count):
+    for prompt, completion in zip(batch, completions, strict=True):
+        best = eager_logprobs(module, prompt + completion.token_ids)[len(prompt) - 1 : -1].max(-1)
+        assert len(completion.token_ids) == count
+        assert completion.token_ids == best.indices.tolist()
+        assert completion.logprobs == pytest.approx(best.values.tolist(), abs=5e-4)
+
+
+def assert_matches(model, module, lengths=(1, 14, 37), count=4):
+    batch = prompts(*lengths)
+    assert_greedy(module, batch, model.generate(batch, max_new_tokens=count, temperature=0), count)

@@ -1,0 +1,147 @@
+"""Unmodified Transformers models, sharded, against eager PyTorch and through the TPU compiler."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import tiny
+import torch
+from jax.experimental import topologies
+from transformers import AutoConfig
+
+import torch_tpu_bridge as ttb
+from torch_tpu_bridge.runtime.batch import Chunk, Limits
+from torch_tpu_bridge.runtime.cache import make_cache
+from torch_tpu_bridge.runtime.step import Step
+from torch_tpu_bridge.sharding.mesh import make_mesh
+from torch_tpu_bridge.wrappers.transformers import TransformersForCausalLM, build_module
+
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
+    "qwen3": {},
+    "mistral": {},
+    "gemma": {"num_key_value_heads": 1},
+    "gemma2": {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 7},
+    "gemma3_text": ALTERNATING,
+    "phi3": {"num_attention_heads": 6},
+    "gpt2": {"num_attention_heads": 6, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {"num_attention_heads": 3},
+    "opt": {},
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.5},
+    "granite_swa": ALTERNATING,  # sinks
+}
+
+
+def wrap(module, devices):
+    return TransformersForCausalLM(build_module(module.config, torch.float32), make_mesh(devices))
+
+
+def check(folder, family, changes, **options):
+    module = tiny.save(folder, family, **changes)
+    tiny.assert_matches(ttb.load(folder, max_num_batched_tokens=16, **options), module)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_matches_eager_on_four_devices(family, tmp_path):
+    check(tmp_path, family, FAMILIES[family], tensor_parallel=4)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "devices"), [(9, 3, 4), (14, 2, 4), (28, 4, 8), (10, 5, 4), (1, 1, 3), (4, 2, 1)]
+)
+def test_matches_eager_with_any_head_count(heads, kv_heads, devices, tmp_path):
+    changes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": 8 * heads}
+    check(tmp_path, "qwen2", changes, tensor_parallel=devices)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("olmo2", {"num_attention_heads": 6}), ("opt", {"word_embed_proj_dim": 20}), ("gpt_bigcode", {})],
+    ids=["norm across heads", "projected embeddings", "fused multi-query"],
+)
+def test_matches_eager_where_the_usual_split_does_not_apply(family, changes, tmp_path):
+    check(tmp_path, family, changes, tensor_parallel=4)
+
+
+def test_matches_eager_through_the_pallas_kernel(tmp_path):
+    module = tiny.save(tmp_path, "gemma2", **FAMILIES["gemma2"])
+    model = ttb.load(tmp_path, tensor_parallel=4, attention="pallas", max_num_batched_tokens=16)
+    tiny.assert_matches(model, module, lengths=(2, 19), count=2)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_layer_takes_two_sums_and_no_other_exchange(family):
+    model = wrap(tiny.make_module(family, **FAMILIES[family]), 4)
+    text = Step(model, Limits(256, 4, 16, 16)).lower(16, 8).as_text()
+    lookups = 2 if family in ("gpt2", "opt") else 1
+    found = Counter(re.findall(r"stablehlo\.(all_\w+|collective_\w+|reduce_scatter)", text))
+    assert found == {"all_reduce": 2 * 2 + lookups, "all_gather": 1}  # the logits are gathered
+
+
+@pytest.mark.parametrize("dummy", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gemma", "phi3", "gpt2"])
+def test_each_device_holds_only_its_share(family, dummy):
+    module = tiny.make_module(family, num_attention_heads=8, **({} if family == "gpt2" else {"num_key_value_heads": 4}))
+    model = wrap(module, 4)
+    params = model.random_weights() if dummy else model.load_weights(module.state_dict().items())
+    matrices = {name: tensor for name, tensor in module.named_parameters() if tensor.ndim == 2}
+    assert {name for name, array in params.items() if array.ndim == 2} == matrices.keys()  # a tied head is not there
+    for name, tensor in matrices.items():
+        sizes = {shard.device: shard.data.size for shard in params[name].addressable_shards}
+        assert list(sizes.values()) == pytest.approx([tensor.numel() / 4] * 4, rel=0.03)
+    (cache,) = make_cache(model, 3, 16)
+    assert {shard.data.shape[2] for shard in cache.addressable_shards} == {2 if family == "gpt2" else 1}
+
+
+def test_the_step_takes_its_weights_as_arguments_and_consumes_its_cache():
+    module, (prompt,) = tiny.make_module(), tiny.prompts(9)
+    model, limits = wrap(module, 2), Limits(256, 4, 16, 16)
+    step, batch = Step(model, limits), limits.pack([Chunk(prompt[:3], 0, [2]), Chunk(prompt, 0, [1])])
+    for scale in 1, 2:
+        module.model.layers[0].mlp.up_proj.weight.data *= scale
+        cache = make_cache(model, 3, 16)
+        output, _ = step.run(model.load_weights(module.state_dict().items()), cache, batch)
+        assert cache[0].is_deleted()
+        assert output.logits.shape == (4, tiny.VOCAB)
+        want = tiny.eager_logprobs(module, prompt)[[2, 8]]
+        np.testing.assert_allclose(jax.nn.log_softmax(output.logits[:2]), want, atol=1e-4)
+    assert step.run._cache_size() == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("bloom", {}, "attention mask"),
+        ("mamba", {}, "mixes tokens"),
+        ("mixtral", {}, "_grouped_mm"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "depends on the value"),
+        ("llama", {"is_causal": False}, "neither causal"),
+    ],
+)
+def test_refuses_a_model_that_it_would_get_wrong(family, changes, cause):
+    with pytest.raises(ttb.UnsupportedError, match=f"ForCausalLM is not supported.*{cause}"):
+        wrap(tiny.make_module(family, **changes), 1)
+
+
+def test_llama_8b_compiles_for_v6e_with_no_copy_of_weights_or_cache():
+    config = AutoConfig.from_pretrained(Path(__file__).parents[1] / "configs/llama-8b")
+    mesh = make_mesh(devices=topologies.get_topology_desc(platform="tpu", topology_name="v6e:2x2").devices)
+    model = TransformersForCausalLM(build_module(config, torch.bfloat16), mesh)
+    compiled = Step(model, Limits(8192, 64, 2048, 128)).lower(64, pages=1024).compile()
+    text, memory = compiled.as_text(), compiled.memory_analysis()
+
+    assert len(re.findall(r"ragged_paged_attention[.\d]* = .*tpu_custom_call", text)) == 32
+    exchanges = Counter(re.findall(r" (all-[a-z-]+?|collective-permute|reduce-scatter)(?:-start)?\(", text))
+    assert exchanges == {"all-reduce": 2 * 32 + 1, "all-gather": 1}  # one for the embedding, and one for the logits
+    cache_bytes = 32 * 1024 * 128 * 8 * 256 * 2 // 4
+    assert memory.alias_size_in_bytes == cache_bytes
+    assert memory.argument_size_in_bytes - cache_bytes == pytest.approx(8.03e9 * 2 / 4, rel=0.01)
+    assert memory.temp_size_in_bytes < 16e6  # one MLP matrix is 29 MB on each chip
+    copied = {tuple(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]\S* (?:copy|transpose)\(", text)}
+    assert copied
+    assert all(64 in shape for shape in copied)  # only activations have an axis of 64
