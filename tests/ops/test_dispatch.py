@@ -93,6 +93,11 @@ def test_gives_the_values_and_dtypes_of_eager_pytorch(program, dtype):
         np.testing.assert_allclose(np.float32(array), tensor.float(), rtol=tolerance, atol=tolerance, strict=True)
 
 
+def test_an_index_out_of_range_gives_nan_and_not_a_neighbour():
+    got, _ = run(lambda x: (x[x[0].long() * 4], F.embedding(x[0].long() * 4, x)), torch.ones(4, 6))
+    assert np.isnan(got).all()
+
+
 @pytest.mark.parametrize(
     ("program", "cause"),
     [

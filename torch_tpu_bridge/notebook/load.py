@@ -115,7 +115,8 @@ def _check_sizes(**sizes: int | None) -> None:
 
 
 def _context_length(config: PreTrainedConfig, wanted: int | None) -> int:
-    own = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+    text = config.get_text_config(decoder=True)
+    own = getattr(text, "max_position_embeddings", None) or getattr(text, "max_target_positions", None)
     if own and wanted and wanted > own:
         raise InputError(f"max_model_len is {wanted}, but the model has only {own} positions.")
     return wanted or own or _LENGTH_IF_UNSTATED

@@ -127,11 +127,20 @@ def _split(x: Array, size: int, dim: int = 0) -> list[Array]:
     return [_slice(x, dim, start, start + size) for start in range(0, max(x.shape[dim], 1), max(size, 1))]
 
 
+@_lowers(aten.index.Tensor)
+def _index(x: Array, indices: Sequence[Any]) -> Array:
+    """By default JAX would clamp an index that is out of range."""
+    return _at(x, indices).get(mode="fill")
+
+
+def _at(x: Array, indices: Sequence[Any]) -> Any:
+    return jnp.asarray(x).at[tuple(slice(None) if index is None else index for index in indices)]
+
+
 @_lowers(aten.index_put.default)
 def _index_put(x: Array, indices: Sequence[Any], values: Array, accumulate: bool = False) -> Array:
     first = indices[0]
     if len(indices) == 1 and first.dtype == bool and np.size(values) == 1:  # `x[mask] = value` needs no scatter
         mask = jnp.expand_dims(first, range(first.ndim, x.ndim))
         return jnp.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
-    at = jnp.asarray(x).at[tuple(slice(None) if index is None else index for index in indices)]
-    return at.add(values) if accumulate else at.set(values)
+    return _at(x, indices).add(values) if accumulate else _at(x, indices).set(values)
