@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from jax.experimental import topologies
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,12 +26,20 @@ SIZES = {
 }
 
 
+def tpu_devices(topology):
+    """Devices to compile for. As in the cloud, the two cores of a v4 or v5p chip are one device."""
+    options = {"chip_config_name": "megacore"} if topology.startswith(("v4", "v5p")) else {}
+    return topologies.get_topology_desc(platform="tpu", topology_name=topology, **options).devices
+
+
 def make_module(model_type="llama", **changes):
     defaults = AutoConfig.for_model(model_type)
     known = defaults.to_dict().keys() | defaults.attribute_map.keys()
     config = AutoConfig.for_model(model_type, **{k: v for k, v in SIZES.items() if k in known} | changes)
     torch.manual_seed(0)
-    module = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    module = AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
     with torch.no_grad():  # freshly initialised models attend almost evenly, which would hide a wrong mask
         for parameter in module.parameters():
             parameter += torch.randn_like(parameter) * (0.15 if parameter.ndim > 1 else 0.05)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import topologies
+import tiny
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -161,7 +161,7 @@ TPU_SHAPES = {
 def test_compiles_for_tpus_and_updates_the_cache_in_place(topology, shape):
     """256 sequences of 131,072 tokens: a page table larger than any chip's SMEM."""
     case, tokens, slots = TPU_SHAPES[shape], 512, 256
-    devices = topologies.get_topology_desc(platform="tpu", topology_name=topology).devices[:4]
+    devices = tiny.tpu_devices(topology)[:4]
     mesh = jax.sharding.Mesh(np.array(devices), ("model",))
 
     def array(shape, dtype=case.dtype, axis=None):

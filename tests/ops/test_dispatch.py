@@ -70,6 +70,8 @@ PROGRAMS = [
     lambda x: (F.layer_norm(x, (6,), x[0], x[1]), F.layer_norm(x, (4, 6), eps=0.5), F.rms_norm(x, (6,))),
     lambda x: (F.linear(x, x[:3], x[0, :3]), x @ x.t(), torch.addmm(x[:, 0], x, x.t(), beta=2, alpha=0.5)),
     lambda x: (F.embedding(x[:2].argmax(0), x), x[torch.arange(4), x.argmax(-1)], x[-1, -4:], x[3:1], x * OUTSIDE),
+    lambda x: (*x.topk(2), *x.topk(3, 0, False), x.gather(1, x[:1].topk(2)[1]), x.scatter(1, x.topk(2)[1], 7.0)),
+    lambda x: (x.scatter(0, x[:, :3].topk(2, 0)[1], -x), x.clone().scatter_(-1, x.argmin(1, True), x)),
     lambda x: (*x.chunk(4, -1), *x.split([1, 3]), torch.stack([x, -x], -1).flatten(1), F.pad(x, (1, 2))),
     lambda x: (
         torch.full((2,), 3),

@@ -66,5 +66,11 @@ def test_random_programs_give_the_unsplit_result(seed):
 
 def test_roles_come_from_the_tp_plan_and_otherwise_from_use():
     tp_plan = {"layers.*.up": "colwise", "layers.*.down": "rowwise", "layers.*.odd": "unheard_of"}
-    names = "layers.12.up.weight", "layers.0.down.weight", "layers.1.odd.weight", "head.weight"
-    assert [role_of(name, tp_plan) for name in names] == [Role.COLUMN, Role.ROW, Role.BY_USE, Role.BY_USE]
+    names = (
+        "layers.12.up.weight",
+        "layers.0.down.weight",
+        "layers.1.odd.weight",
+        "layers.1.router.weight",
+        "head.weight",
+    )
+    assert [role_of(name, tp_plan) for name in names] == [Role.COLUMN, Role.ROW, Role.BY_USE, Role.WHOLE, Role.BY_USE]

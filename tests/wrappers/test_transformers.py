@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from jax.experimental import topologies
 from transformers import AutoConfig
 
 import torch_tpu_bridge as ttb
@@ -34,6 +33,9 @@ FAMILIES = {
     "opt": {},
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.5},
     "granite_swa": ALTERNATING,  # sinks
+    "mixtral": {"num_local_experts": 5},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 18, "mlp_only_layers": [0]},
+    "gpt_oss": {"num_local_experts": 5, **ALTERNATING},  # interleaved gate and up, with biases
 }
 
 
@@ -118,7 +120,6 @@ def test_the_step_takes_its_weights_as_arguments_and_consumes_its_cache():
     [
         ("bloom", {}, "attention mask"),
         ("mamba", {}, "mixes tokens"),
-        ("mixtral", {}, "_grouped_mm"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "depends on the value"),
         ("llama", {"is_causal": False}, "neither causal"),
     ],
@@ -130,7 +131,7 @@ def test_refuses_a_model_that_it_would_get_wrong(family, changes, cause):
 
 def test_llama_8b_compiles_for_v6e_with_no_copy_of_weights_or_cache():
     config = AutoConfig.from_pretrained(Path(__file__).parents[1] / "configs/llama-8b")
-    mesh = make_mesh(devices=topologies.get_topology_desc(platform="tpu", topology_name="v6e:2x2").devices)
+    mesh = make_mesh(devices=tiny.tpu_devices("v6e:2x2"))
     model = TransformersForCausalLM(build_module(config, torch.bfloat16), mesh)
     compiled = Step(model, Limits(8192, 64, 2048, 128)).lower(64, pages=1024).compile()
     text, memory = compiled.as_text(), compiled.memory_analysis()

@@ -11,6 +11,7 @@ from typing import Any
 
 from jax import lax
 
+from ..kernels.grouped_matmul import grouped_matmul
 from .program import Node
 
 type Labels = Sequence[Hashable]
@@ -83,6 +84,12 @@ def subscripts(node: Node) -> Subscripts:
             return _product(params["dimension_numbers"], shapes)
         case "gather":
             return _gather(node)
+        case "grouped_matmul":
+            weight = (None, "in", "out") if params["transposed"] else (None, "out", "in")
+            operands = [("token", "choice", "in"), weight, *[("token", "choice")] * (len(shapes) - 2)]
+            return Subscripts(operands, ("token", "out") if len(out) == 2 else ("token", "choice", "out"), ["in"])
+        case name if name.startswith("scatter"):
+            return _scatter(params["dimension_numbers"], shapes)
         case "attention":
             return Subscripts([("token", None, None)] * 3 + [(None,)] * (len(shapes) - 3), ("token", None, None))
     return Subscripts([[None] * len(shape) for shape in shapes], [None] * len(out))
@@ -114,6 +121,14 @@ def _gather(node: Node) -> Subscripts:
     return Subscripts([operand, indices], result)
 
 
+def _scatter(numbers: Any, shapes: Sequence[tuple[int, ...]]) -> Subscripts:
+    operand, indices, updates = ([None] * len(shape) for shape in shapes)
+    rows = [axis for axis in range(len(updates)) if axis not in numbers.update_window_dims]
+    for axis, paired in zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True):
+        operand[axis] = indices[paired] = updates[rows[paired]] = axis
+    return Subscripts([operand, indices, updates], operand)
+
+
 def rebind(node: Node, operands: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
     """Apply `node` to operands whose labelled axes have changed in length, for a result of the given shape."""
     params = dict(node.params)
@@ -123,6 +138,8 @@ def rebind(node: Node, operands: Sequence[Any], shape: tuple[int, ...]) -> list[
         return tuple(new if size == old else size for size, old, new in triples)
 
     match node.name:
+        case "grouped_matmul":
+            return [grouped_matmul(*operands, **params)]
         case "reshape":
             params["new_sizes"] = shape
         case "broadcast_in_dim" | "empty" | "iota":

@@ -47,6 +47,9 @@ class Program:
     nodes: list[Node]
     outputs: list[Value]
 
+    def last_product(self) -> Node:
+        return next(node for node in reversed(self.nodes) if node.name == "dot_general")
+
     def between(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> "Program":
         """The part that computes `outputs` from `inputs`. Its inputs are those of either program that it reads."""
         given, outputs = dict.fromkeys(inputs), list(outputs)

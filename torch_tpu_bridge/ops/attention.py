@@ -8,7 +8,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from ..errors import UnsupportedError
-from ..graph.attention import attention
+from ..graph.primitives import attention
 from ..kernels.paged import Scoring
 from .dispatch import traced, value_of
 

@@ -127,6 +127,34 @@ def _split(x: Array, size: int, dim: int = 0) -> list[Array]:
     return [_slice(x, dim, start, start + size) for start in range(0, max(x.shape[dim], 1), max(size, 1))]
 
 
+@_lowers(aten.topk.default)
+def _topk(x: Array, k: int, dim: int = -1, largest: bool = True, _: bool = True) -> tuple[Array, Array]:
+    flip = (lambda y: y) if largest else jnp.negative if jnp.issubdtype(x.dtype, jnp.floating) else jnp.invert
+    values, indices = lax.top_k(flip(x), k, axis=dim % x.ndim)
+    return flip(values), indices
+
+
+def _within(x: Any, index: Array, dim: int | None) -> Array:
+    """PyTorch lets an index be shorter than what it goes with, where JAX would broadcast."""
+    return lax.slice(x, [0] * x.ndim, [x.shape[axis] if axis == dim else size for axis, size in enumerate(index.shape)])
+
+
+@_lowers(aten.gather.default)
+def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    return jnp.take_along_axis(_within(x, index, dim % x.ndim), index, dim, mode="fill")
+
+
+@_lowers(aten.scatter.src, aten.scatter.value)
+def _scatter(x: Array, dim: int, index: Array, source: Any) -> Array:
+    """Along one axis with the others as batch axes, which lets the passes see that those are independent."""
+    dim %= x.ndim
+    others = tuple(axis for axis in range(x.ndim) if axis != dim)
+    numbers = lax.ScatterDimensionNumbers((), (dim,), (dim,), others, others)
+    updates = _within(source, index, None) if np.ndim(source) else jnp.full(index.shape, source, x.dtype)
+    part = lax.scatter(_within(x, index, dim), jnp.expand_dims(index, -1), updates, numbers)
+    return part if part.shape == x.shape else lax.dynamic_update_slice(x, part, [0] * x.ndim)
+
+
 @_lowers(aten.index.Tensor)
 def _index(x: Array, indices: Sequence[Any]) -> Array:
     """By default JAX would clamp an index that is out of range."""

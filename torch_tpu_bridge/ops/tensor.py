@@ -82,5 +82,7 @@ class TracedTensor(torch.Tensor):
             return
         dtype = jnp.int8 if whole.dtype == bool else whole.dtype
         put_back = jax.linear_transpose(self.viewer, jax.ShapeDtypeStruct(whole.shape, dtype))
-        (values,), (covered,) = put_back(array.astype(dtype)), put_back(jnp.ones(array.shape, dtype))
-        self.shared.array = jnp.where(covered != 0, values.astype(whole.dtype), whole)
+        values = put_back(array.astype(dtype))[0].astype(whole.dtype)
+        if array.size < whole.size:
+            values = jnp.where(put_back(jnp.ones(array.shape, dtype))[0] != 0, values, whole)
+        self.shared.array = values

@@ -7,7 +7,7 @@ correctness.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,23 +28,22 @@ class Plan:
 
 
 class _Piece(NamedTuple):
-    """A wish for the run of an axis that begins at `start`."""
+    """A wish for some of the entries of an axis, in the form of a `Layout`'s index."""
 
-    start: int
-    layout: Layout
+    axis: int
+    entries: np.ndarray
 
 
 type _Wish = Layout | _Piece | None
 
 
 def make_plan(program: Program, roles: Mapping[Value, Role], devices: int) -> Plan:
-    """`roles` covers the weights. Where they can be, results are computed in parts along their last axis."""
+    """`roles` covers the weights. The last product is the head, and no layer follows that could want its result."""
     if devices == 1:
         return Plan({}, {node: rules.unsplit(node) for node in program.nodes})
     roles, offers = _look_ahead(program, roles, devices)
     wishes: dict[Value, list[_Wish]] = defaultdict(list)
-    for value in program.outputs:
-        wishes[value].append(even(len(value.shape) - 1, value.shape[-1], devices))
+    special = dict.fromkeys(_routers(program), Role.WHOLE) | {program.last_product(): Role.COLUMN}
 
     splits: dict[Node, Split] = {}
     for node in reversed(program.nodes):
@@ -52,10 +51,10 @@ def make_plan(program: Program, roles: Mapping[Value, Role], devices: int) -> Pl
         want = _settle(node.outputs[0], wishes[node.outputs[0]], devices)
         if node.name == "attention":
             splits[node] = rules.by_attention_heads(node, devices)
-        elif split := _for_weight(node, want, roles, offers, devices):
+        elif split := _for_weight(node, want, roles, offers, devices, special.get(node)):
             splits[node] = split
-        elif want and (bounds := rules.cut(node, want.axis)):
-            wishes[node.inputs[0]].append(_Piece(bounds[0], want))
+        elif want and (taken := rules.cut(node, want.axis)):
+            wishes[node.inputs[0]].append(_Piece(want.axis, taken.start + want.index * taken.step))
         elif want or (wished and node.name != "reduce_sum"):  # a sum takes its operand as it comes
             splits[node] = (want and rules.giving(node, want)) or rules.unsplit(node)
         if node in splits:
@@ -74,6 +73,17 @@ def _follow(node: Node, layouts: Mapping[Value, Layout | None]) -> Split | None:
     return next(filter(None, options), None)
 
 
+def _routers(program: Program) -> Iterator[Node]:
+    """The products whose results choose experts. They are too small to be worth an all-reduce."""
+    ranked: set[Value] = set()
+    for node in reversed(program.nodes):
+        if node.name == "top_k" or not ranked.isdisjoint(node.outputs):
+            if node.name == "dot_general":
+                yield node
+            else:
+                ranked.update(node.inputs)
+
+
 def _look_ahead(
     program: Program, roles: Mapping[Value, Role], devices: int
 ) -> tuple[dict[Value, Role], dict[Value, Layout | None]]:
@@ -89,19 +99,28 @@ def _look_ahead(
 
 
 def _for_weight(
-    node: Node, want: Layout | None, roles: Mapping[Value, Role], offers: Mapping[Value, Layout | None], devices: int
+    node: Node,
+    want: Layout | None,
+    roles: Mapping[Value, Role],
+    offers: Mapping[Value, Layout | None],
+    devices: int,
+    by_use: Role | None,
 ) -> Split | None:
-    """The split of a product with a weight, or of a lookup in one."""
-    sides = [side for side, value in enumerate(node.inputs) if value in roles]
-    if len(sides) != 1 or not (node.name == "dot_general" or (is_lookup(node) and sides == [0])):
+    """The split of a product with a weight, or of a lookup in one. `by_use` overrules the general rule."""
+    sides = [side for side, value in enumerate(node.inputs[:2]) if value in roles]
+    if len(sides) != 1 or not (node.name in ("dot_general", "grouped_matmul") or (is_lookup(node) and sides == [0])):
         return None
     rule, weight, data = subscripts(node), node.inputs[sides[0]], node.inputs[1 - sides[0]]
     role, labels = roles[weight], rule.operands[sides[0]]
     columns = [label for label in labels if label in rule.result and not is_lookup(node)]
-    if role is Role.WHOLE or not (columns or rule.summed):
-        return rules.unsplit(node)
+    if node.name == "grouped_matmul":  # a `tp_plan` may deal out whole experts, and we split each
+        role = Role.BY_USE
+    elif by_use and role is Role.BY_USE:
+        role = by_use
     if role is not Role.ROW and want and rule.result[want.axis] in columns:
         return rules.giving(node, want)
+    if role is Role.WHOLE or not (columns or rule.summed):
+        return rules.unsplit(node)
     label = columns[0] if (role is Role.COLUMN and columns) or not rule.summed else rule.summed[0]
     offer = offers.get(data)
     if offer and rule.operands[1 - sides[0]][offer.axis] == label:
@@ -115,13 +134,12 @@ def _settle(value: Value, wishes: list[_Wish], devices: int) -> Layout | None:
     if not pieces:
         agreed = wishes and all(wish == wishes[0] for wish in wishes)
         return wishes[0] if agreed and isinstance(wishes[0], Layout) else None
-    axis, parts, end = pieces[0].layout.axis, [], 0
-    if len(pieces) < len(wishes) or any(piece.layout.axis != axis for piece in pieces):
+    axis, size = pieces[0].axis, value.shape[pieces[0].axis]
+    if len(pieces) < len(wishes) or any(piece.axis != axis for piece in pieces):
         return None
-    for start, layout in sorted(pieces, key=lambda piece: piece.start):
-        if start < end:
-            return None
-        parts += [even(axis, start - end, devices).index + end, layout.index + start]
-        end = start + layout.size
-    parts.append(even(axis, value.shape[axis] - end, devices).index + end)
-    return Layout(axis, value.shape[axis], np.concatenate(parts, 1))
+    wanted = np.concatenate([np.unique(piece.entries) for piece in pieces])
+    rest = np.setdiff1d(np.arange(size), wanted)
+    if len(wanted) + len(rest) > size:  # the pieces overlap
+        return None
+    parts = [*(piece.entries for piece in reversed(pieces)), rest[even(axis, len(rest), devices).index]]
+    return Layout(axis, size, np.concatenate(parts, 1))

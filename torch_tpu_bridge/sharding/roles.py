@@ -8,7 +8,7 @@ from enum import Enum, auto
 class Role(Enum):
     COLUMN = auto()  # by output feature, so that each device computes a part of the result
     ROW = auto()  # by input feature or table row, so that the devices' results are summed
-    WHOLE = auto()
+    WHOLE = auto()  # unless its result is wanted in parts, which costs no exchange
     BY_USE = auto()  # the general rule: COLUMN if the result is wanted in parts, and ROW if not
 
 
@@ -28,6 +28,12 @@ _STYLES = {
 
 
 def role_of(parameter: str, tp_plan: Mapping[str, str]) -> Role:
-    """A `tp_plan` names a parameter or its module, with `*` for a layer's number."""
+    """A `tp_plan` names a parameter or its module, with `*` for a layer's number.
+
+    If it covers the layers, what it leaves out of them is meant to stay whole.
+    """
     name = re.sub(r"(?<=\.)\d+(?=\.)", "*", parameter)
-    return _STYLES.get(tp_plan.get(name) or tp_plan.get(name.rpartition(".")[0], ""), Role.BY_USE)
+    style = tp_plan.get(name) or tp_plan.get(name.rpartition(".")[0])
+    if style is None and "*" in name and any(key.startswith(name.partition("*")[0]) for key in tp_plan):
+        return Role.WHOLE
+    return _STYLES.get(style or "", Role.BY_USE)

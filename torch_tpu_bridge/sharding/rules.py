@@ -55,23 +55,22 @@ def taking(node: Node, position: int, operand: Layout) -> Split | None:
     if node.name == "reshape":
         result = _through_reshape(node, operand, node.inputs[0], node.outputs[0])
         return Split([operand], result) if result else None
-    if start_stop := cut(node, operand.axis):
-        start, stop = start_stop
-        inside = (operand.index >= start) & (operand.index < stop)
+    if taken := cut(node, operand.axis):
+        inside = np.isin(operand.index, taken)
         at = np.flatnonzero(inside[0])
         if not len(at) or (inside != inside[0]).any() or (np.diff(at) != 1).any():
             return None
-        result = Layout(operand.axis, stop - start, operand.index[:, at] - start)
+        result = Layout(operand.axis, len(taken), (operand.index[:, at] - taken.start) // taken.step)
         return Split([operand], result, columns=(at[0], at[-1] + 1))
     return along(node, subscripts(node).operands[position][operand.axis], operand)
 
 
-def cut(node: Node, axis: int) -> tuple[int, int] | None:
-    """The bounds of `node`, if it takes one run of `axis` and all of the other axes, as in a fused projection."""
-    if node.name != "slice" or set(node.params["strides"] or [1]) != {1}:
+def cut(node: Node, axis: int) -> range | None:
+    """What `node` takes of `axis`, if it is a slice of that axis alone, such as one piece of a fused projection."""
+    if node.name != "slice" or [i for i, label in enumerate(subscripts(node).result) if label is None] != [axis]:
         return None
-    shortened = [i for i, label in enumerate(subscripts(node).result) if label is None]
-    return (node.params["start_indices"][axis], node.params["limit_indices"][axis]) if shortened == [axis] else None
+    step = node.params["strides"][axis] if node.params["strides"] else 1
+    return range(node.params["start_indices"][axis], node.params["limit_indices"][axis], step)
 
 
 def _through_reshape(node: Node, layout: Layout, old: Value, new: Value) -> Layout | None:

@@ -161,8 +161,7 @@ def _trace(call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], weights: 
 
 def _cut_at_head(program: Program) -> tuple[Program, Program]:
     """The head begins at the last matrix product."""
-    product = next(node for node in reversed(program.nodes) if node.name == "dot_general")
-    hidden = max(product.inputs, key=lambda value: value.token_axis is not None)
+    hidden = max(program.last_product().inputs, key=lambda value: value.token_axis is not None)
     head = program.between([hidden], program.outputs)
     alone = [value for value in head.inputs if value.token_axis is not None] == [hidden]
     if not alone or set(hidden.shape[: hidden.token_axis]) - {1}:

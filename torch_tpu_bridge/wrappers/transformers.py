@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from ..errors import BridgeError, UnsupportedError
-from ..ops.attention import register
+from ..ops import attention as attention_hook
+from ..ops import experts as experts_hook
 from .paged import PagedModel
 from .weights import Weights
 
@@ -19,7 +20,11 @@ def build_module(config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code
     try:
         with accelerate.init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
             module = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=dtype, attn_implementation=register(), trust_remote_code=trust_remote_code
+                copy.deepcopy(config),
+                dtype=dtype,
+                attn_implementation=attention_hook.register(),
+                experts_implementation=experts_hook.register(),
+                trust_remote_code=trust_remote_code,
             )
     except Exception as error:  # a constructor may raise anything
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"

@@ -64,7 +64,7 @@ class Weights:
         return self._with_computed(params, placements)
 
     def random(self, placements: Mapping[str, Placement]) -> Params:
-        empty = [name for name in placements if self.tensors[name].is_meta]
+        empty = [name for name in placements if isinstance(self.tensors[name], torch.nn.Parameter)]
         params = {name: placements[name].random(seed) for seed, name in enumerate(empty)}
         return self._with_computed(jax.block_until_ready(params), placements)
 

@@ -1,0 +1,31 @@
+"""Operations that a trace records whole, since the passes could not see through their implementations."""
+
+from typing import Any
+
+from jax import Array
+from jax.extend import core
+
+from ..kernels.paged import Scoring
+
+attention_p = core.Primitive("attention")
+grouped_matmul_p = core.Primitive("grouped_matmul")
+
+
+def attention(q: Array, k: Array, v: Array, sinks: Array | None, scoring: Scoring) -> Array:
+    """As `ragged_paged_attention`, for which the runtime supplies the cache."""
+    return attention_p.bind(q, k, v, *([] if sinks is None else [sinks]), scoring=scoring)
+
+
+def grouped_matmul(x: Array, weights: Array, experts: Array, gates: Array | None, transposed: bool) -> Array:
+    """As the kernel of the same name."""
+    return grouped_matmul_p.bind(x, weights, experts, *([] if gates is None else [gates]), transposed=transposed)
+
+
+@attention_p.def_abstract_eval
+def _attention_result(q: Any, k: Any, v: Any, *sinks: Any, scoring: Scoring) -> Any:
+    return q.update(shape=(*q.shape[:2], v.shape[2]))
+
+
+@grouped_matmul_p.def_abstract_eval
+def _grouped_matmul_result(x: Any, weights: Any, experts: Any, *gates: Any, transposed: bool) -> Any:
+    return x.update(shape=(*x.shape[: 1 if gates else 2], weights.shape[2 if transposed else 1]))

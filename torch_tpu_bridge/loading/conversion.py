@@ -1,0 +1,75 @@
+"""Gives saved tensors the names and forms that Transformers' own loader would."""
+
+import copy
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import torch
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from ..errors import CheckpointError
+
+type Named = tuple[str, torch.Tensor]
+
+# Older releases of Transformers saved these buffers, which models now compute.
+_OBSOLETE = r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$"
+
+
+class Conversion:
+    def __init__(self, module: PreTrainedModel) -> None:
+        rules = get_model_conversion_mapping(module)
+        self._module, self._wanted = module, module.state_dict()
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+
+    def match(self, key: str) -> tuple[str, str | None]:
+        """The module's name for a saved key, and the pattern of the converter that it goes through, if any."""
+        prefix = self._module.base_model_prefix
+        name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self._wanted)
+        return (key, None) if name not in self._wanted and key in self._wanted else (name, pattern)
+
+    def __call__(self, saved: Iterable[Named]) -> Iterator[Named]:
+        """The parts of a weight, such as its experts, may come in any order, and are held until they are all there."""
+        parts: dict[str, dict[str, tuple[str, torch.Tensor]]] = defaultdict(dict)
+        strangers = []
+        for key, tensor in saved:
+            name, pattern = self.match(key)
+            if name not in self._wanted:
+                strangers.append(key)
+            elif pattern is None:
+                yield name, tensor
+            else:
+                parts[name][key] = pattern, tensor
+                if self._complete(name, parts[name]):
+                    yield from self._convert(name, parts.pop(name))
+        for name, held in parts.items():
+            yield from self._convert(name, held)
+        ignored = "|".join([*_OBSOLETE, *(self._module._keys_to_ignore_on_load_unexpected or ())])
+        if strangers := [key for key in strangers if not re.search(ignored, key)]:
+            model, some = type(self._module).__name__, ", ".join(strangers[:5])
+            warnings.warn(f"{model} has no use for {len(strangers)} saved weights: {some}", stacklevel=2)
+
+    def _converter(self, pattern: str) -> WeightConverter:
+        return next(rule for rule in reversed(self._converters) if pattern in rule.source_patterns)
+
+    def _complete(self, name: str, held: dict[str, tuple[str, torch.Tensor]]) -> bool:
+        patterns = {pattern for pattern, _ in held.values()}
+        converter = self._converter(next(iter(patterns)))
+        if len(converter.target_patterns) > 1:
+            return len(converter.source_patterns) == 1 and "*" not in converter.source_patterns[0]
+        return sum(tensor.numel() for _, tensor in held.values()) == self._wanted[name].numel()
+
+    def _convert(self, name: str, held: dict[str, tuple[str, torch.Tensor]]) -> Iterator[Named]:
+        converter = copy.deepcopy(self._converter(next(iter(held.values()))[0]))
+        for key in sorted(held, key=dot_natural_key):
+            converter.add_tensor(name, key, *held[key])
+        try:
+            made = converter.convert(name, model=self._module, config=self._module.config)
+        except Exception as error:  # whatever PyTorch raises for parts that do not fit together
+            raise CheckpointError(f"Cannot make the weight {name} from its {len(held)} saved parts: {error}") from error
+        for target, tensor in made.items():
+            yield target, tensor[0] if isinstance(tensor, list) else tensor
