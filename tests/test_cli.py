@@ -3,7 +3,6 @@ import sys
 
 import pytest
 import tiny
-from transformers import AutoTokenizer
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.cli import main
@@ -13,9 +12,7 @@ SMALL = "--tensor-parallel", "1", "--max-new-tokens", "5"
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("chatty"), AutoTokenizer.from_pretrained(tiny.SMOLLM)
-    tiny.save(folder, vocab_size=len(tokenizer))
-    tokenizer.save_pretrained(folder)
+    tiny.save_with_tokenizer(folder := tmp_path_factory.mktemp("chatty"))
     return str(folder)
 
 
@@ -50,6 +47,12 @@ def test_chat_remembers_the_conversation(run, folder, model):
         history.append({"role": "assistant", "content": model.chat(history, max_new_tokens=5)[0].text})
     code, out, _ = run("chat", folder, *SMALL, "--system", "Be brief.", typed="Hello\r\n\nAnd?")
     assert (code, out) == (0, f"{history[2]['content']}\n{history[4]['content']}\n")
+
+
+def test_chat_goes_on_when_the_conversation_outgrows_the_model(run, folder):
+    code, out, err = run("chat", folder, *SMALL, "--max-model-len", "64", typed="Hello\n" * 5)
+    assert (code, len(out.splitlines()) >= 5) == (0, True)
+    assert "oldest exchange is forgotten" in err
 
 
 @pytest.mark.parametrize(

@@ -2,16 +2,10 @@
 
 import pytest
 import tiny
-import torch
-from transformers import AutoModelForCausalLM
 
 import torch_tpu_bridge as ttb
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):"]
-
-
-def eager(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
 
 
 @pytest.mark.parametrize("attention", ["xla", pytest.param("pallas", marks=pytest.mark.slow)])
@@ -20,7 +14,7 @@ def eager(name):
 def test_gives_eager_greedy_tokens(name, devices, attention):
     model = ttb.load(name, dtype="float32", tensor_parallel=devices, attention=attention, max_model_len=64)
     completions = model.generate(PROMPTS, max_new_tokens=8, temperature=0)
-    tiny.assert_greedy(eager(name), model.tokenizer(PROMPTS).input_ids, completions, 8)
+    tiny.assert_greedy(tiny.eager(name), model.tokenizer(PROMPTS).input_ids, completions, 8)
     assert [c.text for c in completions] == [model.tokenizer.decode(c.token_ids) for c in completions]
 
 
@@ -32,7 +26,7 @@ def model():
 def test_chat_answers_as_transformers_does_and_ends_by_itself(model):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     inputs = model.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    want = eager(tiny.SMOLLM).generate(**inputs, max_new_tokens=40)[0, inputs["input_ids"].shape[1] :].tolist()
+    want = tiny.eager(tiny.SMOLLM).generate(**inputs, max_new_tokens=40)[0, inputs["input_ids"].shape[1] :].tolist()
     (answer,) = model.chat(messages)
     assert (answer.token_ids, answer.finish_reason) == (want, "stop")
     assert answer.text == model.tokenizer.decode(want[:-1]) == "".join(model.stream(messages))

@@ -1,9 +1,12 @@
 """Tiny checkpoints with random weights, and eager PyTorch as their oracle."""
 
+import re
+from collections import Counter
+
 import pytest
 import torch
 from jax.experimental import topologies
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -24,12 +27,36 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
+    "qwen3": {},
+    "mistral": {},
+    "gemma": {"num_key_value_heads": 1},
+    "gemma2": {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 7},
+    "gemma3_text": ALTERNATING,
+    "phi3": {"num_attention_heads": 6},
+    "gpt2": {"num_attention_heads": 6, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {"num_attention_heads": 3},
+    "opt": {},
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.5},
+    "granite_swa": ALTERNATING,  # sinks
+    "mixtral": {"num_local_experts": 5},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 18, "mlp_only_layers": [0]},
+    "gpt_oss": {"num_local_experts": 5, **ALTERNATING},  # interleaved gate and up, with biases
+}
 
 
 def tpu_devices(topology):
     """Devices to compile for. As in the cloud, the two cores of a v4 or v5p chip are one device."""
+    pytest.importorskip("libtpu", reason="The TPU compiler is built for x86-64 Linux only.")
     options = {"chip_config_name": "megacore"} if topology.startswith(("v4", "v5p")) else {}
     return topologies.get_topology_desc(platform="tpu", topology_name=topology, **options).devices
+
+
+def eager(name):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
 
 
 def make_module(model_type="llama", **changes):
@@ -51,6 +78,12 @@ def save(folder, model_type="llama", **changes):
     module = make_module(model_type, **changes)
     module.save_pretrained(folder)
     return module
+
+
+def save_with_tokenizer(folder):
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.save_pretrained(folder)
+    return save(folder, vocab_size=len(tokenizer))
 
 
 def prompts(*lengths):
@@ -75,3 +108,9 @@ def assert_greedy(module, batch, completions, count):
 def assert_matches(model, module, lengths=(1, 14, 37), count=4):
     batch = prompts(*lengths)
     assert_greedy(module, batch, model.generate(batch, max_new_tokens=count, temperature=0), count)
+
+
+def assert_two_sums_a_layer(step, family):
+    """Each embedding table adds one, and the logits are gathered."""
+    found = Counter(re.findall(r"stablehlo\.(all_\w+|collective_\w+|reduce_scatter)", step.lower(16, 8).as_text()))
+    assert found == {"all_reduce": 2 * 2 + (2 if family in ("gpt2", "opt") else 1), "all_gather": 1}

@@ -70,7 +70,20 @@ def _chat(
     history = [] if system is None else [{"role": "system", "content": system}]
     for text in _typed() if message is None else [message]:
         history.append({"role": "user", "content": text})
-        history.append({"role": "assistant", "content": _show(loaded.stream(history, **options))})
+        history.append({"role": "assistant", "content": _show(_answer(loaded, history, options))})
+
+
+def _answer(model: "ttb.Model", history: list[dict[str, str]], options: dict[str, Any]) -> Iterator[str]:
+    """Forget the oldest exchanges if the conversation has outgrown the model."""
+    oldest = history[0]["role"] == "system"
+    while True:
+        try:
+            return model.stream(history, **options)
+        except ttb.InputError as error:
+            if len(history) - oldest == 1:
+                raise
+            print(f"{error} The oldest exchange is forgotten.", file=sys.stderr)
+            del history[oldest : oldest + 2]
 
 
 def _load(name: str, options: dict[str, Any]) -> "ttb.Model":

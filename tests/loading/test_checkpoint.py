@@ -102,7 +102,7 @@ def test_warns_of_a_weight_that_the_model_has_no_place_for(tmp_path):
 
 def test_dummy_weights_need_only_a_config(tmp_path):
     tiny.make_module().config.save_pretrained(tmp_path)
-    with pytest.raises(ttb.CheckpointError, match=r"neither model\.safetensors"):
+    with pytest.raises(ttb.CheckpointError, match=r"has no model\.safetensors"):
         load(tmp_path)
     (scores,) = load(tmp_path, load_format="dummy").score([1, 2, 3, 4])
     assert len(set(scores)) == 3

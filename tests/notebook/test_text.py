@@ -47,3 +47,15 @@ def test_pieces_are_whole_characters_and_keep_their_spaces(tokenizer, prompt, re
 def test_never_shows_the_start_of_a_stop_string(tokenizer):
     assert follow(tokenizer, "a", " b a a a b b", ["x", "a a b"]) == (" b a ", True)
     assert follow(tokenizer, "a", " b a a", ["a a b"]) == (" b a a", False)
+
+
+def test_a_character_cut_short_spoils_only_itself(tokenizer):
+    transcript, tokens = Transcript(tokenizer, tokenizer.encode("a"), ()), tokenizer.encode("a日日")[1:-1]
+    for at, token in enumerate(tokens, 1):
+        transcript.add([token], last=at == len(tokens))
+    assert transcript.text in ("日\ufffd", "日\ufffd\ufffd")
+
+
+def test_a_special_token_can_be_a_stop_string():
+    tokenizer = AutoTokenizer.from_pretrained(tiny.GPT2)
+    assert follow(tokenizer, "a", " b<|endoftext|> c", ["<|endoftext|>"]) == (" b", True)

@@ -18,26 +18,6 @@ from torch_tpu_bridge.runtime.step import Step
 from torch_tpu_bridge.sharding.mesh import make_mesh
 from torch_tpu_bridge.wrappers.transformers import TransformersForCausalLM, build_module
 
-ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
-    "qwen3": {},
-    "mistral": {},
-    "gemma": {"num_key_value_heads": 1},
-    "gemma2": {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 7},
-    "gemma3_text": ALTERNATING,
-    "phi3": {"num_attention_heads": 6},
-    "gpt2": {"num_attention_heads": 6, "scale_attn_by_inverse_layer_idx": True},
-    "gpt_neox": {"num_attention_heads": 3},
-    "opt": {},
-    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.5},
-    "granite_swa": ALTERNATING,  # sinks
-    "mixtral": {"num_local_experts": 5},
-    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 18, "mlp_only_layers": [0]},
-    "gpt_oss": {"num_local_experts": 5, **ALTERNATING},  # interleaved gate and up, with biases
-}
-
 
 def wrap(module, devices):
     return TransformersForCausalLM(build_module(module.config, torch.float32), make_mesh(devices))
@@ -48,9 +28,9 @@ def check(folder, family, changes, **options):
     tiny.assert_matches(ttb.load(folder, max_num_batched_tokens=16, **options), module)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_matches_eager_on_four_devices(family, tmp_path):
-    check(tmp_path, family, FAMILIES[family], tensor_parallel=4)
+    check(tmp_path, family, tiny.FAMILIES[family], tensor_parallel=4)
 
 
 @pytest.mark.parametrize(
@@ -71,18 +51,15 @@ def test_matches_eager_where_the_usual_split_does_not_apply(family, changes, tmp
 
 
 def test_matches_eager_through_the_pallas_kernel(tmp_path):
-    module = tiny.save(tmp_path, "gemma2", **FAMILIES["gemma2"])
+    module = tiny.save(tmp_path, "gemma2", **tiny.FAMILIES["gemma2"])
     model = ttb.load(tmp_path, tensor_parallel=4, attention="pallas", max_num_batched_tokens=16)
     tiny.assert_matches(model, module, lengths=(2, 19), count=2)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_layer_takes_two_sums_and_no_other_exchange(family):
-    model = wrap(tiny.make_module(family, **FAMILIES[family]), 4)
-    text = Step(model, Limits(256, 4, 16, 16)).lower(16, 8).as_text()
-    lookups = 2 if family in ("gpt2", "opt") else 1
-    found = Counter(re.findall(r"stablehlo\.(all_\w+|collective_\w+|reduce_scatter)", text))
-    assert found == {"all_reduce": 2 * 2 + lookups, "all_gather": 1}  # the logits are gathered
+    model = wrap(tiny.make_module(family, **tiny.FAMILIES[family]), 4)
+    tiny.assert_two_sums_a_layer(Step(model, Limits(256, 4, 16, 16)), family)
 
 
 @pytest.mark.parametrize("dummy", [False, True])
@@ -119,6 +96,8 @@ def test_the_step_takes_its_weights_as_arguments_and_consumes_its_cache():
     ("family", "changes", "cause"),
     [
         ("bloom", {}, "attention mask"),
+        ("roberta", {"is_decoder": True}, "from the padding token"),
+        ("mistral", {"sliding_window": 0}, "window of 0"),
         ("mamba", {}, "mixes tokens"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "depends on the value"),
         ("llama", {"is_causal": False}, "neither causal"),

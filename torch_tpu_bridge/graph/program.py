@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 # Calls that only group or annotate their body.
@@ -46,6 +47,15 @@ class Program:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+
+    def same_as(self, other: "Program") -> bool:
+        """Whether the two apply the same primitives, with the same parameters and constants."""
+
+        def same(a: Node, b: Node) -> bool:
+            constants = [[value.constant for value in node.inputs] for node in (a, b)]
+            return (a.name, a.params) == (b.name, b.params) and all(map(np.array_equal, *constants))
+
+        return len(self.nodes) == len(other.nodes) and all(map(same, self.nodes, other.nodes))
 
     def last_product(self) -> Node:
         return next(node for node in reversed(self.nodes) if node.name == "dot_general")

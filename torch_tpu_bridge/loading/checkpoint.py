@@ -21,14 +21,16 @@ from .source import Source
 class Checkpoint:
     """Reads only the files' headers until asked for tensors, and then holds one at a time."""
 
-    def __init__(self, source: Source) -> None:
-        if single := source.find(SAFE_WEIGHTS_NAME):
-            files = [single]
-        elif index := source.find(SAFE_WEIGHTS_INDEX_NAME):
+    def __init__(self, source: Source, filename: str | None = None) -> None:
+        """`filename` is a config's `transformers_weights`, which names a file or an index."""
+        names = [Path(filename).name] if filename else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
+        if not (found := next(filter(None, map(source.find, names)), None)):
+            advice = "Only safetensors are read, and Transformers' save_pretrained writes them."
+            raise CheckpointError(f"{source.name} has no {' or '.join(names)}. {advice}")
+        files = [found]
+        if found.endswith(".json"):
             with source.reading("the weights"):
-                files, _ = get_checkpoint_shard_files(source.name, index, revision=source.revision)
-        else:
-            raise CheckpointError(f"{source.name} has neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME}.")
+                files, _ = get_checkpoint_shard_files(source.name, found, revision=source.revision)
         self._files: dict[str, str] = {}
         for file in files:
             try:

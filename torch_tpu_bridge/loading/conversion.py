@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -53,7 +54,7 @@ class Conversion:
             model, some = type(self._module).__name__, ", ".join(strangers[:5])
             warnings.warn(f"{model} has no use for {len(strangers)} saved weights: {some}", stacklevel=2)
 
-    def _converter(self, pattern: str) -> WeightConverter:
+    def _converter(self, pattern: str) -> Any:
         return next(rule for rule in reversed(self._converters) if pattern in rule.source_patterns)
 
     def _complete(self, name: str, held: dict[str, tuple[str, torch.Tensor]]) -> bool:

@@ -1,5 +1,7 @@
 """The small files of a model, in a folder or on the hub."""
 
+import json
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,17 +47,23 @@ class Source:
             return AutoConfig.from_pretrained(self.name, **self._options)
 
     def generation_config(self, config: PreTrainedConfig) -> GenerationConfig:
+        """Older checkpoints keep it in `config.json`. It is not validated here, since not all of it will be used."""
+        own = self.find("generation_config.json")
         with self.reading("the generation config"):
-            if self.find("generation_config.json"):
-                return GenerationConfig.from_pretrained(self.name, revision=self.revision or "main")
-            return GenerationConfig.from_model_config(config)
+            settings = GenerationConfig() if own else GenerationConfig.from_model_config(config)
+            saved = json.loads(Path(own or str(self.find("config.json"))).read_bytes())
+            vars(settings).update({name: saved[name] for name in vars(settings).keys() & saved.keys()})
+            return settings
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """Given none of its files, Transformers would make a tokenizer with an empty vocabulary."""
         if not any(map(self.find, _TOKENIZER_FILES)):
             return None
         with self.reading("the tokenizer"):
-            return AutoTokenizer.from_pretrained(self.name, **self._options)
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **self._options)
+        if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) > 1:
+            return tokenizer
+        warnings.warn(f"The tokenizer of {self.name} has no vocabulary. Is tokenizer.json missing?", stacklevel=3)
+        return None
 
     @property
     def _options(self) -> dict[str, Any]:

@@ -3,18 +3,16 @@
 import threading
 from collections import deque
 from collections.abc import Generator, Sequence
-from typing import Any
 
 import jax
-import numpy as np
 
 from ..kernels.paged import Cache
 from ..runtime.batch import Chunk
 from ..runtime.cache import make_cache
-from ..runtime.sampling import Repetition, Sampling, sample
+from ..runtime.choice import choose
+from ..runtime.sampling import report
 from ..runtime.step import Output, Step
 from ..wrappers.weights import Params
-from .options import Options
 from .request import Request
 
 type _Work = list[tuple[Request, int]]
@@ -91,43 +89,17 @@ class Engine:
         return work
 
     def _score(self, work: _Work, output: Output) -> None:
-        if all(request.options for request, _ in work):
-            return
-        targets, ends = np.zeros(len(output.hidden), np.int32), np.cumsum([count for _, count in work])
-        scored = [
-            (r, slice(end - count, end), count) for (r, count), end in zip(work, ends, strict=True) if not r.options
-        ]
-        for request, rows, count in scored:
-            targets[rows] = request.tokens[request.cached - count + 1 : request.cached + 1]
-        logprobs = np.asarray(self.step.score(self.params, output.hidden, targets))
-        for request, rows, _ in scored:
-            request.add_scores(logprobs[rows].tolist())
+        first = 0
+        for request, count in work:
+            if not request.options:
+                targets = request.tokens[request.cached - count + 1 : request.cached + 1]
+                request.add_scores(self.step.score(self.params, output, first, targets).logprobs[:, 0].tolist())
+            first += count
 
     def _sample(self, work: _Work, output: Output) -> None:
         ready = {slot: request for slot, (request, _) in enumerate(work) if request.options and not request.pending}
         if ready:
-            tokens, logprobs = jax.device_get(sample(output.logits, *_sampling(ready, *output.logits.shape)))
+            choices = {slot: request.choice(self.step.model.vocab_size) for slot, request in ready.items()}
+            tokens, logprobs, _ = jax.device_get(report(output.logits, choose(output.logits, choices), 0))
             for slot, request in ready.items():
-                request.add_token(int(tokens[slot]), float(logprobs[slot]))
-
-
-def _sampling(ready: dict[int, Request], slots: int, vocab_size: int) -> tuple[Sampling, Repetition | None]:
-    options = [(ready[slot].options if slot in ready else None) or Options() for slot in range(slots)]
-
-    def column(values: Any, dtype: Any = np.float32) -> Any:
-        return np.array(list(values), dtype)
-
-    sampling = Sampling(
-        temperature=column(o.temperature for o in options),
-        top_k=column((min(o.top_k, vocab_size) for o in options), np.int32),
-        top_p=column(o.top_p for o in options),
-        min_p=column(o.min_p for o in options),
-        seed=column((divmod(int(o.seed) % 2**64, 2**32) for o in options), np.uint32),
-        position=column((len(ready[slot].tokens) if slot in ready else 0 for slot in range(slots)), np.int32),
-    )
-    penalized = [slot for slot in ready if options[slot].repetition_penalty != 1]
-    if not penalized:
-        return sampling, None
-    seen: Any = np.zeros((slots, -(-vocab_size // 8)), np.uint8)
-    seen[penalized] = [np.packbits(ready[slot].seen(vocab_size)) for slot in penalized]
-    return sampling, Repetition(column(o.repetition_penalty for o in options), seen)
+                request.add_token(tokens[slot].item(), logprobs[slot].item())

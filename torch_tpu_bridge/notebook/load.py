@@ -8,10 +8,11 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..errors import InputError, UnsupportedError
+from ..impl import chosen_impl
 from ..loading.checkpoint import Checkpoint
 from ..loading.source import Source
 from ..runtime.batch import Limits
-from ..runtime.cache import default_pages
+from ..runtime.cache import check_cache_fit, check_fit, device_memory, pages_within
 from ..runtime.step import Step
 from ..sharding.mesh import make_mesh
 from ..wrappers.paged import choose_attention
@@ -21,7 +22,6 @@ from .model import Model
 from .options import warn_of_unused, whole_number
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "float16": torch.float16}
-_IMPLS = "vllm", "auto", "transformers", "flax_nnx"
 _LENGTH_IF_UNSTATED = 8192
 
 
@@ -56,7 +56,11 @@ def load(
         max_num_batched_tokens: The most tokens in one step. Longer prompts are cut into chunks.
         cache_tokens: The size of the KV cache. Prompts wait their turn for it.
     """
-    _check_choices(dtype, impl or os.environ.get("MODEL_IMPL_TYPE") or "vllm", load_format)
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"The model must be given as a folder or a hub name, not as {type(name).__name__}.")
+    if trust_remote_code not in (True, False, None):
+        raise InputError(f"trust_remote_code is {trust_remote_code!r}, but it must be True or False.")
+    _check_choices(dtype, chosen_impl(impl), load_format)
     _check_sizes(
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
@@ -75,18 +79,22 @@ def load(
         raise UnsupportedError(f"{source.name} is a quantized checkpoint, and those are not supported.")
     on_tpu = mesh.devices.flat[0].platform == "tpu"
     step_tokens = max_num_batched_tokens or (2048 if on_tpu else 512)
-    limits = Limits(_context_length(config, max_model_len), max_num_seqs, step_tokens, 128 if on_tpu else 32)
+    limits = Limits(_context_length(config, max_model_len), int(max_num_seqs), int(step_tokens), 128 if on_tpu else 32)
     tokenizer, generation_config = source.tokenizer(), source.generation_config(config)
     warn_of_unused(generation_config)
 
-    checkpoint = None if load_format == "dummy" else Checkpoint(source)
+    checkpoint = None if load_format == "dummy" else Checkpoint(source, getattr(config, "transformers_weights", None))
     module = build_module(config, _choose_dtype(dtype, config, checkpoint), source.trust_remote_code)
     if checkpoint:
         checkpoint.untie(module)
     model = TransformersForCausalLM(module, mesh, attention)
+    check_fit(model, device_memory(mesh).free)
     params = model.load_weights(checkpoint.stream(module)) if checkpoint else model.random_weights()
 
-    pages = limits.pages_for(cache_tokens) if cache_tokens else default_pages(model, limits)
+    useful = limits.pages_for(limits.max_model_len) * max_num_seqs
+    affordable = pages_within(device_memory(mesh).free // 2, model, limits)
+    pages = limits.pages_for(int(cache_tokens)) if cache_tokens else min(useful, affordable)
+    check_cache_fit(model, pages, limits.page_size)
     if (room := pages * limits.page_size) < limits.max_model_len:
         if max_model_len or not room:
             raise InputError(f"The cache holds {room} tokens, fewer than max_model_len ({limits.max_model_len}).")
@@ -102,8 +110,6 @@ def _check_choices(dtype: str | torch.dtype, impl: str, load_format: str) -> Non
         raise InputError(f"dtype is {dtype!r}, but it must be auto, bfloat16 or float32.")
     if load_format not in ("auto", "dummy"):
         raise InputError(f"load_format is {load_format!r}, but it must be auto or dummy.")
-    if impl not in _IMPLS:
-        raise InputError(f"impl (or MODEL_IMPL_TYPE) is {impl!r}, but it must be one of {', '.join(_IMPLS)}.")
     if impl == "flax_nnx":
         warnings.warn("No Flax override is registered for this model, so it runs through PyTorch.", stacklevel=3)
 
@@ -117,9 +123,12 @@ def _check_sizes(**sizes: int | None) -> None:
 def _context_length(config: PreTrainedConfig, wanted: int | None) -> int:
     text = config.get_text_config(decoder=True)
     own = getattr(text, "max_position_embeddings", None) or getattr(text, "max_target_positions", None)
-    if own and wanted and wanted > own:
-        raise InputError(f"max_model_len is {wanted}, but the model has only {own} positions.")
-    return wanted or own or _LENGTH_IF_UNSTATED
+    rope, most = getattr(text, "rope_parameters", None) or {}, own
+    if own and rope.get("rope_type") in ("linear", "yarn"):  # recipes for these often leave the stated length alone
+        most = max(own, int(rope.get("original_max_position_embeddings", own) * (rope.get("factor") or 1)))
+    if most and wanted and wanted > most:
+        raise InputError(f"max_model_len is {wanted}, but the model has only {most} positions.")
+    return int(wanted or own or _LENGTH_IF_UNSTATED)
 
 
 def _choose_dtype(wanted: str | torch.dtype, config: PreTrainedConfig, checkpoint: Checkpoint | None) -> torch.dtype:

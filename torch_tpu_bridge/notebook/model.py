@@ -53,6 +53,8 @@ class Model:
         """Yield the continuation of one prompt or conversation in pieces, which add up to `generate`'s text."""
         self._need_tokenizer("streaming text")
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
+            raise InputError("stream takes one prompt, not a list of them.")
         return self._pieces(*self._requests([self._render(prompt) if is_chat else prompt], options))
 
     def score(self, prompts: Prompt | Sequence[Prompt]) -> list[list[float]]:
@@ -87,7 +89,9 @@ class Model:
         encoded, end = self._encode_all(prompts, room=1), self.generation_config.eos_token_id
         end_tokens = {end} if isinstance(end, int) else set(end or ())
         requests = []
-        for tokens, options in zip(encoded, resolve(given, self.generation_config, len(encoded)), strict=True):
+        for tokens, options in zip(
+            encoded, resolve(given, self.generation_config, [len(each) for each in encoded]), strict=True
+        ):
             if options.stop:
                 self._need_tokenizer("stop strings")
             length = min(len(tokens) + options.max_new_tokens, self.max_model_len)

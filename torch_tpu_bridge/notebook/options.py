@@ -1,12 +1,11 @@
 """The options of one generation: checked, and completed from the checkpoint's generation config."""
 
-import math
 import secrets
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from transformers import GenerationConfig
@@ -32,7 +31,7 @@ def whole_number(value: Any) -> bool:
 
 
 def _number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, Real) and not isinstance(value, bool) and abs(cast(float, value)) < 1e30
 
 
 def _texts(value: Any) -> bool:
@@ -45,16 +44,18 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "top_k": (lambda x: whole_number(x) and x >= -1, "a whole number, with 0 or -1 for no limit"),
     "top_p": (lambda x: _number(x) and 0 < x <= 1, "above 0 and at most 1"),
     "min_p": (lambda x: _number(x) and 0 <= x <= 1, "from 0 to 1"),
-    "repetition_penalty": (lambda x: _number(x) and x > 0, "a number above 0"),
+    "repetition_penalty": (lambda x: _number(x) and 1e-6 <= x <= 1e6, "a number from 1e-6 to 1e6"),
     "seed": (lambda x: whole_number(x) and -(2**63) <= x < 2**64, "a whole number of at most 64 bits"),
     "stop": (_texts, "a string or a list of strings, none of them empty"),
     "ignore_eos": (lambda x: isinstance(x, bool | np.bool_), "True or False"),
 }
 _FILTERS = "top_k", "top_p", "min_p"
+_UNSET_MAX_LENGTH = 20  # what older releases of Transformers saved when nobody chose one
 # Settings of a generation config that would change the tokens, and that we do not apply.
 _NOT_APPLIED = """
     bad_words_ids begin_suppress_tokens epsilon_cutoff eta_cutoff exponential_decay_length_penalty forced_bos_token_id
-    forced_eos_token_id guidance_scale min_length min_new_tokens no_repeat_ngram_size num_beams penalty_alpha
+    forced_eos_token_id guidance_scale min_length min_new_tokens no_repeat_ngram_size num_beams num_return_sequences
+    penalty_alpha
     sequence_bias suppress_tokens top_h typical_p watermarking_config
 """.split()  # noqa: SIM905
 
@@ -65,9 +66,9 @@ def warn_of_unused(config: GenerationConfig) -> None:
         warnings.warn(f"These settings of the generation config are not applied: {', '.join(unused)}.", stacklevel=3)
 
 
-def resolve(given: Mapping[str, Any], config: GenerationConfig, prompts: int) -> list[Options]:
-    """The options of each prompt. A list gives one value for each, except a list of strings for `stop`."""
-    columns = {}
+def resolve(given: Mapping[str, Any], config: GenerationConfig, lengths: Sequence[int]) -> list[Options]:
+    """The options for prompts of these lengths. A list has a value for each, unless it is `stop`'s strings."""
+    columns, prompts = {}, len(lengths)
     for name, value in given.items():
         if name not in _RULES:
             raise InputError(f"There is no option {name!r}. The options are {', '.join(_RULES)}.")
@@ -75,19 +76,27 @@ def resolve(given: Mapping[str, Any], config: GenerationConfig, prompts: int) ->
         if each and len(value) != prompts:
             raise InputError(f"{name} has {len(value)} values for {prompts} prompts.")
         columns[name] = value if each else [value] * prompts
-    return [_complete({name: values[i] for name, values in columns.items()}, config) for i in range(prompts)]
+    return [
+        _complete({name: values[i] for name, values in columns.items()}, config, lengths[i]) for i in range(prompts)
+    ]
 
 
 def check(given: Mapping[str, Any]) -> None:
-    resolve(given, GenerationConfig(), 1)
+    resolve(given, GenerationConfig(), [1])
 
 
-def _complete(given: Mapping[str, Any], config: GenerationConfig) -> Options:
+def _complete(given: Mapping[str, Any], config: GenerationConfig, length: int) -> Options:
     given = {name: value for name, value in given.items() if value is not None}
-    saved = {name: getattr(config, name) for name in ("max_new_tokens", "repetition_penalty", *_FILTERS)}
+    saved = {name: getattr(config, name) for name in ("max_new_tokens", "repetition_penalty")}
+    if config.max_new_tokens is None and config.max_length not in (None, _UNSET_MAX_LENGTH):
+        saved["max_new_tokens"] = max(config.max_length - length, 1)
     saved |= {"stop": config.stop_strings, "seed": secrets.randbits(64)}
-    if config.do_sample or any(name in given for name in _FILTERS):  # a filter would be lost on a greedy choice
+    if any(name in given for name in _FILTERS):  # a filter would be lost on a greedy choice
+        saved["temperature"] = config.temperature or 1.0
+    elif config.do_sample:
         saved["temperature"] = 1.0 if config.temperature is None else config.temperature
+    if given.get("temperature", saved.get("temperature", 0)) != 0:
+        saved |= {name: getattr(config, name) for name in _FILTERS}
     values = {name: value for name, value in saved.items() if value is not None} | given
     if isinstance(values.get("stop"), str):
         values["stop"] = [values["stop"]]

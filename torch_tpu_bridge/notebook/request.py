@@ -1,11 +1,12 @@
 """One prompt on its way through the model, and what becomes of it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
+from ..runtime.choice import Choice, token_bits
 from .options import Options
 from .text import Transcript
 
@@ -44,10 +45,13 @@ class Request:
         """Tokens still to enter the cache. The last of all predicts nothing that is wanted, and never does."""
         return min(len(self.tokens), self.length - 1) - self.cached
 
-    def seen(self, vocab_size: int) -> np.ndarray:
-        if self._seen is None:
-            self._seen = np.isin(np.arange(vocab_size), self.tokens)
-        return self._seen
+    def choice(self, vocab_size: int) -> Choice:
+        o = self.options
+        assert o
+        if o.repetition_penalty != 1:
+            self._seen = token_bits(self.tokens if self._seen is None else self.tokens[-1:], vocab_size, self._seen)
+        choice = Choice(o.temperature, o.top_k, o.top_p, o.min_p, seed=o.seed, position=len(self.tokens))
+        return replace(choice, repetition_penalty=o.repetition_penalty, seen=self._seen)
 
     def add_scores(self, logprobs: list[float]) -> None:
         self.logprobs[self.cached - len(logprobs) :] = logprobs
@@ -56,8 +60,6 @@ class Request:
     def add_token(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        if self._seen is not None:
-            self._seen[token] = True
         ended, full = token in self.end_tokens, len(self.tokens) == self.length
         if self.transcript:
             self.transcript.add([] if ended else [token], last=ended or full)

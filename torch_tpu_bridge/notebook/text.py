@@ -1,7 +1,6 @@
 """Turns tokens into text as they arrive."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
 
 from transformers import PreTrainedTokenizerBase
 
@@ -20,12 +19,25 @@ class Transcript:
         contexts = [list(prompt[-size:]) for size in range(4, 8)]
         self._context = next((ids for ids in contexts if not self._decode(ids).startswith(_INCOMPLETE)), contexts[0])
         self._pending: list[int] = []
+        # Special tokens have no text in which to find a stop string.
+        self._stop_tokens = (
+            {token for text, token in tokenizer.get_added_vocab().items() if text in stop} if stop else set()
+        )
         self.text, self.stopped = "", False
 
     def add(self, tokens: Sequence[int], last: bool) -> None:
         self._pending += tokens
+        if any(token in self._stop_tokens for token in tokens):
+            self.stopped = last = True
+            self._pending.pop()
         before, after = self._decode(self._context), self._decode(self._context + self._pending)
-        new = after[len(commonprefix([before, after])) :]  # noqa: RUF071
+        kept = before.rstrip(_INCOMPLETE)
+        # Where characters are spelled in bytes, one that is cut short spoils those before it too.
+        new = (
+            after.removeprefix(before if after.startswith(before) else kept)
+            if after.startswith(kept)
+            else self._decode(self._pending)
+        )
         if not last and (not new or new.endswith(_INCOMPLETE)):
             return
         self._context, self._pending = self._pending, []

@@ -45,6 +45,8 @@ class _Mask:
             names = ", ".join(getattr(term, "__qualname__", repr(term)).split(".")[0] for term in others)
             raise UnsupportedError(f"The attention mask ({names}) is neither causal nor a causal sliding window")
         windows = [inspect.getclosurevars(term).nonlocals["sliding_window"] for term in terms if term not in others]
+        if min(windows, default=1) < 1:
+            raise UnsupportedError(f"A sliding window of {min(windows)} leaves nothing to attend to")
         return min(windows, default=None)
 
 

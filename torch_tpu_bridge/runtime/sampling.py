@@ -1,17 +1,18 @@
-"""Chooses each sequence's next token on the device. Every option is an array, so one program serves any mix of them."""
+"""The sampler's stages on the device. Every option is an array, so one program serves any mix of them."""
 
-from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32, UInt8, UInt32
 
+type Scores = Float[Array, "slots vocab"]
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Sampling:
-    """A temperature of 0 is greedy, and a `top_k` of 0 is no limit.
+
+class Sampling(NamedTuple):
+    """A temperature of 0 is greedy, and a `top_k` of 0 is no limit. `early_min_p` comes before `top_p`.
 
     A draw depends on the seed and the token's position alone, and not on the rest of the batch.
     """
@@ -20,41 +21,55 @@ class Sampling:
     top_k: Int32[Array, " slots"]
     top_p: Float[Array, " slots"]
     min_p: Float[Array, " slots"]
+    early_min_p: Float[Array, " slots"]
     seed: UInt32[Array, "slots 2"]
     position: Int32[Array, " slots"]
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Repetition:
-    """`seen` has a bit for each token of the vocabulary, as from `numpy.packbits`."""
+class Report(NamedTuple):
+    """Column 0 is of a given token, and the rest are of the likeliest. The likeliest of all has rank 1."""
 
-    penalty: Float[Array, " slots"]
-    seen: UInt8[Array, "slots bytes"]
-
-
-def log_probabilities(logits: Float[Array, "rows vocab"], tokens: Int32[Array, " rows"]) -> Float[Array, " rows"]:
-    return jnp.take_along_axis(jax.nn.log_softmax(logits.astype(jnp.float32)), tokens[:, None], 1)[:, 0]
+    token_ids: Int32[Array, "rows 1+top"]
+    logprobs: Float[Array, "rows 1+top"]
+    ranks: Int32[Array, " rows"]
 
 
 @jax.jit
-def sample(
-    logits: Float[Array, "slots vocab"], sampling: Sampling, repetition: Repetition | None = None
-) -> tuple[Int32[Array, " slots"], Float[Array, " slots"]]:
-    """Return the tokens, and their log-probabilities under the model's own distribution."""
-    scores = logits.astype(jnp.float32)
-    if repetition is not None:
-        seen, penalty = jnp.unpackbits(repetition.seen, 1, count=scores.shape[1]), repetition.penalty[:, None]
-        scores = jnp.where(seen, jnp.where(scores < 0, scores * penalty, scores / penalty), scores)
+def add(scores: Scores, where: Int32[Array, "2 entries"], amounts: Float[Array, " entries"]) -> Scores:
+    return scores.at[where[0], where[1]].add(amounts, mode="drop")
+
+
+@jax.jit
+def restrict(
+    scores: Scores,
+    banned: UInt8[Array, "slots bytes"],
+    seen: UInt8[Array, "slots bytes"],
+    penalty: Float[Array, " slots"],
+) -> Scores:
+    """Rule out `banned` tokens, and apply the repetition penalty to those `seen`. Both have a bit for each token."""
+    banned, seen = (jnp.unpackbits(bits, 1, count=scores.shape[1], bitorder="little") for bits in (banned, seen))
+    penalized = jnp.where(scores < 0, scores * penalty[:, None], scores / penalty[:, None])
+    return jnp.where(banned, -jnp.inf, jnp.where(seen, penalized, scores))
+
+
+@jax.jit
+def pick(scores: Scores, sampling: Sampling) -> Int32[Array, " slots"]:
     greedy, random = scores.argmax(1), sampling.temperature > 0
-    tokens = lax.cond(random.any(), lambda: jnp.where(random, _draw(scores, sampling), greedy), lambda: greedy)
-    return tokens, log_probabilities(logits, tokens)
+    return lax.cond(random.any(), lambda: jnp.where(random, _draw(scores, sampling), greedy), lambda: greedy)
+
+
+@partial(jax.jit, static_argnames="top")
+def report(logits: Float[Array, "rows vocab"], tokens: Int32[Array, " rows"], top: int) -> Report:
+    ids = jnp.concatenate([tokens[:, None], lax.top_k(logits, top)[1]], 1) if top else tokens[:, None]
+    chosen = jnp.take_along_axis(logits, ids, 1)
+    return Report(ids, chosen - jax.nn.logsumexp(logits, 1, keepdims=True), (logits >= chosen[:, :1]).sum(1))
 
 
 def _draw(scores: Array, sampling: Sampling) -> Array:
-    """Apply temperature, top-k, top-p and min-p, in Transformers' order, and draw by the Gumbel-max trick."""
+    """Apply the temperature and the filters, and draw by the Gumbel-max trick."""
     scores = (scores - scores.max(1, keepdims=True)) / jnp.maximum(sampling.temperature, 1e-30)[:, None]
     odds = jnp.exp(scores)  # relative to the likeliest token
+    odds = jnp.where(odds >= sampling.early_min_p[:, None], odds, 0)
     odds = _likeliest(odds, jnp.ones_like(odds), sampling.top_k, sampling.top_k > 0)
     odds = _likeliest(odds, odds, sampling.top_p * odds.sum(1), sampling.top_p < 1)
 

@@ -42,6 +42,8 @@ def choose_attention(name: str, mesh: Mesh) -> str:
 class PagedModel:
     """`call` maps token ids and positions, each `[1, tokens]`, to logits. It reads the tensors in `weights`."""
 
+    module: Any
+
     def __init__(
         self,
         call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
@@ -50,8 +52,8 @@ class PagedModel:
         mesh: Mesh,
         attention: str = "auto",
     ) -> None:
-        self.mesh, self.attention, self._weights = mesh, choose_attention(attention, mesh), weights
-        program = _trace(call, weights)
+        self.mesh, self.attention, self.weights = mesh, choose_attention(attention, mesh), weights
+        self.program = program = trace_model(call, weights)
         self._token_ids, self._positions, *inputs = program.inputs
         self._body, self._head = _cut_at_head(program)
         self._hidden = self._body.outputs[0]
@@ -81,10 +83,10 @@ class PagedModel:
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Params:
         """Send named tensors, as in the module's `state_dict`, to their shards, one at a time."""
-        return self._weights.load(weights, self.placements)
+        return self.weights.load(weights, self.placements)
 
     def random_weights(self) -> Params:
-        return self._weights.random(self.placements)
+        return self.weights.random(self.placements)
 
     def cache_shapes(self, pages: int, page_size: int) -> list[jax.ShapeDtypeStruct]:
         sharding = NamedSharding(self.mesh, _BY_KV_HEAD)
@@ -138,7 +140,7 @@ class PagedModel:
         return jax.shard_map(local, mesh=self.mesh, in_specs=(specs, *inputs), out_specs=outputs, check_vma=False)
 
 
-def _trace(call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], weights: Weights) -> Program:
+def trace_model(call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], weights: Weights) -> Program:
     tensors = weights.tensors
 
     def function(token_ids: Array, positions: Array, *arrays: Array) -> Array:

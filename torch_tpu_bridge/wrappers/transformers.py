@@ -42,6 +42,8 @@ class TransformersForCausalLM(PagedModel):
     def __init__(self, module: PreTrainedModel, mesh: Mesh, attention: str = "auto") -> None:
         self.module = module
         try:
+            if any(hasattr(part, "create_position_ids_from_input_ids") for part in module.modules()):
+                raise UnsupportedError("It numbers its positions from the padding token, and skips those that are one")
             weights = Weights(module, module.all_tied_weights_keys)
             super().__init__(self._call, weights, module.tp_plan or {}, mesh, attention)
         except Exception as error:  # and so may `forward`

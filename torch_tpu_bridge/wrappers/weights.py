@@ -61,14 +61,14 @@ class Weights:
         if missing := [name for name in placements if name not in params and name in stored]:
             more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
             raise CheckpointError(f"Weights are missing: {', '.join(missing[:5])}{more}.")
-        return self._with_computed(params, placements)
+        return self.with_computed(params, placements)
 
     def random(self, placements: Mapping[str, Placement]) -> Params:
         empty = [name for name in placements if isinstance(self.tensors[name], torch.nn.Parameter)]
         params = {name: placements[name].random(seed) for seed, name in enumerate(empty)}
-        return self._with_computed(jax.block_until_ready(params), placements)
+        return self.with_computed(jax.block_until_ready(params), placements)
 
-    def _with_computed(self, params: Params, placements: Mapping[str, Placement]) -> Params:
+    def with_computed(self, params: Params, placements: Mapping[str, Placement]) -> Params:
         """Add the buffers that the module computed for itself, such as rotary frequencies."""
         rest = (name for name in placements if name not in params)
         return params | {name: placements[name].put(to_numpy(self.tensors[name])) for name in rest}
