@@ -1,4 +1,4 @@
-"""Every test runs on eight simulated CPU devices, and nothing looks for a cloud's metadata server."""
+"""Every test runs on eight simulated CPU devices, and nothing calls a metadata server or sends statistics."""
 
 import os
 
@@ -13,4 +13,8 @@ os.environ.update(
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     DO_NOT_TRACK="1",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
 )

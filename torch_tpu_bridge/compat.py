@@ -46,3 +46,45 @@ def import_torchax() -> ModuleType:
             stack.callback(os.environ.pop, "ENABLE_RUNTIME_UPTIME_TELEMETRY", None)
         importlib.import_module("torchax.ops.jaten")
     return importlib.import_module("torchax")
+
+
+@cache
+def allow_any_head_count(model_config: Any) -> None:
+    """vLLM wants `-tp` to divide the heads, and checks before any hook of a platform runs. Drop this when one does."""
+    verify = model_config.verify_with_parallel_config
+
+    def verify_for_one_device(self: Any, parallel_config: Any) -> None:
+        with mock.patch.object(parallel_config, "tensor_parallel_size", 1):
+            verify(self, parallel_config)
+
+    model_config.verify_with_parallel_config = verify_for_one_device
+
+
+def set_batch_defaults(engine_args: Any, tokens: int, sequences: int) -> None:
+    """vLLM's defaults are a GPU's, and would add buckets to compile. Drop this when a platform can give its own."""
+    from_usage = engine_args.get_batch_defaults(1)[0]
+    defaults = dict.fromkeys(from_usage, tokens), dict.fromkeys(from_usage, sequences)
+    engine_args.get_batch_defaults = staticmethod(lambda world_size: defaults)
+
+
+def inspect_models_in_process(registry: Any) -> None:
+    """vLLM imports a model's class in a new interpreter, lest it start CUDA, which adds many seconds to a first start.
+
+    Drop this when that is left to the platform.
+    """
+    registry._run_in_subprocess = lambda function: function()
+
+
+def expects_tpu() -> bool:
+    """Whether JAX would start on a TPU. Starting it to see would take the chips, and JAX has no public way to ask."""
+    from jax._src import hardware_utils
+
+    platforms = os.environ.get("JAX_PLATFORMS") or "tpu"
+    return platforms.startswith("tpu") and hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+
+
+def jax_has_started() -> bool:
+    """Nor has it one for this."""
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()

@@ -1,0 +1,49 @@
+"""The real vLLM, with its engine in this process so that tests can look inside."""
+
+from contextlib import contextmanager
+
+import pytest
+
+import torch_tpu_bridge as ttb
+
+vllm = pytest.importorskip("vllm")
+QUICK = {"skip_tokenizer_init": True, "enforce_eager": True, "max_num_batched_tokens": 16, "max_model_len": 64}
+
+
+@contextmanager
+def serve(model, **options):
+    llm = vllm.LLM(str(model), **{"dtype": "float32", "max_num_seqs": 8} | options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def runner(llm):
+    return llm.collective_rpc(lambda worker: worker.runner)[0]
+
+
+def generate(llm, prompts, params):
+    return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+
+
+def greedy(count, **options):
+    return vllm.SamplingParams(**{"temperature": 0, "max_tokens": count, "ignore_eos": True, "logprobs": 0} | options)
+
+
+def completions(results):
+    outputs = [result.outputs[0] for result in results]
+    logprobs = [[row[token].logprob for row, token in zip(o.logprobs, o.token_ids, strict=True)] for o in outputs]
+    return [
+        ttb.Completion(o.text, list(o.token_ids), each, o.finish_reason)
+        for o, each in zip(outputs, logprobs, strict=True)
+    ]
+
+
+def assert_nothing_leaked(llm):
+    core = llm.llm_engine.engine_core.engine_core
+    while core.scheduler.has_requests():  # the runner hears of an ending with the next step
+        llm.llm_engine.step()
+    pool = core.scheduler.kv_cache_manager.block_pool
+    assert not runner(llm).sequences
+    assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1

@@ -1,0 +1,54 @@
+"""`vllm.LLM` against eager Transformers."""
+
+import pytest
+import serving
+import tiny
+
+FAMILIES = "llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gemma2", "gemma3_text", "phi3", "opt", "gpt_neox"
+
+
+def assert_matches(llm, module, batch, count):
+    results = serving.generate(llm, batch, serving.greedy(count))
+    tiny.assert_greedy(module, batch, serving.completions(results), count)
+    return results
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("impl", ["vllm", "transformers"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiny_checkpoints_match(family, impl, devices, tmp_path, monkeypatch):
+    monkeypatch.setenv("MODEL_IMPL_TYPE", impl)
+    module = tiny.save(tmp_path, family, **tiny.FAMILIES[family])
+    with serving.serve(tmp_path, tensor_parallel_size=devices, **serving.QUICK) as llm:
+        step = serving.runner(llm).step
+        assert (type(step.model.module).__module__.partition(".")[0], step.model.mesh.size) == (impl, devices)
+        assert_matches(llm, module, tiny.prompts(1, 14, 37), 4)
+        if devices > 1:
+            tiny.assert_two_sums_a_layer(step, family)
+
+
+@pytest.mark.parametrize(("name", "devices"), [(tiny.SMOLLM, 4), (tiny.GPT2, 1)])
+def test_real_models_match_through_chunks_preemption_and_prefix_hits(name, devices):
+    small = {"max_model_len": 96, "max_num_batched_tokens": 32, "block_size": 16, "num_gpu_blocks_override": 8}
+    story = "The old lighthouse keeper climbed the stairs every night, counting each one, although he knew the number. "
+    module = tiny.eager(name)
+    with serving.serve(name, tensor_parallel_size=devices, enforce_eager=True, disable_log_stats=False, **small) as llm:
+        batch = llm.get_tokenizer()(["The capital of France is", story * 2, "def fibonacci(n):", "1, 2, 3,"]).input_ids
+        assert len(batch[1]) > 32
+        assert_matches(llm, module, batch, 16)
+        assert sum(metric.value for metric in llm.get_metrics() if metric.name == "vllm:num_preemptions") > 0
+        assert_matches(llm, module, batch[1:2], 1)
+        (again,) = assert_matches(llm, module, batch[1:2], 4)
+        assert again.num_cached_tokens == 32
+        serving.assert_nothing_leaked(llm)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gptj", {"rotary_dim": 4}), ("cohere2", {})],
+    ids=["gains a bias while loading", "differs from Transformers"],
+)
+def test_a_class_that_would_be_wrong_is_not_used(family, changes, tmp_path):
+    module = tiny.save(tmp_path, family, **changes)
+    with serving.serve(tmp_path, **serving.QUICK) as llm:
+        assert_matches(llm, module, tiny.prompts(20), 3)

@@ -1,0 +1,99 @@
+import logging
+import math
+
+import pytest
+import serving
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+import torch_tpu_bridge as ttb
+from torch_tpu_bridge import vllm_plugin
+from torch_tpu_bridge.vllm_plugin.streaming import Handover
+
+
+def start(folder, **options):
+    return serving.serve(folder, **serving.QUICK | options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "--speculative-config"),
+        ({"kv_cache_dtype": "fp8"}, r"--kv-cache-dtype \(fp8\)"),
+        ({"logprobs_mode": "processed_logits"}, "--logprobs-mode"),
+        ({"runner": "pooling"}, "--runner"),
+        ({"block_size": 24}, "multiple of 16"),
+        ({"tensor_parallel_size": 9}, "from 1 to the 8 cpu"),
+        ({"num_gpu_blocks_override": 10**12}, "A cache of"),
+    ],
+)
+def test_refuses_a_setting_that_it_would_not_honour(options, message, tmp_path):
+    tiny.save(tmp_path)
+    with pytest.raises((ttb.BridgeError, ValueError), match=message), start(tmp_path, **options):
+        pass
+
+
+def test_an_unknown_implementation_lists_the_valid_ones(tmp_path, monkeypatch):
+    tiny.save(tmp_path)
+    monkeypatch.setenv("MODEL_IMPL_TYPE", "jax")
+    with pytest.raises(ValueError, match="one of vllm, auto, transformers, flax_nnx"), start(tmp_path):
+        pass
+
+
+def test_stands_aside_on_a_gpu_machine_unless_asked(monkeypatch):
+    monkeypatch.setitem(serving.vllm.platforms.builtin_platform_plugins, "cuda", lambda: "a CUDA platform")
+    assert vllm_plugin.register() is None
+    monkeypatch.setenv("MODEL_IMPL_TYPE", "vllm")
+    assert vllm_plugin.register().endswith("BridgePlatform")
+
+
+def test_an_architecture_that_vllm_lacks_goes_to_the_generic_wrapper(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    monkeypatch.setenv("MODEL_IMPL_TYPE", "flax_nnx")
+    module, batch = tiny.save(tmp_path, "biogpt"), tiny.prompts(5)
+    with start(tmp_path) as llm:
+        tiny.assert_greedy(module, batch, serving.completions(serving.generate(llm, batch, serving.greedy(3))), 3)
+    (line,) = {record for record in caplog.records if "runs as" in record.message}
+    assert "TransformersForCausalLM, since vLLM has no class" in line.message
+    assert "No Flax override" in caplog.text
+
+
+@pytest.mark.parametrize("impl", ["vllm", "transformers"])
+def test_dummy_weights_need_only_a_config(impl, tmp_path, monkeypatch):
+    monkeypatch.setenv("MODEL_IMPL_TYPE", impl)
+    tiny.save(tmp_path, "qwen3")
+    (tmp_path / "model.safetensors").unlink()
+    with start(tmp_path, load_format="dummy", dtype="bfloat16", block_size=32) as llm:
+        (completion,) = serving.completions(serving.generate(llm, [[1, 2]], serving.greedy(3)))
+        assert serving.runner(llm).step.limits.page_size == 32
+    assert completion.logprobs == pytest.approx([-math.log(tiny.VOCAB)] * 3, abs=0.1)
+
+
+def test_names_a_missing_part_of_a_fused_weight(tmp_path):
+    tiny.save(tmp_path, "qwen3")
+    file, missing = tmp_path / "model.safetensors", "model.layers.1.self_attn.k_proj.weight"
+    save_file({name: tensor.clone() for name, tensor in load_file(file).items() if name != missing}, file)
+    with pytest.raises(ttb.CheckpointError, match=missing), start(tmp_path):
+        pass
+
+
+def test_says_by_how_much_a_model_is_too_large_before_reading_it(tmp_path):
+    config = AutoConfig.for_model("qwen3", architectures=["Qwen3ForCausalLM"], num_hidden_layers=2)
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ttb.InputError, match="GiB too much"), start(tmp_path, gpu_memory_utilization=0.01):
+        pass
+
+
+def test_a_matrix_is_handed_over_as_soon_as_it_is_full_and_may_not_be_read_again():
+    sent, matrix = {}, torch.empty(4, 3)
+    with Handover({"matrix": matrix}, lambda name, tensor: sent.update({name: tensor.clone()})):
+        matrix[2:].copy_(torch.ones(2, 3))
+        matrix[2:].fill_(2)
+        assert not sent
+        matrix[:2].zero_()
+        assert sent["matrix"].tolist() == [[0] * 3] * 2 + [[2] * 3] * 2
+        with pytest.raises(ttb.UnsupportedError, match="reads matrix back"):
+            matrix.t() * 2

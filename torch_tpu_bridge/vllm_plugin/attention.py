@@ -1,0 +1,66 @@
+"""The attention back end of vLLM's layers. It runs once, in the trace, and records our `attention` primitive."""
+
+from typing import Any
+
+import torch
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
+
+from ..errors import UnsupportedError
+from ..graph.primitives import attention
+from ..kernels.paged import Scoring
+from ..ops.dispatch import traced, value_of
+
+
+class BridgeAttentionBackend(AttentionBackend):
+    forward_includes_kv_cache_update = True
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type["BridgeAttentionImpl"]:
+        return BridgeAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> Any:
+        raise UnsupportedError("It wraps attention in a back end of its own")
+
+
+class BridgeAttentionImpl(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        others |= {"ALiBi": alibi_slopes, "another layer's cache": kv_sharing_target_layer_name}
+        others["no causal mask"] = None if attn_type == AttentionType.DECODER else attn_type
+        if unknown := [name for name, given in others.items() if given is not None]:
+            raise UnsupportedError(f"Its attention has {', '.join(unknown)}, which the kernel does not apply")
+        self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
+        self.scoring, self.sinks = Scoring(float(scale), sliding_window, logits_soft_cap or None), sinks
+
+    def forward(  # type: ignore[override]
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: Any,
+        attn_metadata: Any,
+        output: torch.Tensor,
+        **_: None,
+    ) -> torch.Tensor:
+        sinks = None if self.sinks is None else value_of(self.sinks)
+        q, k, v = map(value_of, (query, key, value))
+        return output.copy_(traced(attention(q, k, v, sinks, self.scoring), query.dtype))

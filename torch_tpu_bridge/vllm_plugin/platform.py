@@ -1,0 +1,99 @@
+"""What vLLM asks of a platform. This runs in the front end too, so it must not start JAX."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from .. import compat
+from ..impl import chosen_impl
+from . import support
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+DEVICES_KEY = "torch_tpu_bridge_tensor_parallel"
+
+
+class BridgePlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "cpu"  # where PyTorch sees its tensors
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float32]
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "JAX device"
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's own are for CUDA."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
+        return f"{__package__}.attention.BridgeAttentionBackend"
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        """`check_and_update_config` has chosen it."""
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm.config import ModelConfig
+        from vllm.engine.arg_utils import EngineArgs
+        from vllm.model_executor.models import registry
+
+        from .registry import register_missing_architectures
+
+        compat.allow_any_head_count(ModelConfig)
+        compat.set_batch_defaults(EngineArgs, *((2048, 256) if compat.expects_tpu() else (512, 64)))
+        compat.inspect_models_in_process(registry)
+        register_missing_architectures()
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        """vLLM calls this again on the config that it returns, so it must be idempotent."""
+        if vllm_config.model_config is None:
+            return
+        chosen_impl()
+        support.check_config(vllm_config)
+
+        # One process drives all of a host's devices. To vLLM's layers, the model is whole.
+        parallel, additional = vllm_config.parallel_config, vllm_config.additional_config
+        assert isinstance(additional, dict)
+        if parallel.tensor_parallel_size > 1:
+            additional[DEVICES_KEY] = parallel.tensor_parallel_size
+        parallel.tensor_parallel_size = parallel.world_size = 1
+        parallel.distributed_executor_backend, parallel.dbo_schedule = "uni", "dispatch-combine-overlap"
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = f"{__package__}.worker.BridgeWorker"
+
+        cache = vllm_config.cache_config
+        cache.enable_extensible_kv_cache = False
+        if not cache.user_specified_block_size and compat.expects_tpu():
+            cache.block_size = 128
+        if multimodal := vllm_config.model_config.multimodal_config:
+            multimodal.language_model_only = True
+        if "jax" in sys.modules and compat.jax_has_started():  # its threads would not survive a fork
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        support.check_request(processed_inputs, params)

@@ -1,0 +1,83 @@
+"""The one place that chooses a model's implementation, and loads it."""
+
+import copy
+from typing import cast
+
+import torch
+from jax.sharding import Mesh
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader import get_model_loader
+
+from ..errors import BridgeError, InputError, UnsupportedError
+from ..impl import chosen_impl
+from ..loading.conversion import Conversion
+from ..loading.source import Source
+from ..runtime.cache import check_fit
+from ..wrappers.paged import PagedModel
+from ..wrappers.transformers import TransformersForCausalLM, build_module
+from ..wrappers.weights import Params
+from .native import VllmForCausalLM
+from .registry import missing_architectures
+
+logger = init_logger("vllm.torch_tpu_bridge")
+
+# The only place that names model families: those whose class in vLLM, run eagerly, differs from Transformers'.
+_DIFFERENT = {
+    "ApertusForCausalLM": "rounds the activation's parameters to bfloat16",
+    "Cohere2ForCausalLM": "has a sliding window one token wider than Transformers'",
+    "Cohere2MoeForCausalLM": "has a sliding window one token wider than Transformers'",
+    "Gemma3nForCausalLM": "does not give Transformers' logits",
+}
+
+
+def load_model(config: VllmConfig, mesh: Mesh, room: int) -> tuple[PagedModel, Params]:
+    """`room` is how many bytes the weights may take on each device."""
+    architecture, dummy = config.model_config.architectures[0], config.load_config.load_format == "dummy"
+    impl = chosen_impl()
+    if impl == "flax_nnx":
+        logger.warning("No Flax override is registered for %s, so MODEL_IMPL_TYPE is taken as vllm.", architecture)
+    if impl == "transformers" or config.model_config.model_impl == "transformers":
+        reason = "it was asked for"
+    elif architecture in _DIFFERENT:
+        reason = f"vLLM's class {_DIFFERENT[architecture]}"
+    elif architecture in missing_architectures():
+        reason = "vLLM has no class for it"
+    else:
+        pristine = copy.deepcopy(config.model_config.hf_config)
+        try:
+            native = VllmForCausalLM(config, mesh)
+            check_fit(native, room)
+            params = native.random_weights() if dummy else native.load_checkpoint()
+        except InputError:
+            raise
+        except Exception as error:  # vLLM's classes fail in many ways off a GPU
+            logger.debug("vLLM's class failed.", exc_info=True)
+            cause = " ".join((str(error) if isinstance(error, BridgeError) else repr(error)).split())
+            reason = f"vLLM's class cannot be used: {cause}"
+            config.model_config.hf_config = pristine
+            config.compilation_config.static_forward_context.clear()
+        else:
+            kind = type(native.module)
+            logger.info("%s runs as vLLM's %s.%s, the default.", architecture, kind.__module__, kind.__name__)
+            return native, params
+    logger.info("%s runs as torch-tpu-bridge's TransformersForCausalLM, since %s.", architecture, reason)
+    return _load_generic(config, mesh, room, dummy)
+
+
+def _load_generic(config: VllmConfig, mesh: Mesh, room: int, dummy: bool) -> tuple[PagedModel, Params]:
+    settings, hf_config = config.model_config, config.model_config.hf_config
+    if type(hf_config).__module__.startswith("vllm") and type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if settings.hf_overrides:
+            raise UnsupportedError(f"--hf-overrides is not supported for {hf_config.model_type}.")
+        hf_config = Source(
+            settings.hf_config_path or settings.model, settings.revision, settings.trust_remote_code
+        ).config()
+    module = build_module(hf_config, cast(torch.dtype, settings.dtype), settings.trust_remote_code)
+    model = TransformersForCausalLM(module, mesh)
+    check_fit(model, room)
+    if dummy:
+        return model, model.random_weights()
+    saved = get_model_loader(config.load_config).get_all_weights(settings, module)
+    return model, model.load_weights(Conversion(module)(saved))

@@ -1,0 +1,70 @@
+"""What we do not support, so that it is refused at start-up or with HTTP 400, and never ignored."""
+
+from operator import attrgetter
+from typing import Any
+
+from ..errors import InputError, UnsupportedError
+
+# A flag, the part of vLLM's config that holds it, and the values that we honour.
+_SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
+    ("--enable-lora", "lora_config", (None,)),
+    ("--speculative-config", "speculative_config", (None,)),
+    ("--kv-transfer-config", "kv_transfer_config", (None,)),
+    ("--ec-transfer-config", "ec_transfer_config", (None,)),
+    ("--weight-transfer-config", "weight_transfer_config", (None,)),
+    ("--watermark-config", "watermark_config", (None,)),
+    ("--diffusion-config", "diffusion_config", (None,)),
+    ("--profiler-config", "profiler_config.profiler", (None,)),
+    ("--enable-return-routed-experts", "aux_output_config.enable_return_routed_experts", (False,)),
+    ("--cpu-offload-gb", "offload_config.uva.cpu_offload_gb", (0,)),
+    ("--offload-group-size", "offload_config.prefetch.offload_group_size", (0,)),
+    ("--enable-dbo", "parallel_config.enable_dbo", (False,)),
+    ("--runner", "model_config.runner_type", ("generate",)),
+    ("An encoder-decoder model", "model_config.is_encoder_decoder", (False,)),
+    ("--quantization, or a quantized checkpoint", "model_config.quantization", (None,)),
+    ("--logits-processors", "model_config.logits_processors", (None, [])),
+    ("--logprobs-mode", "model_config.logprobs_mode", ("raw_logprobs",)),
+    ("--masked-token-ids", "model_config.masked_token_ids", (None, [])),
+    ("--return-sampling-mask", "model_config.return_sampling_mask", (False,)),
+    ("--enable-trace-replay", "model_config.enable_trace_replay", (False,)),
+    ("--enable-prompt-embeds", "model_config.enable_prompt_embeds", (False,)),
+    ("--enable-sleep-mode", "model_config.enable_sleep_mode", (False,)),
+    ("--kv-cache-dtype", "cache_config.cache_dtype", ("auto",)),
+    ("--kv-offloading-size", "cache_config.kv_offloading_size", (None,)),
+    ("--prefix-match-unit", "cache_config.prefix_match_unit", (None,)),
+    ("--pipeline-parallel-size", "parallel_config.pipeline_parallel_size", (1,)),
+    ("--data-parallel-size", "parallel_config.data_parallel_size", (1,)),
+    ("--prefill-context-parallel-size", "parallel_config.prefill_context_parallel_size", (1,)),
+    ("--decode-context-parallel-size", "parallel_config.decode_context_parallel_size", (1,)),
+    ("--enable-expert-parallel", "parallel_config.enable_expert_parallel", (False,)),
+    ("--nnodes", "parallel_config.nnodes", (1,)),
+    ("--distributed-executor-backend", "parallel_config.distributed_executor_backend", (None, "uni", "mp")),
+]
+_PARAMETERS = (
+    "logprob_token_ids",
+    "prompt_logprob_start",
+    "prompt_logprob_token_ids",
+    "thinking_token_budget",
+    "trace_decode_token_ids",
+)
+
+
+def check_config(config: Any) -> None:
+    for flag, path, honoured in _SETTINGS:
+        if (value := attrgetter(path)(config)) not in honoured:
+            given = f" ({value})" if type(value) in (str, int, float) else ""
+            raise UnsupportedError(f"{flag}{given} is not supported by torch-tpu-bridge.")
+    if config.cache_config.block_size % 16:
+        raise InputError(f"--block-size is {config.cache_config.block_size}, but it must be a multiple of 16.")
+
+
+def check_request(inputs: Any, params: Any) -> None:
+    from vllm.exceptions import VLLMValidationError
+
+    refused = [name for name in _PARAMETERS if getattr(params, name, None) is not None]
+    if inputs["type"] != "token":
+        refused.append(f"{inputs['type']} input")
+    if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
+        refused.append("prompt_logprobs without skip_reading_prefix_cache")
+    if refused:
+        raise VLLMValidationError(f"{refused[0]} is not supported by torch-tpu-bridge.", parameter=refused[0])
