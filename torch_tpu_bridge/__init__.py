@@ -12,14 +12,20 @@ from typing import TYPE_CHECKING, Any
 from .errors import BridgeError, CheckpointError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
+    from .notebook.compiled import compile
     from .notebook.load import load
     from .notebook.model import Model
     from .notebook.request import Completion
 
-__all__ = ["BridgeError", "CheckpointError", "Completion", "InputError", "Model", "UnsupportedError", "load"]
+__all__ = ["BridgeError", "CheckpointError", "Completion", "InputError", "Model", "UnsupportedError", "compile", "load"]
 
 # Importing PyTorch and JAX takes seconds, so each name is fetched at its first use.
-_HOMES = {"Completion": ".notebook.request", "Model": ".notebook.model", "load": ".notebook.load"}
+_HOMES = {
+    "compile": ".notebook.compiled",
+    "Completion": ".notebook.request",
+    "Model": ".notebook.model",
+    "load": ".notebook.load",
+}
 
 
 def __getattr__(name: str) -> Any:

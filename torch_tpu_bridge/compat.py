@@ -75,6 +75,34 @@ def inspect_models_in_process(registry: Any) -> None:
     registry._run_in_subprocess = lambda function: function()
 
 
+def constant_value(x: Any) -> Any:
+    """The value of a tracer that depends on no argument of its trace, or None. Drop this when JAX has such a call."""
+    import jax
+
+    values: dict[Any, Any] = {}
+    pending, order = [(x, False)], []
+    while pending:
+        tracer, ready = pending.pop()
+        if not isinstance(tracer, jax.core.Tracer) or not hasattr(tracer, "parent"):
+            return None if isinstance(tracer, jax.core.Tracer) else tracer
+        if ready:
+            order.append(tracer.parent)
+        elif id(tracer.val) not in values:
+            values[id(tracer.val)] = constant = tracer.get_const()
+            if constant is None:
+                if tracer.parent is None or tracer.parent.primitive.name == "refusal":
+                    return None
+                pending += [(tracer, True), *((operand, False) for operand in tracer.parent.in_tracers)]
+    with jax.core.eval_context():
+        for eqn in order:
+            operands = (values[id(operand.val)] for operand in eqn.in_tracers)
+            results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+            values.update(
+                zip(map(id, eqn.outvars), results if eqn.primitive.multiple_results else [results], strict=True)
+            )
+    return values[id(x.val)]
+
+
 def expects_tpu() -> bool:
     """Whether JAX would start on a TPU. Starting it to see would take the chips, and JAX has no public way to ask."""
     from jax._src import hardware_utils

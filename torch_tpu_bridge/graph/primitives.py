@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 from jax import Array
 from jax.extend import core
 
@@ -9,6 +10,7 @@ from ..kernels.paged import Scoring
 
 attention_p = core.Primitive("attention")
 grouped_matmul_p = core.Primitive("grouped_matmul")
+refusal_p = core.Primitive("refusal")
 
 
 def attention(q: Array, k: Array, v: Array, sinks: Array | None, scoring: Scoring) -> Array:
@@ -19,6 +21,16 @@ def attention(q: Array, k: Array, v: Array, sinks: Array | None, scoring: Scorin
 def grouped_matmul(x: Array, weights: Array, experts: Array, gates: Array | None, transposed: bool) -> Array:
     """As the kernel of the same name."""
     return grouped_matmul_p.bind(x, weights, experts, *([] if gates is None else [gates]), transposed=transposed)
+
+
+def refusal(operands: list[Any], shape: tuple[int, ...], dtype: Any, reason: str) -> Array:
+    """Stands for a value that cannot be computed. That is an error only if a result depends on it."""
+    return refusal_p.bind(*operands, shape=shape, dtype=dtype, reason=reason)
+
+
+@refusal_p.def_abstract_eval
+def _refusal_result(*_: Any, shape: tuple[int, ...], dtype: Any, reason: str) -> Any:
+    return jax.core.ShapedArray(shape, dtype)
 
 
 @attention_p.def_abstract_eval

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from ..errors import UnsupportedError
+
 # Calls that only group or annotate their body.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
@@ -52,10 +54,17 @@ class Program:
         """Whether the two apply the same primitives, with the same parameters and constants."""
 
         def same(a: Node, b: Node) -> bool:
-            constants = [[value.constant for value in node.inputs] for node in (a, b)]
-            return (a.name, a.params) == (b.name, b.params) and all(map(np.array_equal, *constants))
+            return (
+                a.name == b.name
+                and (a.params == b.params or repr(a.params) == repr(b.params))
+                and same_values(a.inputs, b.inputs)
+            )
 
-        return len(self.nodes) == len(other.nodes) and all(map(same, self.nodes, other.nodes))
+        def same_values(a: list[Value], b: list[Value]) -> bool:
+            return all(map(np.array_equal, *([value.constant for value in values] for values in (a, b))))
+
+        alike = len(self.nodes) == len(other.nodes) and all(map(same, self.nodes, other.nodes))
+        return alike and same_values(self.outputs, other.outputs)
 
     def last_product(self) -> Node:
         return next(node for node in reversed(self.nodes) if node.name == "dot_general")
@@ -97,4 +106,7 @@ def trace(function: Callable[..., Any], *args: jax.ShapeDtypeStruct) -> Program:
 
     inputs = [Value(arg.shape, arg.dtype) for arg in args]
     outputs = inline(jax.make_jaxpr(function)(*args), inputs, None)
-    return Program(inputs, Program(inputs, nodes, outputs).between(inputs, outputs).nodes, outputs)
+    live = Program(inputs, nodes, outputs).between(inputs, outputs).nodes
+    if reasons := dict.fromkeys(node.params["reason"] for node in live if node.name == "refusal"):
+        raise UnsupportedError(". ".join(reasons))
+    return Program(inputs, live, outputs)

@@ -47,3 +47,18 @@ def grouped_matmul(
     out = lax.fori_loop(0, tiles_through[-1], one_tile, out)[jnp.argsort(order)].reshape(*experts.shape, -1)
     out = jnp.where((experts < len(weights))[..., None], out, 0)
     return out if gates is None else (out * gates[..., None].astype(jnp.float32)).sum(1).astype(x.dtype)
+
+
+def batchable_grouped_matmul(x: Array, weights: Array, *choices: Array, transposed: bool) -> Array:
+    """The same, except that under `vmap` all the sequences' tokens share one pass over the weights."""
+    kernel = jax.custom_batching.custom_vmap(partial(grouped_matmul, transposed=transposed))
+
+    @kernel.def_vmap
+    def _(size: int, mapped: list[bool], x: Array, weights: Array, *choices: Array) -> tuple[Array, bool]:
+        assert not mapped[1]
+        pairs = zip((x, *choices), (mapped[0], *mapped[2:]), strict=True)
+        x, *rest = (lax.collapse(a if has_axis else lax.broadcast(a, [size]), 0, 2) for a, has_axis in pairs)
+        out = grouped_matmul(x, weights, *rest, transposed=transposed)
+        return out.reshape(size, -1, *out.shape[1:]), True
+
+    return kernel(x, weights, *choices)

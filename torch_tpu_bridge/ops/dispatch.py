@@ -5,9 +5,10 @@ So a lowering has only to get the values right.
 """
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
+from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..errors import UnsupportedError
+from ..graph.primitives import refusal
 from .lowerings import Lowering, aten, own_lowering, torchax_lowering
 from .tensor import Storage, TracedTensor, jax_dtype, to_numpy
 
@@ -32,11 +34,19 @@ def tracing() -> Iterator[None]:
         with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), _Mode():
             yield
     except UnsupportedError as error:
-        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-            if isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
-                place = f"{type(module).__name__}, {frame.f_code.co_filename}:{line}"
-                raise UnsupportedError(f"{error} (in {place})") from error
-        raise
+        raise UnsupportedError(f"{error}{_place(reversed(list(traceback.walk_tb(error.__traceback__))))}") from error
+
+
+def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The innermost module, and the innermost line that is neither PyTorch's nor ours."""
+    frames = list(frames)
+    modules = (type(x).__name__ for frame, _ in frames if isinstance(x := frame.f_locals.get("self"), torch.nn.Module))
+    lines = (
+        f"{frame.f_code.co_filename}:{line}"
+        for frame, line in frames
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "torch_tpu_bridge", "contextlib")
+    )
+    return f" (in {next(modules, 'a function')}, {next(lines, 'PyTorch')})"
 
 
 def value_of(tensor: torch.Tensor) -> Any:
@@ -62,22 +72,39 @@ class _Mode(TorchDispatchMode):
         with self:
             if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-        if op is aten._local_scalar_dense.default and not isinstance(value := value_of(args[0]), jax.core.Tracer):
-            return value.item()
+        if op is aten._local_scalar_dense.default:
+            return (args[0].known() if isinstance(args[0], TracedTensor) else value_of(args[0])).item()
         if torch.Tag.data_dependent_output in op.tags:
             raise UnsupportedError("Python code depends on the value of a tensor, which a compiled program cannot do")
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            raise UnsupportedError(f"{op} draws random numbers, which is not supported inside a model")
         if twin := _functional_twin(op):
             with self:
                 return _assign(args[0], twin(*args, **kwargs))
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            return _refuse(op, args, kwargs, f"{op} draws random numbers. If that is dropout, call the module's eval()")
         if not op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
             if lowering := torchax_lowering(op):
                 return _apply(op, lowering, args, kwargs)
             if op in decomposition_table and not op.is_view:
                 with self:
                     return _decompose(op, args, kwargs)
-        raise UnsupportedError(f"The operator {op} has no JAX lowering")
+        return _refuse(op, args, kwargs, f"The operator {op} has no JAX lowering")
+
+
+def _refuse(op: Any, args: Any, kwargs: Any, reason: str) -> Any:
+    """Let the trace go on if the results' shapes are known, so that it ends with every such operator that matters."""
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    try:
+        wanted = _meta_result(op, structure, *map(_spec, leaves))
+    except (NotImplementedError, RuntimeError):
+        wanted = None
+    if op._schema.is_mutable or op.is_view or not pytree.tree_all(torch.is_tensor, wanted):
+        raise UnsupportedError(reason)
+    reason += _place(traceback.walk_stack(None))
+    operands = [value_of(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return pytree.tree_map(
+        lambda like: TracedTensor.wrap(refusal(operands, tuple(like.shape), jax_dtype(like.dtype), reason), like),
+        wanted,
+    )
 
 
 def _decompose(op: Any, args: Any, kwargs: Any) -> Any:
@@ -116,6 +143,10 @@ class _Spec(NamedTuple):
     dtype: torch.dtype
 
 
+def _spec(x: Any) -> Any:
+    return _Spec(tuple(x.shape), x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x
+
+
 @lru_cache(maxsize=4096, typed=True)
 def _meta_result(op: Any, structure: Any, *leaves: Any) -> Any:
     def on_meta(leaf: Any) -> Any:
@@ -144,8 +175,7 @@ def _promoted(array: Any, result: np.dtype) -> Any:
 def _apply(op: Any, lowering: Lowering, args: Any, kwargs: Any) -> Any:
     leaves, structure = jax.tree.flatten((args, kwargs))
     at = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-    specs = (_Spec(tuple(x.shape), x.stride(), x.dtype) if i in at else x for i, x in enumerate(leaves))
-    wanted, results = pytree.tree_flatten(_meta_result(op, structure, *specs))
+    wanted, results = pytree.tree_flatten(_meta_result(op, structure, *map(_spec, leaves)))
     if not any(isinstance(like, torch.Tensor) for like in wanted):
         return results.unflatten(wanted)
 

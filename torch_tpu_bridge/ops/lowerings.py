@@ -3,6 +3,7 @@
 A lowering gets arrays for tensors. The dispatcher promotes the inputs of pointwise operators and casts every result.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -68,6 +69,15 @@ _lowers(aten.sub.Tensor, aten.sub.Scalar)(lambda x, y, alpha=1: jnp.subtract(x, 
 _lowers(aten.pow)(lambda x, y: jnp.power(x, int(y) if isinstance(y, float) and y.is_integer() else y))
 _lowers(aten.gelu)(lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"))
 _lowers(aten.matmul, aten.mm.default, aten.bmm.default)(lambda x, y: jnp.matmul(x, y, precision=precision_for(x.dtype)))
+
+
+@_lowers(aten.arange)
+def _arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Array:
+    """Always from an iota, so that traces at different lengths differ only in numbers."""
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    whole = all(isinstance(bound, int) for bound in bounds) or dtype == torch.int64
+    steps = lax.iota(jax_dtype(torch.int64 if whole else torch.float64), max(math.ceil((end - start) / step), 0))
+    return steps if len(bounds) == 1 else steps * step + start
 
 
 @_lowers(aten.linear)

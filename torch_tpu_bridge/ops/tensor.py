@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from jax import Array
 
-from ..compat import import_torchax
+from ..compat import constant_value, import_torchax
+from ..errors import UnsupportedError
 
 _DTYPES = import_torchax().ops.mappings
 
 
 def jax_dtype(dtype: torch.dtype) -> np.dtype:
-    """A TPU has no 64-bit arithmetic, so int64 and float64 are held in 32 bits."""
+    """A TPU only emulates 64-bit arithmetic, so int64 and float64 are held in 32 bits, unless under `jax.enable_x64`."""
     return jax.dtypes.canonicalize_dtype(_DTYPES.t2j_dtype(dtype))
 
 
@@ -26,9 +27,20 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """By way of bytes, since `Tensor.numpy` knows neither bfloat16 nor the 8-bit floats."""
-    raw = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    raw = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().flatten().view(torch.uint8).numpy()
     array = raw.view(_DTYPES.t2j_dtype(tensor.dtype)).reshape(tensor.shape)
-    return array.astype(jax_dtype(tensor.dtype), copy=False)
+    held = array.astype(jax_dtype(tensor.dtype), copy=False)
+    if array.dtype.kind in "iu" and held is not array and not np.array_equal(held, array):
+        raise UnsupportedError("A tensor holds integers that do not fit in 32 bits")
+    return held
+
+
+def to_torch(array: Any, dtype: torch.dtype) -> torch.Tensor:
+    """A copy on the host."""
+    tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
+    raw = np.ascontiguousarray(array, _DTYPES.t2j_dtype(dtype)).ravel().view(np.uint8)
+    tensor.view(-1).view(torch.uint8).numpy()[:] = raw
+    return tensor
 
 
 @dataclass
@@ -68,6 +80,22 @@ class TracedTensor(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"TracedTensor({tuple(self.shape)}, {self.dtype})"
 
+    def tolist(self) -> Any:
+        return self.known().tolist()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        return self.known()
+
+    def known(self) -> np.ndarray:
+        """The value, for Python code that wants it. That can be had only if it depends on no input or weight."""
+        if (value := constant_value(self.read())) is None:
+            raise UnsupportedError("Python code depends on the value of a tensor, which a compiled program cannot do")
+        return np.asarray(value).astype(_DTYPES.t2j_dtype(self.dtype))
+
+    def jax(self) -> Array:
+        """Transformers looks for this method, and then skips the shortcuts that would depend on a mask's values."""
+        return self.read()
+
     def read(self) -> Array:
         whole = self.shared.array
         if self._seen[0] is not whole:
@@ -86,3 +114,4 @@ class TracedTensor(torch.Tensor):
         if array.size < whole.size:
             values = jnp.where(put_back(jnp.ones(array.shape, dtype))[0] != 0, values, whole)
         self.shared.array = values
+        self._seen = values, array

@@ -12,12 +12,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float, Int32
 
 from ..errors import InputError, UnsupportedError
-from ..graph.program import Node, Program, trace
+from ..graph.program import Node, Program
 from ..graph.tokens import mark_token_axes, telltale_count
 from ..kernels import attention_tpu, attention_xla
 from ..kernels.paged import Cache, Sequences, row_width
-from ..ops.dispatch import traced, tracing, value_of
-from ..ops.tensor import jax_dtype
+from ..ops.dispatch import traced, value_of
 from ..sharding.execute import execute
 from ..sharding.layout import local_shape, partition_spec
 from ..sharding.mesh import AXIS
@@ -54,7 +53,7 @@ class PagedModel:
     ) -> None:
         self.mesh, self.attention, self.weights = mesh, choose_attention(attention, mesh), weights
         self.program = program = trace_model(call, weights)
-        self._token_ids, self._positions, *inputs = program.inputs
+        *inputs, self._token_ids, self._positions = program.inputs
         self._body, self._head = _cut_at_head(program)
         self._hidden = self._body.outputs[0]
         self.vocab_size = program.outputs[0].shape[-1]
@@ -141,22 +140,11 @@ class PagedModel:
 
 
 def trace_model(call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], weights: Weights) -> Program:
-    tensors = weights.tensors
+    def logits(arrays: Sequence[Array], _: Any) -> Array:
+        return value_of(call(*(traced(array[None], torch.int64) for array in arrays)))
 
-    def function(token_ids: Array, positions: Array, *arrays: Array) -> Array:
-        stand_ins = {name: traced(array, tensors[name].dtype) for name, array in zip(tensors, arrays, strict=True)}
-        with tracing(), weights.replaced_by(stand_ins):
-            logits = value_of(call(traced(token_ids[None], torch.int64), traced(positions[None], torch.int64)))
-        for name, array in zip(tensors, arrays, strict=True):
-            if value_of(stand_ins[name]) is not array:
-                raise UnsupportedError(f"The model changes {name} as it runs, and such state would be lost")
-        return logits
-
-    count = telltale_count(tensor.shape for tensor in tensors.values())
-    tokens = jax.ShapeDtypeStruct((count,), "int32")
-    program = trace(
-        function, tokens, tokens, *(jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in tensors.values())
-    )
+    count = telltale_count(tensor.shape for tensor in weights.tensors.values())
+    program = weights.trace(logits, [jax.ShapeDtypeStruct((count,), "int32")] * 2)
     mark_token_axes(program, count)
     return program
 

@@ -1,18 +1,26 @@
 """A module's parameters and buffers as named arguments."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 from jax import Array
 
-from ..errors import CheckpointError
-from ..ops.tensor import to_numpy
+from ..errors import CheckpointError, UnsupportedError
+from ..graph.program import Program, trace
+from ..ops.dispatch import traced, tracing
+from ..ops.tensor import jax_dtype, to_numpy
 from ..sharding.placement import Placement
+from .snapshot import Address, Snapshot
 
 type Params = dict[str, Array]
+
+_ONE_TRACE_AT_A_TIME = threading.RLock()
 
 
 class Weights:
@@ -23,24 +31,54 @@ class Weights:
         named = dict(module.named_parameters(remove_duplicate=False)) | dict(
             module.named_buffers(remove_duplicate=False)
         )
+        for path, part in module.named_modules():  # tensors that were never registered
+            named |= {f"{path}.{key}".lstrip("."): x for key, x in vars(part).items() if isinstance(x, torch.Tensor)}
         first = {id(tensor): name for name, tensor in reversed(named.items())}
         self._names = {name: first[id(named[tied.get(name, name)])] for name in named}
         self._by_identity = {id(tensor): self._names[name] for name, tensor in named.items()}
         self.tensors = {name: named[name] for name in self._names.values()}
 
+    def trace(
+        self, call: Callable[[Sequence[Array], Snapshot], Any], shapes: Sequence[jax.ShapeDtypeStruct]
+    ) -> Program:
+        """A program of `tensors` and then of arrays with the given shapes, for which `call` runs the module.
+
+        It always does what the module's first call does. That is right if the module only prepares itself or takes
+        notes, which shows in its second and third calls being alike and owing nothing to earlier arguments.
+        """
+        own = [jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in self.tensors.values()]
+        count, changed = len(own) + len(shapes), list[Address]()
+
+        def calls(earlier: int, *arrays: Array) -> Any:
+            with self._traced_as(arrays[: len(own)]) as before:
+                for _ in range(earlier):
+                    call(arrays[count:], before)
+                results = call(arrays[len(own) : count], before)
+                changed.extend(before.changes())
+                return results
+
+        program = trace(partial(calls, 0), *own, *shapes)
+        if changed:
+            second, third = (trace(partial(calls, earlier), *own, *shapes, *shapes) for earlier in (1, 2))
+            remembers = {*second.between([], second.outputs).inputs} & {*second.inputs[count:]}
+            if remembers or not second.same_as(third):
+                names = ", ".join(dict.fromkeys(f"{type(module).__name__}.{name}" for module, name in changed))
+                raise UnsupportedError(f"Each call changes {names}, and such state would be lost")
+        return program
+
     @contextmanager
-    def replaced_by(self, stand_ins: Mapping[str, torch.Tensor]) -> Iterator[None]:
-        tables: list[dict] = [
-            table for module in self._module.modules() for table in (module._parameters, module._buffers)
-        ]
-        originals = [dict(table) for table in tables]
-        try:
-            for table in tables:
-                table.update({key: stand_ins[self._by_identity[id(x)]] for key, x in table.items() if x is not None})
-            yield
-        finally:
-            for table, original in zip(tables, originals, strict=True):
-                table.update(original)
+    def _traced_as(self, arrays: Sequence[Array]) -> Iterator[Snapshot]:
+        """Put an array in the place of each of `tensors`. Whatever the module then does to itself is undone."""
+        stand_ins = {
+            name: traced(array, x.dtype) for (name, x), array in zip(self.tensors.items(), arrays, strict=True)
+        }
+        with _ONE_TRACE_AT_A_TIME, closing(Snapshot(self._module)):
+            for module in self._module.modules():
+                for table in module._parameters, module._buffers, vars(module):
+                    known = (key for key, x in table.items() if id(x) in self._by_identity)
+                    table.update({key: stand_ins[self._by_identity[id(table[key])]] for key in known})
+            with tracing():
+                yield Snapshot(self._module)
 
     def load(self, stream: Iterable[tuple[str, torch.Tensor]], placements: Mapping[str, Placement]) -> Params:
         """Place each tensor as it arrives. Those without a placement have no effect on the output, and are skipped."""

@@ -1,0 +1,54 @@
+"""`compile`: a view of a module whose calls, and whose submodules' calls, run as jitted JAX."""
+
+from functools import wraps
+from typing import Any
+
+import torch
+
+from ..errors import InputError
+from ..runtime.calls import Calls
+from ..sharding.mesh import make_mesh
+
+
+def compile[M: torch.nn.Module](module: M, *, tensor_parallel: int | None = 1) -> M:
+    """Run any module through XLA. The result takes and returns what `module` does, with tensors on the CPU.
+
+    It shares its weights and attributes with `module`, and has its methods: `generate` and `transformers.pipeline`
+    work. Each new set of shapes is compiled at its first call. Results carry no gradients.
+
+    Args:
+        tensor_parallel: How many devices to shard the weights over. `None` means all.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"compile takes a torch.nn.Module, not {type(module).__name__}.")
+    return _view(getattr(module, "_uncompiled", module), Calls(make_mesh(tensor_parallel)), {})
+
+
+def _view(module: Any, calls: Calls, views: dict[torch.nn.Module, Any]) -> Any:
+    """Methods such as `generate` find submodules by attribute, and so call the compiled ones."""
+    if module in views:
+        return views[module]
+    kind: Any = type(module)
+
+    @wraps(kind.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return calls.run(module, args, kwargs)
+
+    def attribute(self: Any, name: str) -> Any:
+        found = kind.__getattr__(self, name)
+        return _view(found, calls, views) if isinstance(found, torch.nn.Module) else found
+
+    def reduce(self: Any, protocol: int) -> Any:
+        return _compile_again, (module, calls.mesh.size)
+
+    members = {"forward": forward, "__call__": forward, "__getattr__": attribute, "__reduce_ex__": reduce}
+    if hasattr(kind, "generate"):
+        members["generate"] = calls.generating()(wraps(kind.generate)(lambda *args, **kw: kind.generate(*args, **kw)))
+    identity = {"__module__": kind.__module__, "_uncompiled": property(lambda self: module)}
+    views[module] = view = object.__new__(type(kind)(kind.__name__, (kind,), members | identity))
+    object.__setattr__(view, "__dict__", vars(module))
+    return view
+
+
+def _compile_again(module: torch.nn.Module, devices: int) -> torch.nn.Module:
+    return compile(module, tensor_parallel=devices)

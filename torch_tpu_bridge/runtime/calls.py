@@ -1,0 +1,195 @@
+"""Runs calls of any module: finds or makes the program for its arguments, and moves tensors to and from the devices."""
+
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import Cache
+
+from ..errors import InputError, UnsupportedError
+from ..graph.elastic import Elastic
+from ..graph.lines import NotLinear, at, fit
+from ..ops.tensor import to_numpy, to_torch
+from ..sharding.automatic import weight_layouts
+from ..sharding.layout import Layout
+from ..sharding.placement import Placement
+from ..wrappers.call import trace_call
+from ..wrappers.snapshot import settings
+from ..wrappers.structure import Branch, Leaf, Objects, leaves, walk
+from ..wrappers.weights import Weights
+
+_LEAST_GROWTH = 128
+_PATIENCE = 5  # how many lengths in a row may fail to start a family before we stop trying
+
+
+class _Family:
+    """The program for the arguments that `given` describes at each count from 0 to `last`."""
+
+    def __init__(self, module: torch.nn.Module, weights: Weights, given: Any, last: int, mesh: Mesh) -> None:
+        counts = dict.fromkeys([0, 1, 2, last] if last else [0])
+        calls = {count: trace_call(module, weights, at(given, count)) for count in counts}
+        self.given, self.last, self.buffers = given, last, calls[0].buffers
+        self.after, self.made = fit({count: (call.after, call.made) for count, call in calls.items()})
+        elastic = Elastic({count: call.program for count, call in calls.items()})
+        program, names = elastic.program, list(weights.tensors)
+        used = set(program.between([], program.outputs).inputs)
+        values = {name: value for name, value in zip(names, program.inputs, strict=False) if value in used}
+        layouts = weight_layouts(program, values.values(), mesh.size)
+        self.layouts = {name: layouts[value] for name, value in values.items()}
+        inputs = [*values.values(), *program.inputs[len(names) :]]
+
+        @partial(jax.jit, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        def run(count: Array, *arrays: Array) -> list[Array]:
+            return elastic.run(dict(zip(inputs, arrays, strict=True)), count, last)
+
+        self.run = run
+
+    def count_of(self, given: Any) -> int | None:
+        start = _total(at(self.given, 0))
+        count = (_total(given) - start) // (_total(at(self.given, 1)) - start)
+        return count if 0 <= count <= self.last and at(self.given, count) == given else None
+
+
+@dataclass
+class _Programs:
+    """Those of one module in one configuration."""
+
+    exact: dict[Any, _Family] = field(default_factory=dict)
+    growing: list[_Family] = field(default_factory=list)
+    previous: Any = None
+    patience: int = _PATIENCE
+
+
+class Calls:
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self._programs, self._lock = mesh, dict[Any, _Programs](), threading.RLock()
+        self._on_devices = WeakIdKeyDictionary()  # a tensor's copy, and the state of the tensor when that was made
+        self._generating = 0
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        """Within this, arguments that are one longer than the last call's are expected to go on growing."""
+        self._generating += 1
+        try:
+            yield
+        finally:
+            self._generating -= 1
+
+    def run(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if torch.is_autocast_enabled("cpu"):
+            raise UnsupportedError("torch.autocast is not applied. Cast the module and its inputs instead.")
+        objects, weights = Objects(), Weights(module, {})
+        given = objects.describe((args, dict(kwargs)))
+        cached = any(isinstance(x, Branch) and x.kind and issubclass(x.kind, Cache) for x in walk(given))
+        with self._lock, jax.enable_x64(), torch.inference_mode(False):
+            family, count = self._find(module, weights, given, cached or self._generating > 0)
+            arrays = [self._weight(name, weights.tensors[name], layout) for name, layout in family.layouts.items()]
+            arrays += [
+                self._argument(objects.known[leaf.number], leaf) for leaf in leaves(at(family.given, family.last))
+            ]
+            results = iter(family.run(np.int32(count), *arrays))
+            for leaf, array in zip(at(family.made, count), results, strict=False):
+                self._deliver(objects, leaf, array, keep=cached)
+            for ((part, name), dtype), array in zip(family.buffers, results, strict=True):
+                _store_buffer(part, name, to_torch(array, dtype))
+            return objects.build(at(family.after, count))[1]
+
+    def _find(self, module: torch.nn.Module, weights: Weights, given: Any, may_grow: bool) -> tuple[_Family, int]:
+        programs = self._programs.setdefault((module, settings(module)), _Programs())
+        previous, programs.previous = programs.previous, given
+        for family in programs.growing:
+            if (count := family.count_of(given)) is not None:
+                return family, count
+        if given not in programs.exact and may_grow and programs.patience and (growth := _growth(previous, given)):
+            line, length = growth
+            room = max(length, _LEAST_GROWTH)
+            while room > 1:
+                try:
+                    programs.growing.append(_Family(module, weights, line, room, self.mesh))
+                    programs.patience = _PATIENCE
+                    return programs.growing[-1], 0
+                except Exception as error:  # its positions may end sooner, or a sliding window fill up
+                    room, reason = room // 2, str(error)
+            programs.patience -= 1
+            if not programs.patience:
+                warnings.warn(f"{type(module).__name__} is compiled anew for each length. {reason}.", stacklevel=4)
+        if given not in programs.exact:
+            programs.exact[given] = _Family(module, weights, given, 0, self.mesh)
+        return programs.exact[given], 0
+
+    def _weight(self, name: str, tensor: torch.Tensor, layout: Layout | None) -> Array:
+        if tensor.is_meta:
+            raise InputError(f"The weight {name} is on the meta device, and so has no values.")
+        if (array := self._copy_of(tensor)) is None:
+            values = to_numpy(tensor)
+            array = Placement(values.shape, values.dtype, layout, self.mesh).put(values)
+            self._on_devices[tensor] = _stamp(tensor), array
+        return array
+
+    def _argument(self, tensor: torch.Tensor, leaf: Leaf) -> Array:
+        if (array := self._copy_of(tensor)) is not None and array.shape == leaf.shape and array.is_fully_replicated:
+            return array
+        values = to_numpy(tensor)
+        padded = np.zeros(leaf.shape, values.dtype)
+        padded[tuple(map(slice, values.shape))] = values
+        return jax.device_put(padded, NamedSharding(self.mesh, PartitionSpec()))
+
+    def _deliver(self, objects: Objects, leaf: Leaf, array: Array, keep: bool) -> None:
+        """With `keep`, the next call need not send it again: a cache's part for the encoder comes back unchanged."""
+        tensor = to_torch(np.asarray(array)[tuple(map(slice, leaf.shape))], leaf.dtype)
+        if (written := objects.known.setdefault(leaf.number, tensor)) is not tensor:
+            others = (x for x in objects.known.values() if isinstance(x, torch.Tensor) and x is not written)
+            if any(x.untyped_storage()._cdata == written.untyped_storage()._cdata for x in others):
+                raise UnsupportedError("The module writes to an argument that shares its memory with another.")
+            _overwrite(written, tensor)
+        elif keep and array.shape == leaf.shape:
+            self._on_devices[tensor] = _stamp(tensor), array
+
+    def _copy_of(self, tensor: torch.Tensor) -> Array | None:
+        stamp, array = self._on_devices.get(tensor, (None, None))
+        return array if stamp == _stamp(tensor) else None
+
+
+def _stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return None if tensor.is_inference() else tensor._version, tensor.data_ptr(), tensor.shape, tensor.dtype
+
+
+def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if target.shape == source.shape:
+            target.copy_(source)
+        else:
+            target.set_(source)
+
+
+def _store_buffer(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    old = module._buffers.get(name)
+    if old is not None and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
+        _overwrite(old, tensor)
+    else:
+        module._buffers[name] = tensor
+
+
+def _total(skeleton: Any) -> int:
+    return sum(sum(x.shape) if isinstance(x, Leaf) else x for x in walk(skeleton) if isinstance(x, Leaf | int))
+
+
+def _growth(previous: Any, given: Any) -> tuple[Any, int] | None:
+    """If `given` is one step on from `previous`, the line through them, and the longest of the axes that grew."""
+    with suppress(NotLinear):
+        line = fit({0: given, -1: previous})
+        pairs = zip(leaves(given), leaves(previous), strict=True)
+        grown = [(new, new - old) for a, b in pairs for new, old in zip(a.shape, b.shape, strict=True) if new != old]
+        if all(step == 1 for _, step in grown) and _total(given) > _total(previous):
+            return line, max((size for size, _ in grown), default=0)
+    return None
