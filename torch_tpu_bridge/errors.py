@@ -15,3 +15,9 @@ class CheckpointError(BridgeError, OSError, ValueError):
 
 class UnsupportedError(BridgeError, NotImplementedError):
     """The model or option is valid, but the bridge cannot reproduce what PyTorch would do with it."""
+
+
+def cause_of(error: BaseException) -> str:
+    """On one line and with no full stop, to stand within another message."""
+    text = str(error) if isinstance(error, BridgeError) else f"It raised {type(error).__name__}: {error}"
+    return " ".join(text.split()).removesuffix(".")

@@ -131,7 +131,7 @@ def _bind(node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[A
 def _extreme(dtype: Any, highest: bool) -> Any:
     if jnp.issubdtype(dtype, jnp.floating):
         return np.inf if highest else -np.inf
-    return highest if dtype == bool else jnp.iinfo(dtype).max if highest else jnp.iinfo(dtype).min
+    return highest if dtype == np.bool_ else jnp.iinfo(dtype).max if highest else jnp.iinfo(dtype).min
 
 
 def _stretch(node: Node, form: _Form, operands: list[Any], count: Any, capacity: int) -> list[Any]:

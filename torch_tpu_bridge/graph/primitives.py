@@ -13,9 +13,10 @@ grouped_matmul_p = core.Primitive("grouped_matmul")
 refusal_p = core.Primitive("refusal")
 
 
-def attention(q: Array, k: Array, v: Array, sinks: Array | None, scoring: Scoring) -> Array:
-    """As `ragged_paged_attention`, for which the runtime supplies the cache."""
-    return attention_p.bind(q, k, v, *([] if sinks is None else [sinks]), scoring=scoring)
+def attention(q: Array, k: Array, v: Array, scoring: Scoring, **per_head: Array | None) -> Array:
+    """As `ragged_paged_attention`, for which the runtime supplies the cache. `per_head` are its sinks or slopes."""
+    given = {name: array for name, array in per_head.items() if array is not None}
+    return attention_p.bind(q, k, v, *given.values(), scoring=scoring, per_head=tuple(given))
 
 
 def grouped_matmul(x: Array, weights: Array, experts: Array, gates: Array | None, transposed: bool) -> Array:
@@ -34,7 +35,7 @@ def _refusal_result(*_: Any, shape: tuple[int, ...], dtype: Any, reason: str) ->
 
 
 @attention_p.def_abstract_eval
-def _attention_result(q: Any, k: Any, v: Any, *sinks: Any, scoring: Scoring) -> Any:
+def _attention_result(q: Any, k: Any, v: Any, *others: Any, scoring: Scoring, per_head: tuple[str, ...]) -> Any:
     return q.update(shape=(*q.shape[:2], v.shape[2]))
 
 

@@ -1,6 +1,6 @@
 """The flat form of a jaxpr that the passes work on."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,19 +52,24 @@ class Program:
 
     def same_as(self, other: "Program") -> bool:
         """Whether the two apply the same primitives, with the same parameters and constants."""
+        pairs = zip(self.nodes, other.nodes, strict=False)
+        return self.same_constants(other) and all(
+            a.params == b.params or repr(a.params) == repr(b.params) for a, b in pairs
+        )
 
-        def same(a: Node, b: Node) -> bool:
-            return (
-                a.name == b.name
-                and (a.params == b.params or repr(a.params) == repr(b.params))
-                and same_values(a.inputs, b.inputs)
-            )
+    def same_constants(self, other: "Program") -> bool:
+        """The same, but their shapes may differ."""
+        names = [[node.name for node in program.nodes] for program in (self, other)]
+        read = ([*(value for node in p.nodes for value in node.inputs), *p.outputs] for p in (self, other))
+        return names[0] == names[1] and all(map(_same_constant, *read))
 
-        def same_values(a: list[Value], b: list[Value]) -> bool:
-            return all(map(np.array_equal, *([value.constant for value in values] for values in (a, b))))
-
-        alike = len(self.nodes) == len(other.nodes) and all(map(same, self.nodes, other.nodes))
-        return alike and same_values(self.outputs, other.outputs)
+    def origins(self) -> dict[Value, Hashable]:
+        """For each value that only rearranges another, a key that is equal for the same rearrangements of it."""
+        found: dict[Value, Hashable] = {}
+        for node in self.nodes:
+            if node.name in ("convert_element_type", "reshape", "squeeze", "transpose"):
+                found[node.outputs[0]] = found.get(node.inputs[0], node.inputs[0]), node.name, repr(node.params)
+        return found
 
     def last_product(self) -> Node:
         return next(node for node in reversed(self.nodes) if node.name == "dot_general")
@@ -78,6 +83,12 @@ class Program:
                 nodes.append(node)
                 needed.update(node.inputs)
         return Program([value for value in given | dict.fromkeys(self.inputs) if value in needed], nodes[::-1], outputs)
+
+
+def _same_constant(a: Value, b: Value) -> bool:
+    if a.constant is None or b.constant is None:
+        return a.constant is b.constant
+    return np.array_equal(a.constant, b.constant, equal_nan=True)
 
 
 def trace(function: Callable[..., Any], *args: jax.ShapeDtypeStruct) -> Program:

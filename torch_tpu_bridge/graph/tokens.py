@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterable
 from itertools import count
 
+from jax import lax
+
 from ..errors import UnsupportedError
 from .axes import subscripts
 from .program import Node, Program, Value
@@ -16,6 +18,18 @@ from .program import Node, Program, Value
 def telltale_count(shapes: Iterable[tuple[int, ...]]) -> int:
     sizes = {size for shape in shapes for size in shape if size}
     return next(n for n in count(61) if all(n % d for d in range(2, n)) and all(size % n for size in sizes))
+
+
+def token_indices(program: Program, tokens: int) -> list[Node]:
+    """Where the model counts its tokens from 0, as it does when it takes no positions."""
+    return [node for node in program.nodes if node.name == "iota" and node.outputs[0].shape == (tokens,)]
+
+
+def number_by_position(indices: Iterable[Node], positions: Value) -> None:
+    """The trace is of one whole sequence, where a token's index is its position. In a flat batch only that is right."""
+    for node in indices:
+        node.primitive, node.inputs = lax.convert_element_type_p, [positions]
+        node.params = {"new_dtype": node.outputs[0].dtype, "weak_type": False, "sharding": None}
 
 
 def mark_token_axes(program: Program, tokens: int) -> None:

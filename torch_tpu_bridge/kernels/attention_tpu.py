@@ -88,7 +88,14 @@ def _across(column: Array, lanes: int) -> Array:
 
 
 def _attend(
-    q: Any, keys: Any, s: _Scratch, first_row: Array | int, rows: int, bounds: tuple[Array, ...], scoring: Scoring
+    q: Any,
+    keys: Any,
+    s: _Scratch,
+    first_row: Array | int,
+    rows: int,
+    bounds: tuple[Array, ...],
+    scoring: Scoring,
+    alibi: Any,
 ) -> None:
     """One online-softmax update, of `rows` queries of every head by one chunk of `keys`."""
     lowest, highest, item_start, item_stop = bounds
@@ -99,6 +106,9 @@ def _attend(
     def one_head(head: Array, _: None) -> None:
         row = first_row + lax.broadcasted_iota(jnp.int32, (rows, keys.shape[1]), 0)
         scores = scoring.logits(dot(q[head, at], keys[head, :, :key_lanes], (((1,), (1,)), ((), ()))))
+        if alibi:
+            slopes, places, distance = alibi
+            scores += _across(slopes[head, at], scores.shape[1]) * (distance - _across(places[at], scores.shape[1]))
         scores = jnp.where((row >= lowest) & (row < highest), scores, -jnp.inf)
         old_top = s.top[head, at]
         top = jnp.maximum(old_top, scores.max(1, keepdims=True))
@@ -121,6 +131,7 @@ def _kernel(
     tokens: Any,
     q: Any,
     sinks: Any,
+    alibi: Any,
     page_table: Any,
     cache: Any,
     out: Any,
@@ -165,8 +176,10 @@ def _kernel(
         start, stop = (item.start - base) * group, (item.stop - base) * group
         distance = kv_start - item.position + lax.broadcasted_iota(jnp.int32, (1, blocks.chunk), 1)
         lowest = start + jnp.maximum(distance, 0) * group
-        highest = stop if scoring.window is None else jnp.minimum(start + (distance + scoring.window) * group, stop)
-        attend = partial(_attend, q, keys, s, bounds=(lowest, highest, start, stop), scoring=scoring)
+        reach = scoring.reach(distance + item.position)
+        highest = stop if reach is None else jnp.minimum(start + (distance + reach) * group, stop)
+        bias = alibi and (*alibi, (distance + item.start - base).astype(jnp.float32))
+        attend = partial(_attend, q, keys, s, bounds=(lowest, highest, start, stop), scoring=scoring, alibi=bias)
         if decode_rows == block_rows:
             attend(0, block_rows)
         else:
@@ -235,6 +248,7 @@ def ragged_paged_attention(
     layer: Int32[Array, ""] | int,
     sequences: Sequences,
     sinks: Float[Array, " heads"] | None = None,
+    slopes: Float[Array, " heads"] | None = None,
     *,
     scoring: Scoring,
     blocks: Blocks | None = None,
@@ -243,10 +257,10 @@ def ragged_paged_attention(
     if pltpu.is_tpu_device():
         chip = pltpu.get_tpu_info()
         target = _Target(chip.vmem_capacity_bytes, chip.num_cores, interpret=False)
-        return _launch(q, k, v, cache, layer, sequences, sinks, scoring, blocks, target)
+        return _launch(q, k, v, cache, layer, sequences, sinks, slopes, scoring, blocks, target)
     # The interpreter copies every operand, so it is handed one layer.
     target = _Target(_SMALLEST_VMEM, 1, pltpu.InterpretParams())
-    out, pages = _launch(q, k, v, cache[layer][None], 0, sequences, sinks, scoring, blocks, target)
+    out, pages = _launch(q, k, v, cache[layer][None], 0, sequences, sinks, slopes, scoring, blocks, target)
     return out, lax.dynamic_update_slice_in_dim(cache, pages, layer, 0)
 
 
@@ -264,6 +278,7 @@ def _launch(
     layer: Array | int,
     sequences: Sequences,
     sinks: Array | None,
+    slopes: Array | None,
     scoring: Scoring,
     blocks: Blocks | None,
     target: _Target,
@@ -282,15 +297,21 @@ def _launch(
     padded, rows = round_up(count, blocks.tokens), blocks.tokens * group
     q = pad_axis(pad_axis(q, 0, padded), 2, key_lanes)  # the zeros cancel the lanes of a row that are not its key
     q = q.reshape(padded, kv_heads, group, key_lanes).swapaxes(0, 1).reshape(kv_heads, -1, key_lanes)
-    if sinks is not None:
-        sinks = jnp.maximum(sinks.astype(jnp.float32), LOWEST_SCORE)
-        sinks = jnp.tile(sinks.reshape(kv_heads, group, 1), (1, blocks.tokens, LANES))
+
+    def for_each_row(per_head: Array) -> Array:
+        return jnp.tile(per_head.astype(jnp.float32).reshape(kv_heads, group, 1), (1, blocks.tokens, LANES))
+
+    by_head = pl.BlockSpec((blocks.heads, rows, LANES), lambda head, *_: (head, 0, 0))
+    sinks = None if sinks is None else jnp.maximum(for_each_row(sinks), LOWEST_SCORE)
+    alibi, alibi_blocks = None, None
+    if slopes is not None:  # with each row's token, counted from the start of its block
+        alibi = for_each_row(slopes), (lax.broadcasted_iota(jnp.int32, (rows, LANES), 0) // group).astype(jnp.float32)
+        alibi_blocks = by_head, pl.BlockSpec((rows, LANES), lambda *_: (0, 0))
 
     def query_block(lanes: int) -> pl.BlockSpec:
         return pl.BlockSpec((blocks.heads, rows, lanes), lambda head, block, *_: (head, block, 0))
 
     in_hbm = pl.BlockSpec(memory_space=pl.ANY)
-    sink_block = None if sinks is None else pl.BlockSpec((blocks.heads, rows, LANES), lambda head, *_: (head, 0, 0))
     scratch = _Scratch(
         tables=pltpu.SMEM((2, *page_table.shape[1:]), jnp.int32),
         pages=pltpu.VMEM((2, blocks.heads, blocks.buffer, width), cache.dtype),
@@ -306,7 +327,7 @@ def _launch(
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
             grid=(kv_heads // blocks.heads, padded // blocks.tokens),
-            in_specs=[query_block(key_lanes), sink_block, in_hbm, in_hbm],
+            in_specs=[query_block(key_lanes), None if sinks is None else by_head, alibi_blocks, in_hbm, in_hbm],
             out_specs=query_block(value_lanes),
             scratch_shapes=[scratch],
         ),
@@ -315,6 +336,6 @@ def _launch(
         ),
         interpret=target.interpret,
         name="ragged_paged_attention",
-    )(scalars, tokens, q, sinks, page_table, cache)
+    )(scalars, tokens, q, sinks, alibi, page_table, cache)
     out = out.reshape(kv_heads, padded, group, value_lanes)[:, :count, :, -value_size:]
     return out.swapaxes(0, 1).reshape(count, heads, value_size), cache

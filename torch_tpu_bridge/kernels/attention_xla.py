@@ -22,12 +22,14 @@ def ragged_paged_attention(
     layer: Int32[Array, ""] | int,
     sequences: Sequences,
     sinks: Float[Array, " heads"] | None = None,
+    slopes: Float[Array, " heads"] | None = None,
     *,
     scoring: Scoring,
 ) -> tuple[Float[Array, "tokens heads value_size"], Cache]:
     """Store `k` and `v` in `layer` of the cache, and attend causally within each sequence. Padding gives zeros.
 
-    `sinks` are logits that take part in each head's softmax and have no value.
+    `sinks` are logits that take part in each head's softmax and have no value. `slopes` are ALiBi's: what a head's
+    logit loses for each position between the query and the key.
     """
     count, heads, key_size = q.shape
     _, pages, kv_heads, page_size, _ = cache.shape
@@ -60,6 +62,8 @@ def ragged_paged_attention(
             rows = jnp.where((at < kv_end)[:, None], rows, 0).astype(jnp.float32)  # a weight of 0 would not stop NaN
             visible = (at <= positions[:, None]) & (at >= scoring.first_visible(positions)[:, None])
             scores = scoring.logits(einsum("qhgd,hkd->hqgk", queries, rows[..., :key_size]))
+            if slopes is not None:
+                scores += slopes.reshape(kv_heads, 1, -1, 1) * (at - positions[:, None])[:, None]
             scores = jnp.where(visible[:, None], scores, -jnp.inf)
             new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)

@@ -36,11 +36,15 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Scoring:
-    """How a query scores the keys at and before it. A `window` counts the query's own token."""
+    """How a query scores the keys at and before it. A `window` counts the query's own token.
+
+    With a `chunk`, positions fall into runs of that length, and a query sees only its own run.
+    """
 
     scale: float
     window: int | None = None
     soft_cap: float | None = None
+    chunk: int | None = None
 
     def logits(self, products: Array) -> Array:
         if self.soft_cap is None:
@@ -48,7 +52,14 @@ class Scoring:
         return jnp.tanh(products * (self.scale / self.soft_cap)) * self.soft_cap
 
     def first_visible(self, position: Array) -> Array:
-        return jnp.zeros_like(position) if self.window is None else jnp.maximum(position - self.window + 1, 0)
+        first = jnp.zeros_like(position) if self.chunk is None else position - jax.lax.rem(position, self.chunk)
+        return first if self.window is None else jnp.maximum(position - self.window + 1, first)
+
+    def reach(self, position: Array) -> Array | int | None:
+        """How many queries see the key at `position`, from its own token on. None is no limit."""
+        if self.chunk is None:
+            return self.window
+        return jnp.minimum(self.chunk - jax.lax.rem(position, self.chunk), self.window or self.chunk)
 
 
 class Tokens(NamedTuple):

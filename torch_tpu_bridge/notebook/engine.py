@@ -6,8 +6,7 @@ from collections.abc import Generator, Sequence
 
 import jax
 
-from ..kernels.paged import Cache
-from ..runtime.batch import Chunk
+from ..runtime.batch import free_slot
 from ..runtime.cache import make_cache
 from ..runtime.choice import choose
 from ..runtime.sampling import report
@@ -26,7 +25,7 @@ class Engine:
 
     def __init__(self, step: Step, params: Params, pages: int) -> None:
         self.step, self.params, self.pages = step, params, pages
-        self._cache: list[Cache] | None = None
+        self._cache: list[jax.Array] | None = None
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._free: list[int] = []
@@ -50,7 +49,10 @@ class Engine:
         cache, self._cache = self._cache or self._start_afresh(), None  # a step that is interrupted takes it along
         self._admit()
         if work := self._schedule():
-            chunks = [Chunk(r.tokens[r.cached : r.cached + count], r.cached, r.pages) for r, count in work]
+            chunks = []
+            for r, count in work:
+                chunk, cache = self.step.prepare(self.params, cache, r.chunk(count), r.tokens, len(r.tokens))
+                chunks.append(chunk)
             output, cache = self.step.run(self.params, cache, self.step.limits.pack(chunks))
             for request, count in work:
                 request.cached += count
@@ -58,7 +60,7 @@ class Engine:
             self._sample(work, output)
         self._cache = cache
 
-    def _start_afresh(self) -> list[Cache]:
+    def _start_afresh(self) -> list[jax.Array]:
         for request in self._running:
             request.cached, request.pages = 0, []
         self._waiting.extendleft(reversed(self._running))
@@ -76,6 +78,7 @@ class Engine:
                 if (needed := limits.pages_for(request.length - 1)) > len(self._free):
                     break
                 request.pages = [self._free.pop() for _ in range(needed)]
+                request.state_slot = free_slot(r.state_slot for r in self._running)
                 self._running.append(request)
             self._waiting.popleft()
 

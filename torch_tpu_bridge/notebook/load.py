@@ -5,7 +5,7 @@ import warnings
 from dataclasses import replace
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError, UnsupportedError
 from ..impl import chosen_impl
@@ -13,15 +13,16 @@ from ..loading.checkpoint import Checkpoint
 from ..loading.source import Source
 from ..runtime.batch import Limits
 from ..runtime.cache import check_cache_fit, check_fit, device_memory, pages_within
-from ..runtime.step import Step
+from ..runtime.routes import make_step, wrap
 from ..sharding.mesh import make_mesh
 from ..wrappers.paged import choose_attention
-from ..wrappers.transformers import TransformersForCausalLM, build_module
+from ..wrappers.transformers import build_module
 from .engine import Engine
 from .model import Model
 from .options import warn_of_unused, whole_number
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "float16": torch.float16}
+_LENGTH_NAMES = "max_position_embeddings", "max_target_positions", "max_seq_len"
 _LENGTH_IF_UNSTATED = 8192
 
 
@@ -71,7 +72,7 @@ def load(
         if value not in (None, "auto"):
             raise UnsupportedError(f"{option}={value!r} is not supported.")
     mesh = make_mesh(tensor_parallel)
-    attention = choose_attention(attention, mesh)
+    choose_attention(attention, mesh)
 
     source = Source(os.path.expanduser(name), revision, bool(trust_remote_code))
     config = source.config()
@@ -84,12 +85,19 @@ def load(
     warn_of_unused(generation_config)
 
     checkpoint = None if load_format == "dummy" else Checkpoint(source, getattr(config, "transformers_weights", None))
-    module = build_module(config, _choose_dtype(dtype, config, checkpoint), source.trust_remote_code)
-    if checkpoint:
-        checkpoint.untie(module)
-    model = TransformersForCausalLM(module, mesh, attention)
+    chosen_dtype = _choose_dtype(dtype, config, checkpoint)
+
+    def build(paged: bool) -> PreTrainedModel:
+        module = build_module(config, chosen_dtype, source.trust_remote_code, paged)
+        if checkpoint:
+            checkpoint.untie(module)
+        return module
+
+    model = wrap(build, mesh, limits, attention)
+    if attention == "pallas" and model.why_not_paged:
+        warnings.warn(f"The Pallas kernel is not used on the dense route. {model.why_not_paged}.", stacklevel=2)
     check_fit(model, device_memory(mesh).free)
-    params = model.load_weights(checkpoint.stream(module)) if checkpoint else model.random_weights()
+    params = model.load_weights(checkpoint.stream(model.module)) if checkpoint else model.random_weights()
 
     useful = limits.pages_for(limits.max_model_len) * max_num_seqs
     affordable = pages_within(device_memory(mesh).free // 2, model, limits)
@@ -102,7 +110,7 @@ def load(
             f"The cache holds {room} tokens, so max_model_len is {room} and not {limits.max_model_len}.", stacklevel=2
         )
         limits = replace(limits, max_model_len=room)
-    return Model(source.name, Engine(Step(model, limits), params, pages), tokenizer, generation_config)
+    return Model(source.name, Engine(make_step(model, limits), params, pages), tokenizer, generation_config)
 
 
 def _check_choices(dtype: str | torch.dtype, impl: str, load_format: str) -> None:
@@ -122,9 +130,13 @@ def _check_sizes(**sizes: int | None) -> None:
 
 def _context_length(config: PreTrainedConfig, wanted: int | None) -> int:
     text = config.get_text_config(decoder=True)
-    own = getattr(text, "max_position_embeddings", None) or getattr(text, "max_target_positions", None)
+    own = next((length for name in _LENGTH_NAMES if (length := getattr(text, name, None) or 0) > 0), None)
     rope, most = getattr(text, "rope_parameters", None) or {}, own
-    if own and rope.get("rope_type") in ("linear", "yarn"):  # recipes for these often leave the stated length alone
+    if own and rope.get("rope_type") in (
+        "dynamic",
+        "linear",
+        "yarn",
+    ):  # recipes for these often leave the stated length alone
         most = max(own, int(rope.get("original_max_position_embeddings", own) * (rope.get("factor") or 1)))
     if most and wanted and wanted > most:
         raise InputError(f"max_model_len is {wanted}, but the model has only {most} positions.")

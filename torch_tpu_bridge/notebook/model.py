@@ -22,7 +22,6 @@ type Conversation = Sequence[Mapping[str, Any]]
 class Model:
     """A causal language model on its devices. Make one with `load`. Threads may share it."""
 
-    route = "paged"
     impl = "vllm"
 
     def __init__(
@@ -30,7 +29,7 @@ class Model:
     ) -> None:
         self.name, self.tokenizer, self.generation_config = name, tokenizer, generation_config
         self.max_model_len = engine.step.limits.max_model_len
-        self._engine = engine
+        self.route, self._engine = engine.step.model.route, engine
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, route={self.route!r}, tensor_parallel={self._engine.step.model.mesh.size})"

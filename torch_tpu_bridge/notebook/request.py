@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from ..runtime.batch import Chunk
 from ..runtime.choice import Choice, token_bits
 from .options import Options
 from .text import Transcript
@@ -38,12 +39,19 @@ class Request:
     abandoned: bool = False
     cached: int = 0
     pages: list[int] = field(default_factory=list)
+    state_slot: int = 0
     _seen: np.ndarray | None = None
 
     @property
     def pending(self) -> int:
         """Tokens still to enter the cache. The last of all predicts nothing that is wanted, and never does."""
         return min(len(self.tokens), self.length - 1) - self.cached
+
+    def chunk(self, count: int) -> Chunk:
+        prompt_length = len(self.tokens) - (len(self.logprobs) if self.options else 0)
+        return Chunk(
+            self.tokens[self.cached : self.cached + count], self.cached, self.pages, prompt_length, self.state_slot
+        )
 
     def choice(self, vocab_size: int) -> Choice:
         o = self.options

@@ -1,7 +1,7 @@
 """Our implementation of Transformers' `AttentionInterface`, and of the mask interface that goes with it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -33,27 +33,52 @@ class _Mask:
     def _refuse(*_: Any, **__: Any) -> Any:
         raise UnsupportedError("The model computes with its attention mask outside the attention interface")
 
-    __getattr__ = __getitem__ = _refuse
+    __getattr__ = _refuse
     __torch_function__ = classmethod(_refuse)
 
-    def window(self) -> int | None:
+    def __getitem__(self, index: Any) -> "_Mask":
+        parts = index if isinstance(index, tuple) else (index,)
+        return self if all(part in (slice(None), slice(0, None)) for part in parts) else self._refuse()
+
+    def limits(self) -> dict[str, Any]:
         """Transformers builds masks from a few closures, so their code says exactly what a mask is."""
-        terms = _terms(self.rule)
-        sliding = masking_utils.sliding_window_overlay(1).__code__
-        others = [term for term in terms if getattr(term, "__code__", None) is not sliding]
-        if set(others) != {masking_utils.causal_mask_function}:
+        windows, chunks, others = [], set(), []
+        for term in _terms(self.rule):
+            if window := _captured(term, masking_utils.sliding_window_overlay(1)):
+                windows.append(window["sliding_window"])
+            elif (chunk := _captured(term, masking_utils.chunked_overlay(1, torch.empty(0)))) and _all(
+                chunk["left_padding"], 0
+            ):
+                chunks.add(chunk["chunk_size"])
+            else:
+                others.append(term)
+        if set(others) != {masking_utils.causal_mask_function} or len(chunks) > 1:
             names = ", ".join(getattr(term, "__qualname__", repr(term)).split(".")[0] for term in others)
-            raise UnsupportedError(f"The attention mask ({names}) is neither causal nor a causal sliding window")
-        windows = [inspect.getclosurevars(term).nonlocals["sliding_window"] for term in terms if term not in others]
+            raise UnsupportedError(f"The attention mask ({names}) is not causal, within a window or a chunk")
         if min(windows, default=1) < 1:
             raise UnsupportedError(f"A sliding window of {min(windows)} leaves nothing to attend to")
-        return min(windows, default=None)
+        return {"window": min(windows, default=None), "chunk": min(chunks, default=None)}
+
+
+def _captured(rule: Any, like: Any) -> Mapping[str, Any]:
+    """The variables of `rule`, if it is a closure with the code of `like`."""
+    return inspect.getclosurevars(rule).nonlocals if getattr(rule, "__code__", None) is like.__code__ else {}
+
+
+def _all(tensor: torch.Tensor, value: int) -> bool:
+    return bool((tensor == value).all())
 
 
 def _terms(rule: Any) -> list[Any]:
-    if getattr(rule, "__code__", None) is not masking_utils.and_masks().__code__:
-        return [rule]
-    return [term for part in inspect.getclosurevars(rule).nonlocals["mask_functions"] for term in _terms(part)]
+    """The rules that must all hold. An alternative for the tokens of images is left out if there are none."""
+    if both := _captured(rule, masking_utils.and_masks()):
+        return [term for part in both["mask_functions"] for term in _terms(part)]
+    if either := _captured(rule, masking_utils.or_masks()):
+        first, *rest = either["mask_functions"]
+        blocks = [_captured(part, masking_utils.blockwise_overlay(torch.empty(0))) for part in rest]
+        if all(block and _all(block["block_sequence_ids"], -1) for block in blocks):
+            return _terms(first)
+    return [rule]
 
 
 def _attend(
@@ -77,7 +102,7 @@ def _attend(
     if query.shape[0] != 1 or key.shape[2] != query.shape[2]:
         raise UnsupportedError("Attention was given keys that are not the tokens' own")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
-    scoring = Scoring(scale, attention_mask.window(), softcap)
+    scoring = Scoring(scale, soft_cap=softcap, **attention_mask.limits())
     q, k, v = (value_of(tensor).squeeze(0).swapaxes(0, 1) for tensor in (query, key, value))
-    out = attention(q, k, v, None if s_aux is None else value_of(s_aux), scoring)
+    out = attention(q, k, v, scoring, sinks=None if s_aux is None else value_of(s_aux))
     return traced(out[None], query.dtype), None

@@ -1,6 +1,6 @@
 """The record that one step takes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,11 +12,21 @@ from ..kernels.paged import Sequences
 
 
 class Chunk(NamedTuple):
-    """The next tokens of one sequence, after `past` that are in the cache already."""
+    """The next tokens of one sequence, after `past` that are in the cache already.
+
+    `horizon` is the length of its prompt. No other sequence that is under way has its `state_slot`.
+    """
 
     token_ids: Sequence[int]
     past: int
     pages: Sequence[int]
+    horizon: int = 0
+    state_slot: int = 0
+
+
+def free_slot(taken: Iterable[int]) -> int:
+    taken = set(taken)
+    return min({*range(len(taken) + 1)} - taken)
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +38,8 @@ class Batch:
     positions: Int32[Array, " tokens"]
     sequences: Sequences
     logit_rows: Int32[Array, " slots"]
+    horizons: Int32[Array, " tokens"]
+    state_slots: Int32[Array, " slots"]
 
 
 @dataclass(frozen=True)
@@ -54,12 +66,14 @@ class Limits:
         tokens = next(size for size in self.buckets if size >= max(sum(lengths), at_least))
         slots = min(tokens, self.max_num_seqs)
         starts: Any = np.cumsum([0, *lengths, *[0] * (slots - len(chunks))], dtype=np.int32)
-        shapes = tokens, tokens, slots, (slots, self.pages_for(self.max_model_len))
+        shapes = tokens, tokens, tokens, slots, slots, (slots, self.pages_for(self.max_model_len))
         arrays: list[Any] = [np.zeros(shape, np.int32) for shape in shapes]
-        token_ids, positions, kv_lens, page_table = arrays
+        token_ids, positions, horizons, kv_lens, state_slots, page_table = arrays
         for slot, (chunk, length) in enumerate(zip(chunks, lengths, strict=True)):
             at = slice(starts[slot], starts[slot + 1])
             token_ids[at], positions[at] = chunk.token_ids, np.arange(chunk.past, chunk.past + length)
-            kv_lens[slot] = chunk.past + length
+            horizons[at] = np.maximum(positions[at] + 1, chunk.horizon)
+            kv_lens[slot], state_slots[slot] = chunk.past + length, chunk.state_slot
             page_table[slot, : len(chunk.pages)] = chunk.pages
-        return Batch(token_ids, positions, Sequences(page_table, kv_lens, starts), np.maximum(starts[1:] - 1, 0))
+        sequences, last_rows = Sequences(page_table, kv_lens, starts), np.maximum(starts[1:] - 1, 0)
+        return Batch(token_ids, positions, sequences, last_rows, horizons, state_slots)

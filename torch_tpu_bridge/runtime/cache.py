@@ -10,8 +10,7 @@ import psutil
 from jax.sharding import Mesh
 
 from ..errors import InputError
-from ..kernels.paged import Cache
-from ..wrappers.paged import PagedModel
+from ..wrappers.base import CausalModel
 from .batch import Limits
 
 _CPU_TOKENS = 8192
@@ -37,7 +36,7 @@ def _bytes_on_each_device(arrays: Iterable[jax.ShapeDtypeStruct]) -> int:
     return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
 
-def check_fit(model: PagedModel, room: int) -> None:
+def check_fit(model: CausalModel, room: int) -> None:
     """Raise unless each device's share of the weights fits in `room` bytes."""
     needed = _bytes_on_each_device(placement.abstract for placement in model.placements.values())
     if needed > room:
@@ -45,29 +44,41 @@ def check_fit(model: PagedModel, room: int) -> None:
             f"The weights need {_size(needed)} on each of {model.mesh.size} device(s), where {_size(max(room, 0))} is "
             f"available: {_size(needed - room)} too much. Use more devices, or bfloat16 if the model is in float32."
         )
+    if needed + state_bytes(model) > room:
+        raise InputError(
+            f"The sequences' recurrent state needs {_size(state_bytes(model))} on each device, where the weights leave "
+            f"{_size(room - needed)}. Lower max_num_seqs."
+        )
 
 
-def check_cache_fit(model: PagedModel, pages: int, page_size: int) -> None:
-    needed, free = pages * page_bytes(model, page_size), device_memory(model.mesh).free
+def check_cache_fit(model: CausalModel, pages: int, page_size: int) -> None:
+    needed, free = _bytes_on_each_device(model.cache_shapes(pages, page_size)), device_memory(model.mesh).free
     if needed > free:
         tokens = f"{pages * page_size:,} tokens"
         raise InputError(f"A cache of {tokens} needs {_size(needed)} on each device, where {_size(free)} is free.")
 
 
-def page_bytes(model: PagedModel, page_size: int) -> int:
+def page_bytes(model: CausalModel, page_size: int) -> int:
     """On each device, over all layers."""
-    return _bytes_on_each_device(model.cache_shapes(1, page_size))
+    return _bytes_on_each_device(model.cache_shapes(1, page_size)) - state_bytes(model)
 
 
-def pages_within(room: int, model: PagedModel, limits: Limits) -> int:
+def state_bytes(model: CausalModel) -> int:
+    """What the cache takes on each device apart from its pages."""
+    return _bytes_on_each_device(model.cache_shapes(0, 16))
+
+
+def pages_within(room: int, model: CausalModel, limits: Limits) -> int:
     """How many pages to make in `room` bytes on each device. A CPU's memory has other users, so it gets few."""
-    pages = max(room, 0) // max(page_bytes(model, limits.page_size), 1)
+    if not (size := page_bytes(model, limits.page_size)):  # all its state is of fixed size
+        return limits.pages_for(limits.max_model_len) * limits.max_num_seqs
+    pages = max(room - state_bytes(model), 0) // size
     if model.mesh.devices.flat[0].platform != "cpu":
         return pages
     return min(pages, limits.pages_for(max(limits.max_model_len, _CPU_TOKENS)))
 
 
-def make_cache(model: PagedModel, pages: int, page_size: int) -> list[Cache]:
+def make_cache(model: CausalModel, pages: int, page_size: int) -> list[jax.Array]:
     return [jnp.zeros(pool.shape, pool.dtype, device=pool.sharding) for pool in model.cache_shapes(pages, page_size)]
 
 

@@ -1,6 +1,8 @@
 """The model as jitted functions. Weights are arguments, and the cache is donated."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,10 +12,10 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from ..kernels.paged import Cache
+from ..wrappers.base import CausalModel
 from ..wrappers.paged import PagedModel
 from ..wrappers.weights import Params
-from .batch import Batch, Limits
+from .batch import Batch, Chunk, Limits
 from .sampling import Report, report
 
 _SCORED_AT_ONCE = 64
@@ -24,14 +26,31 @@ class Output(NamedTuple):
     hidden: Float[Array, "tokens hidden"]
 
 
-class Step:
-    """`run(params, cache, batch)` returns an `Output` and the new cache. It is compiled once for each bucket."""
-
-    def __init__(self, model: PagedModel, limits: Limits) -> None:
-        self.model, self.limits = model, limits
+class Step(ABC):
+    def __init__(self, model: CausalModel, limits: Limits) -> None:
+        self.model, self.limits, self._restart = model, limits, model.restart_length()
         self.whole = NamedSharding(model.mesh, PartitionSpec())
-        self.run = jax.jit(partial(_step, model), donate_argnums=1)
-        self._logits = jax.jit(partial(_logits, model))
+        self.logits = jax.jit(partial(_logits, model), out_shardings=self.whole)
+
+    @abstractmethod
+    def run(self, params: Params, cache: list[Array], batch: Batch) -> tuple[Output, list[Array]]:
+        """Return the output and the new cache. The old one is consumed."""
+
+    def rehearsals(self) -> list[Callable[[Params, list[Array]], list[Array]]]:
+        """Calls that change nothing, and compile the programs that a run of padding in each bucket would not."""
+        return []
+
+    def prepare(
+        self, params: Params, cache: list[Array], chunk: Chunk, tokens: Sequence[int], length: int
+    ) -> tuple[Chunk, list[Array]]:
+        """If its sequence, now of `length` `tokens`, has just outgrown the model's short context, compute it again."""
+        if self._restart is None or not chunk.horizon <= self._restart < length:
+            return chunk, cache
+        chunk, most = chunk._replace(horizon=self._restart + 1), self.limits.max_num_batched_tokens
+        for past in range(0, chunk.past, most) if chunk.past == self._restart else ():
+            again = chunk._replace(token_ids=tokens[past : min(past + most, chunk.past)], past=past)
+            _, cache = self.run(params, cache, self.limits.pack([again]))
+        return chunk, cache
 
     def score(self, params: Params, output: Output, first: int, targets: Sequence[int], top: int = 0) -> Report:
         """Report on `targets` as the tokens that follow those from row `first` on. The result is on the host.
@@ -42,26 +61,41 @@ class Step:
             np.arange(len(targets), dtype=np.int32), (-(-len(targets) // _SCORED_AT_ONCE), _SCORED_AT_ONCE)
         )
         wanted = np.asarray(targets, np.int32)
-        parts = [report(self._logits(params, _take(output.hidden, first + at)), wanted[at], top) for at in blocks]
+        parts = [report(self.logits(params, take(output.hidden, first + at)), wanted[at], top) for at in blocks]
         return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(targets)], *jax.device_get(parts))
+
+
+class PagedStep(Step):
+    """One program for each bucket."""
+
+    def __init__(self, model: PagedModel, limits: Limits) -> None:
+        super().__init__(model, limits)
+        self.program = jax.jit(partial(_step, model), donate_argnums=1)
+
+    def run(self, params: Params, cache: list[Array], batch: Batch) -> tuple[Output, list[Array]]:
+        return self.program(params, cache, self._placed(batch))
 
     def lower(self, tokens: int, pages: int) -> jax.stages.Lowered:
         """The program that `run` would compile for `tokens`. It needs no weights, and no real devices."""
         batch = self.limits.pack([], at_least=tokens)
         batch = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.whole), batch)
         params = {name: placement.abstract for name, placement in self.model.placements.items()}
-        return self.run.lower(params, self.model.cache_shapes(pages, self.limits.page_size), batch)
+        return self.program.lower(params, self.model.cache_shapes(pages, self.limits.page_size), batch)
+
+    def _placed(self, batch: Batch) -> Batch:
+        """Token ids come from the host or from the sampler, and must not need a program for each."""
+        return replace(batch, token_ids=jax.device_put(batch.token_ids, self.whole))
 
 
-def _step(model: PagedModel, params: Params, cache: list[Cache], batch: Batch) -> tuple[Output, list[Cache]]:
-    hidden, cache = model.forward(params, cache, batch.token_ids, batch.positions, batch.sequences)
+def _step(model: PagedModel, params: Params, cache: list[Array], batch: Batch) -> tuple[Output, list[Array]]:
+    hidden, cache = model.forward(params, cache, batch.token_ids, batch.positions, batch.sequences, batch.horizons)
     return Output(_logits(model, params, hidden[batch.logit_rows]), hidden), cache
 
 
-def _logits(model: PagedModel, params: Params, hidden: Array) -> Array:
+def _logits(model: CausalModel, params: Params, hidden: Array) -> Array:
     return model.compute_logits(params, hidden).astype(jnp.float32)
 
 
 @jax.jit
-def _take(hidden: Array, rows: Array) -> Array:
+def take(hidden: Array, rows: Array) -> Array:
     return hidden[rows]

@@ -27,7 +27,7 @@ def unsplit(node: Node) -> Split:
 
 def by_attention_heads(node: Node, devices: int) -> Split:
     q, kv = by_heads(1, node.inputs[0].shape[1], node.inputs[1].shape[1], devices)
-    return Split([q, kv, kv, q.on(0)][: len(node.inputs)], q)
+    return Split([q, kv, kv, *[q.on(0)] * (len(node.inputs) - 3)], q)
 
 
 def along(node: Node, label: Hashable, layout: Layout) -> Split | None:

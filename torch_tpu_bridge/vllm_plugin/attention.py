@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
@@ -43,12 +44,13 @@ class BridgeAttentionImpl(AttentionImpl):
         sinks: torch.Tensor | None = None,
         **others: Any,
     ) -> None:
-        others |= {"ALiBi": alibi_slopes, "another layer's cache": kv_sharing_target_layer_name}
+        others["another layer's cache"] = kv_sharing_target_layer_name
         others["no causal mask"] = None if attn_type == AttentionType.DECODER else attn_type
         if unknown := [name for name, given in others.items() if given is not None]:
             raise UnsupportedError(f"Its attention has {', '.join(unknown)}, which the kernel does not apply")
         self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
         self.scoring, self.sinks = Scoring(float(scale), sliding_window, logits_soft_cap or None), sinks
+        self.slopes: Any = None if alibi_slopes is None else np.array(alibi_slopes, np.float32)
 
     def forward(  # type: ignore[override]
         self,
@@ -63,4 +65,4 @@ class BridgeAttentionImpl(AttentionImpl):
     ) -> torch.Tensor:
         sinks = None if self.sinks is None else value_of(self.sinks)
         q, k, v = map(value_of, (query, key, value))
-        return output.copy_(traced(attention(q, k, v, sinks, self.scoring), query.dtype))
+        return output.copy_(traced(attention(q, k, v, self.scoring, sinks=sinks, slopes=self.slopes), query.dtype))

@@ -18,7 +18,7 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from ..kernels.paged import pad_axis
-from ..runtime.batch import Batch, Chunk
+from ..runtime.batch import Batch, Chunk, free_slot
 from ..runtime.cache import make_cache
 from ..runtime.choice import Choice, choose, token_bits
 from ..runtime.sampling import Report, report
@@ -96,6 +96,8 @@ class Runner:
         """Run every program that a request could need, on batches of padding."""
         bits = token_bits([0], self._vocab_size)
         choices = Choice(), Choice(bias={0: 1}, banned=bits, penalties={0: 1})
+        for rehearse in tqdm(rehearsals := self.step.rehearsals(), "Compiling pieces", disable=not rehearsals):
+            self._cache = rehearse(self.params, self._cache)
         for bucket in tqdm(self.step.limits.buckets, "Compiling steps", unit=" buckets"):
             output = self.probe(bucket)
             for choice in choices:
@@ -112,7 +114,9 @@ class Runner:
         for name in (*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())):
             self.sequences.pop(name, None)
         for new in schedule.scheduled_new_reqs:
-            self.sequences[new.req_id] = Sequence(new, self._vocab_size, int(self._seeds.integers(2**63)))
+            slot = free_slot(s.state_slot for name, s in self.sequences.items() if name != new.req_id)
+            assert slot < self.step.limits.max_num_seqs
+            self.sequences[new.req_id] = Sequence(new, self._vocab_size, int(self._seeds.integers(2**63)), slot)
         old = schedule.scheduled_cached_reqs
         for name, cached, pages in zip(old.req_ids, old.num_computed_tokens, old.new_block_ids, strict=True):
             self.sequences[name].cached = cached
@@ -120,7 +124,13 @@ class Runner:
 
     def _pack(self, work: _Work) -> tuple[Batch, np.ndarray]:
         """The batch, and for each of its tokens that is still on the device, the slot that it is in."""
-        chunks = [Chunk(s.tokens[s.cached : s.cached + count] or [0], s.cached, s.pages) for s, count in work]
+        chunks = []
+        for s, count in work:
+            chunk = Chunk(
+                s.tokens[s.cached : s.cached + count] or [0], s.cached, s.pages, s.prompt_length, s.state_slot
+            )
+            chunk, self._cache = self.step.prepare(self.params, self._cache, chunk, s.tokens, s.length)
+            chunks.append(chunk)
         batch = self.step.limits.pack(chunks)
         sources = np.full(len(batch.token_ids), -1, np.int32)
         for row, (sequence, _) in zip(batch.logit_rows, work, strict=False):

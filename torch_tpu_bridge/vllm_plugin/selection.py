@@ -1,6 +1,8 @@
 """The one place that chooses a model's implementation, and loads it."""
 
 import copy
+import re
+from functools import partial
 from typing import cast
 
 import torch
@@ -10,13 +12,15 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import get_model_loader
 
-from ..errors import BridgeError, InputError, UnsupportedError
+from ..errors import InputError, UnsupportedError, cause_of
 from ..impl import chosen_impl
 from ..loading.conversion import Conversion
 from ..loading.source import Source
+from ..runtime.batch import Limits
 from ..runtime.cache import check_fit
-from ..wrappers.paged import PagedModel
-from ..wrappers.transformers import TransformersForCausalLM, build_module
+from ..runtime.routes import wrap
+from ..wrappers.base import CausalModel
+from ..wrappers.transformers import build_module
 from ..wrappers.weights import Params
 from .native import VllmForCausalLM
 from .registry import missing_architectures
@@ -32,7 +36,7 @@ _DIFFERENT = {
 }
 
 
-def load_model(config: VllmConfig, mesh: Mesh, room: int) -> tuple[PagedModel, Params]:
+def load_model(config: VllmConfig, mesh: Mesh, limits: Limits, room: int) -> tuple[CausalModel, Params]:
     """`room` is how many bytes the weights may take on each device."""
     architecture, dummy = config.model_config.architectures[0], config.load_config.load_format == "dummy"
     impl = chosen_impl()
@@ -42,6 +46,8 @@ def load_model(config: VllmConfig, mesh: Mesh, room: int) -> tuple[PagedModel, P
         reason = "it was asked for"
     elif architecture in _DIFFERENT:
         reason = f"vLLM's class {_DIFFERENT[architecture]}"
+    elif re.search("'(dynamic|longrope)'", str(getattr(config.model_config.hf_text_config, "rope_parameters", ""))):
+        reason = "vLLM's class fixes its rotary frequencies at start-up, and Transformers' follow each sequence"
     elif architecture in missing_architectures():
         reason = "vLLM has no class for it"
     else:
@@ -54,8 +60,7 @@ def load_model(config: VllmConfig, mesh: Mesh, room: int) -> tuple[PagedModel, P
             raise
         except Exception as error:  # vLLM's classes fail in many ways off a GPU
             logger.debug("vLLM's class failed.", exc_info=True)
-            cause = " ".join((str(error) if isinstance(error, BridgeError) else repr(error)).split())
-            reason = f"vLLM's class cannot be used: {cause}"
+            reason = f"vLLM's class cannot be used: {cause_of(error)}"
             config.model_config.hf_config = pristine
             config.compilation_config.static_forward_context.clear()
         else:
@@ -63,10 +68,10 @@ def load_model(config: VllmConfig, mesh: Mesh, room: int) -> tuple[PagedModel, P
             logger.info("%s runs as vLLM's %s.%s, the default.", architecture, kind.__module__, kind.__name__)
             return native, params
     logger.info("%s runs as torch-tpu-bridge's TransformersForCausalLM, since %s.", architecture, reason)
-    return _load_generic(config, mesh, room, dummy)
+    return _load_generic(config, mesh, limits, room, dummy)
 
 
-def _load_generic(config: VllmConfig, mesh: Mesh, room: int, dummy: bool) -> tuple[PagedModel, Params]:
+def _load_generic(config: VllmConfig, mesh: Mesh, limits: Limits, room: int, dummy: bool) -> tuple[CausalModel, Params]:
     settings, hf_config = config.model_config, config.model_config.hf_config
     if type(hf_config).__module__.startswith("vllm") and type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         if settings.hf_overrides:
@@ -74,10 +79,13 @@ def _load_generic(config: VllmConfig, mesh: Mesh, room: int, dummy: bool) -> tup
         hf_config = Source(
             settings.hf_config_path or settings.model, settings.revision, settings.trust_remote_code
         ).config()
-    module = build_module(hf_config, cast(torch.dtype, settings.dtype), settings.trust_remote_code)
-    model = TransformersForCausalLM(module, mesh)
+    model = wrap(
+        partial(build_module, hf_config, cast(torch.dtype, settings.dtype), settings.trust_remote_code), mesh, limits
+    )
+    if model.why_not_paged:
+        logger.info("It takes the dense route. %s.", model.why_not_paged)
     check_fit(model, room)
     if dummy:
         return model, model.random_weights()
-    saved = get_model_loader(config.load_config).get_all_weights(settings, module)
-    return model, model.load_weights(Conversion(module)(saved))
+    saved = get_model_loader(config.load_config).get_all_weights(settings, model.module)
+    return model, model.load_weights(Conversion(model.module)(saved))

@@ -13,11 +13,11 @@ from ..runtime.sampling import Report
 class Sequence:
     """A request that is preempted is forgotten, and comes back as a new one with the tokens it had generated."""
 
-    def __init__(self, data: NewRequestData, vocab_size: int, spare_seed: int) -> None:
+    def __init__(self, data: NewRequestData, vocab_size: int, spare_seed: int, state_slot: int) -> None:
         assert data.sampling_params is not None
         self.params: SamplingParams = data.sampling_params
         self.id, self.tokens, self.prompt_length = data.req_id, list(data.prefill_token_ids), data.prompt_len
-        self.pages, self.cached = list(data.block_ids[0]), data.num_computed_tokens
+        self.pages, self.cached, self.state_slot = list(data.block_ids[0]), data.num_computed_tokens, state_slot
         self.flying_slot: int | None = None  # where its newest token is, while that is still on the device
         resumed = len(self.tokens) > self.prompt_length
         self.prompt_reports: list[Report] | None = None if self.params.prompt_logprobs is None or resumed else []

@@ -20,7 +20,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from ..runtime.batch import Limits
 from ..runtime.cache import check_cache_fit, device_memory, page_bytes, pages_within
-from ..runtime.step import Step
+from ..runtime.routes import make_step
 from ..sharding.mesh import make_mesh
 from .platform import DEVICES_KEY
 from .runner import Runner
@@ -47,7 +47,11 @@ class BridgeWorker(WorkerBase):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with set_current_vllm_config(self.vllm_config):
-            self._model, self._params = load_model(self.vllm_config, self._mesh, self._room())
+            self._model, self._params = load_model(self.vllm_config, self._mesh, self._limits(), self._room())
+        reason = self._model.why_prefixes_differ(self.model_config.max_model_len)
+        if reason and self.cache_config.enable_prefix_caching:  # the scheduler is made after this, from the same config
+            logger.info("Prefix caching is off for this model, since %s.", reason)
+            self.cache_config.enable_prefix_caching = False
 
     def get_model(self) -> torch.nn.Module:
         return self._model.module
@@ -81,7 +85,7 @@ class BridgeWorker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         check_cache_fit(self._model, kv_cache_config.num_blocks, self.cache_config.block_size)
-        step, settings = Step(self._model, self._limits()), self.model_config
+        step, settings = make_step(self._model, self._limits()), self.model_config
         self.runner = Runner(step, self._params, kv_cache_config.num_blocks, settings.max_logprobs, settings.seed)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -118,7 +122,8 @@ class BridgeWorker(WorkerBase):
         return int(free * share if self._mesh.devices.flat[0].platform == "cpu" else free - total * (1 - share))
 
     def _page_bytes(self) -> int:
-        return page_bytes(self._model, self.cache_config.block_size)
+        """vLLM divides by this, and a recurrent model's pages hold nothing."""
+        return max(page_bytes(self._model, self.cache_config.block_size), self.cache_config.block_size)
 
     def _limits(self) -> Limits:
         scheduler, length = self.scheduler_config, self.model_config.max_model_len

@@ -1,7 +1,7 @@
 """A causal language model, traced once, as sharded functions over a flat batch and a paged cache."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,16 +13,18 @@ from jaxtyping import Float, Int32
 
 from ..errors import InputError, UnsupportedError
 from ..graph.program import Node, Program
-from ..graph.tokens import mark_token_axes, telltale_count
+from ..graph.tokens import mark_token_axes, number_by_position, telltale_count, token_indices
 from ..kernels import attention_tpu, attention_xla
 from ..kernels.paged import Cache, Sequences, row_width
 from ..ops.dispatch import traced, value_of
+from ..ops.rope import use_horizons
 from ..sharding.execute import execute
 from ..sharding.layout import local_shape, partition_spec
 from ..sharding.mesh import AXIS
 from ..sharding.placement import Placement
 from ..sharding.plan import make_plan
 from ..sharding.roles import Role, role_of
+from .base import CausalModel
 from .weights import Params, Weights
 
 _KERNELS = {"pallas": attention_tpu.ragged_paged_attention, "xla": attention_xla.ragged_paged_attention}
@@ -38,10 +40,10 @@ def choose_attention(name: str, mesh: Mesh) -> str:
     return name
 
 
-class PagedModel:
+class PagedModel(CausalModel):
     """`call` maps token ids and positions, each `[1, tokens]`, to logits. It reads the tensors in `weights`."""
 
-    module: Any
+    route = "paged"
 
     def __init__(
         self,
@@ -53,7 +55,7 @@ class PagedModel:
     ) -> None:
         self.mesh, self.attention, self.weights = mesh, choose_attention(attention, mesh), weights
         self.program = program = trace_model(call, weights)
-        *inputs, self._token_ids, self._positions = program.inputs
+        *inputs, self._token_ids, self._positions, self._horizons = program.inputs
         self._body, self._head = _cut_at_head(program)
         self._hidden = self._body.outputs[0]
         self.vocab_size = program.outputs[0].shape[-1]
@@ -73,19 +75,15 @@ class PagedModel:
         # Layers whose rows are alike share one array, a pool, so that a loop over layers need never slice a cache.
         self._pools: Counter[tuple[int, int, Any]] = Counter()
         self._slots: dict[Node, tuple[int, int]] = {}
+        origins, by_origin = program.origins(), {}  # layers that attend to the same keys and values share them
         for node in program.nodes:
             if node.name == "attention":
                 (_, k, v), layout = node.inputs[:3], self._plan.splits[node].operands[1]
                 kind = local_shape(k.shape, layout)[1] * mesh.size, row_width(k.shape[2], v.shape[2]), k.dtype
-                self._pools[kind] += 1
-                self._slots[node] = list(self._pools).index(kind), self._pools[kind] - 1
-
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Params:
-        """Send named tensors, as in the module's `state_dict`, to their shards, one at a time."""
-        return self.weights.load(weights, self.placements)
-
-    def random_weights(self) -> Params:
-        return self.weights.random(self.placements)
+                if (origin := (origins.get(k, k), origins.get(v, v))) not in by_origin:
+                    self._pools[kind] += 1
+                    by_origin[origin] = list(self._pools).index(kind), self._pools[kind] - 1
+                self._slots[node] = by_origin[origin]
 
     def cache_shapes(self, pages: int, page_size: int) -> list[jax.ShapeDtypeStruct]:
         sharding = NamedSharding(self.mesh, _BY_KV_HEAD)
@@ -101,28 +99,27 @@ class PagedModel:
         token_ids: Int32[Array, " tokens"],
         positions: Int32[Array, " tokens"],
         sequences: Sequences,
+        horizons: Int32[Array, " tokens"] | None = None,
     ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
         """Return what the head would be given for each token, and the cache with the tokens' keys and values."""
 
-        @partial(self._on_each_device, inputs=(_BY_KV_HEAD, _WHOLE, _WHOLE, _WHOLE), outputs=(_WHOLE, _BY_KV_HEAD))
-        def run(weights: Any, cache: list[Cache], token_ids: Array, positions: Array, sequences: Sequences) -> Any:
+        @partial(self._on_each_device, inputs=(_BY_KV_HEAD, _WHOLE, _WHOLE), outputs=(_WHOLE, _BY_KV_HEAD))
+        def run(weights: Any, cache: list[Cache], tokens: list[Array], sequences: Sequences) -> Any:
             cache = list(cache)
 
             def attend(node: Node, operands: Sequence[Array]) -> Array:
-                (pool, layer), (q, k, v, *sinks) = self._slots[node], operands
-                kernel = _KERNELS[self.attention]
-                out, cache[pool] = kernel(q, k, v, cache[pool], layer, sequences, *sinks, **node.params)
+                (pool, layer), (q, k, v, *others) = self._slots[node], operands
+                options = dict(zip(node.params["per_head"], others, strict=True), scoring=node.params["scoring"])
+                out, cache[pool] = _KERNELS[self.attention](q, k, v, cache[pool], layer, sequences, **options)
                 return out
 
-            data = {self._token_ids: token_ids, self._positions: positions}
+            data = dict(zip((self._token_ids, self._positions, self._horizons), tokens, strict=True))
             (hidden,) = execute(self._body, self._plan, weights, data, attend)
             return hidden.reshape(len(token_ids), -1), cache
 
-        return run(params, cache, token_ids, positions, sequences)
+        return run(params, cache, [token_ids, positions, positions + 1 if horizons is None else horizons], sequences)
 
     def compute_logits(self, params: Params, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
-        """Apply the head, and whatever the model does after it, to any rows of `forward`'s result."""
-
         @partial(self._on_each_device, inputs=(_WHOLE,), outputs=_WHOLE)
         def run(weights: Any, hidden: Array) -> Array:
             shape = [-1 if axis == self._hidden.token_axis else size for axis, size in enumerate(self._hidden.shape)]
@@ -141,10 +138,18 @@ class PagedModel:
 
 def trace_model(call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], weights: Weights) -> Program:
     def logits(arrays: Sequence[Array], _: Any) -> Array:
-        return value_of(call(*(traced(array[None], torch.int64) for array in arrays)))
+        with use_horizons(weights.module, arrays[2]):
+            return value_of(call(*(traced(array[None], torch.int64) for array in arrays[:2])))
 
-    count = telltale_count(tensor.shape for tensor in weights.tensors.values())
-    program = weights.trace(logits, [jax.ShapeDtypeStruct((count,), "int32")] * 2)
+    def traced_at(count: int) -> Program:
+        return weights.trace(logits, [jax.ShapeDtypeStruct((count,), "int32")] * 3)
+
+    shapes: list[Any] = [tensor.shape for tensor in weights.tensors.values()]
+    program = traced_at(count := telltale_count(shapes))
+    if indices := token_indices(program, count):
+        if not program.same_constants(traced_at(telltale_count([*shapes, (count,)]))):
+            raise UnsupportedError("The model computes with the number of tokens in a call")
+        number_by_position(indices, program.inputs[-2])
     mark_token_axes(program, count)
     return program
 

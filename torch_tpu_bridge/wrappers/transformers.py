@@ -8,26 +8,29 @@ import torch
 from jax.sharding import Mesh
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from ..errors import BridgeError, UnsupportedError
+from ..errors import BridgeError, UnsupportedError, cause_of
 from ..ops import attention as attention_hook
 from ..ops import experts as experts_hook
+from .carry import numbers_its_own_positions
 from .paged import PagedModel
 from .weights import Weights
 
 
-def build_module(config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool = False) -> PreTrainedModel:
-    """The model as Transformers defines it, with our attention and with no storage behind its parameters."""
+def build_module(
+    config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool = False, paged: bool = True
+) -> PreTrainedModel:
+    """The model as Transformers defines it, with no storage behind its parameters. If `paged`, with our attention."""
     try:
         with accelerate.init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
             module = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config),
                 dtype=dtype,
-                attn_implementation=attention_hook.register(),
+                attn_implementation=attention_hook.register() if paged else "eager",
                 experts_implementation=experts_hook.register(),
                 trust_remote_code=trust_remote_code,
             )
     except Exception as error:  # a constructor may raise anything
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        cause = cause_of(error).partition(" Model type should be")[0]
         raise UnsupportedError(f"{config.model_type} cannot be built as a causal language model. {cause}") from error
     for pattern, kept in module._get_dtype_plan(dtype).items():
         for name, parameter in module.named_parameters():
@@ -42,15 +45,14 @@ class TransformersForCausalLM(PagedModel):
     def __init__(self, module: PreTrainedModel, mesh: Mesh, attention: str = "auto") -> None:
         self.module = module
         try:
-            if any(hasattr(part, "create_position_ids_from_input_ids") for part in module.modules()):
+            if numbers_its_own_positions(module):
                 raise UnsupportedError("It numbers its positions from the padding token, and skips those that are one")
             weights = Weights(module, module.all_tied_weights_keys)
             super().__init__(self._call, weights, module.tp_plan or {}, mesh, attention)
         except Exception as error:  # and so may `forward`
             if isinstance(error, BridgeError) and not isinstance(error, UnsupportedError):
                 raise
-            cause = error if isinstance(error, BridgeError) else f"Tracing it raised {error!r}"
-            raise UnsupportedError(f"{type(module).__name__} is not supported. {cause}.") from error
+            raise UnsupportedError(f"{type(module).__name__} cannot be paged. {cause_of(error)}.") from error
 
     def _call(self, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         # With no mask, Transformers would look in the positions for packed sequences, which is the kernel's job.

@@ -27,7 +27,7 @@ class Weights:
     """A tensor that has several names, because it is tied or its module is shared, goes by one of them."""
 
     def __init__(self, module: torch.nn.Module, tied: Mapping[str, str]) -> None:
-        self._module = module
+        self.module = module
         named = dict(module.named_parameters(remove_duplicate=False)) | dict(
             module.named_buffers(remove_duplicate=False)
         )
@@ -72,20 +72,20 @@ class Weights:
         stand_ins = {
             name: traced(array, x.dtype) for (name, x), array in zip(self.tensors.items(), arrays, strict=True)
         }
-        with _ONE_TRACE_AT_A_TIME, closing(Snapshot(self._module)):
-            for module in self._module.modules():
+        with _ONE_TRACE_AT_A_TIME, closing(Snapshot(self.module)):
+            for module in self.module.modules():
                 for table in module._parameters, module._buffers, vars(module):
                     known = (key for key, x in table.items() if id(x) in self._by_identity)
                     table.update({key: stand_ins[self._by_identity[id(table[key])]] for key in known})
             with tracing():
-                yield Snapshot(self._module)
+                yield Snapshot(self.module)
 
     def load(self, stream: Iterable[tuple[str, torch.Tensor]], placements: Mapping[str, Placement]) -> Params:
         """Place each tensor as it arrives. Those without a placement have no effect on the output, and are skipped."""
         params: Params = {}
         for given, tensor in stream:
             if (name := self._names.get(given)) is None:
-                raise CheckpointError(f"{type(self._module).__name__} has no weight named {given}.")
+                raise CheckpointError(f"{type(self.module).__name__} has no weight named {given}.")
             if tensor.shape != (shape := self.tensors[name].shape):
                 raise CheckpointError(f"The weight {given} has shape {tuple(tensor.shape)}, not {tuple(shape)}.")
             if name in placements:
@@ -95,7 +95,7 @@ class Weights:
                 array = placements[name].put(to_numpy(tensor.to(self.tensors[name].dtype)))
                 if params.setdefault(name, array) is not array and not jnp.array_equal(params[name], array):
                     raise CheckpointError(f"The weight {given} is tied to another, but their values differ.")
-        stored = self._module.state_dict().keys()
+        stored = self.module.state_dict().keys()
         if missing := [name for name in placements if name not in params and name in stored]:
             more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
             raise CheckpointError(f"Weights are missing: {', '.join(missing[:5])}{more}.")

@@ -1,0 +1,39 @@
+"""Chooses the route for a Transformers model, and the step for a route."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax.sharding import Mesh
+
+from ..errors import BridgeError, UnsupportedError, cause_of
+from ..wrappers.base import CausalModel
+from ..wrappers.dense import DenseModel
+from ..wrappers.paged import PagedModel
+from ..wrappers.transformers import TransformersForCausalLM
+from .batch import Limits
+from .dense_step import DenseStep
+from .step import PagedStep, Step
+
+
+def wrap(build: Callable[[bool], Any], mesh: Mesh, limits: Limits, attention: str = "auto") -> CausalModel:
+    """`build(paged)` makes the module, with our attention or with its own."""
+    try:
+        return TransformersForCausalLM(build(True), mesh, attention)
+    except UnsupportedError as error:
+        why_not_paged = cause_of(error.__cause__ or error)
+    module = build(False)
+    try:
+        model = DenseModel(module, mesh, limits.max_model_len, limits.max_num_seqs)
+    except Exception as error:  # `forward` may raise anything
+        if isinstance(error, BridgeError) and not isinstance(error, UnsupportedError):
+            raise
+        raise UnsupportedError(f"{type(module).__name__} is not supported. {cause_of(error)}.") from error
+    model.why_not_paged = why_not_paged
+    return model
+
+
+def make_step(model: CausalModel, limits: Limits) -> Step:
+    if isinstance(model, DenseModel):
+        return DenseStep(model, limits)
+    assert isinstance(model, PagedModel)
+    return PagedStep(model, limits)

@@ -1,0 +1,165 @@
+"""One sequence's step as a pure function of its state, which is whatever the model itself carries between calls."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import torch
+from jax import Array
+
+from ..errors import UnsupportedError
+from ..graph.elastic import Elastic
+from ..graph.lines import Line, NotLinear, at, fit
+from ..graph.program import Program, Value
+from ..ops.dispatch import traced, value_of
+from ..ops.rope import use_horizons
+from ..ops.tensor import jax_dtype
+from .call import shapes_of, traced_objects
+from .carry import Carry
+from .snapshot import Snapshot
+from .structure import Objects, leaves
+from .weights import Params, Weights
+
+
+class Part(NamedTuple):
+    """A tensor of the state. If it has an entry for each token so far, that is along `axis`, which `shape` omits."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    axis: int | None
+
+
+class Tracer:
+    """Learns the form of the state at every length from the model's first two steps."""
+
+    def __init__(self, module: torch.nn.Module, weights: Weights, carry: Carry) -> None:
+        self.module, self.weights, self._carry = module, weights, carry
+        self.first_program, first = self._trace(1, 0, None)
+        try:
+            self._state = fit({1: first, 2: self._trace(1, 1, first)[1]})
+        except NotLinear:
+            raise UnsupportedError("Its state changes form from one token to the next") from None
+        self.parts = [_part(leaf.shape, jax_dtype(leaf.dtype)) for leaf in leaves(self._state)]
+
+    def trace(self, tokens: int, past: int) -> Program:
+        """From weights, token ids, horizons and the state's tensors, to logits and the new state's tensors."""
+        if (tokens, past) == (1, 0):
+            return self.first_program
+        program, after = self._trace(tokens, past, at(self._state, past) if past else None)
+        if after != at(self._state, past + tokens):
+            raise UnsupportedError(f"Its state has another form after {past + tokens} tokens than it has at first")
+        return program
+
+    def _trace(self, tokens: int, past: int, state: Any) -> tuple[Program, Any]:
+        paths, found = {part: path for path, part in self.module.named_modules()}, []
+
+        def is_state(part: torch.nn.Module, name: str, value: Any) -> bool:
+            held = type(value) is int or leaves(Objects().describe(value))
+            return bool(held) and part in paths and name not in part._parameters
+
+        def call(arrays: Sequence[Array], before: Snapshot) -> list[Array]:
+            token_ids, horizons, *tensors = arrays
+            cache, attributes = traced_objects(leaves(state), tensors).build(state) if past else (None, {})
+            for (path, name), value in attributes.items():  # some models keep their state on their layers
+                setattr(self.module.get_submodule(path), name, value)
+            with use_horizons(self.module, horizons):
+                logits, cache = self._carry(self.module, traced(token_ids[None], torch.int64), past, cache)
+            attributes = {(paths[part], name): value for (part, name), value in before.claim(is_state).items()}
+            objects = Objects()
+            found.append(objects.describe((cache, attributes)))
+            return [value_of(logits)[0], *(value_of(objects.known[leaf.number]) for leaf in leaves(found[-1]))]
+
+        ids = jax.ShapeDtypeStruct((tokens,), "int32")
+        return self.weights.trace(call, [ids, ids, *shapes_of(leaves(state))]), found[0]
+
+
+class Advance:
+    """Takes `tokens` more tokens, after any of the lengths `pasts`."""
+
+    def __init__(self, tracer: Tracer, tokens: int, pasts: range) -> None:
+        self.tokens, self.pasts, self._parts = tokens, pasts, tracer.parts
+        # Very short axes and the very longest can make a broadcast or a slice vanish from the trace.
+        low = min(pasts[0] + 2, pasts[-1])
+        samples = [low, low + 1, pasts[-2]] if len(pasts) > 5 else pasts
+        self._elastic = Elastic({past: tracer.trace(tokens, past) for past in samples})
+        self.program = program = self._elastic.program
+        count = len(tracer.weights.tensors)
+        self.weights = dict(zip(tracer.weights.tensors, program.inputs, strict=False))
+        self._data, self._state = program.inputs[count : count + 2], program.inputs[count + 2 :]
+        logits, *after = program.outputs
+        self._kept = [
+            _appended(program, self._state[i], value) if self._state and part.axis is not None else value
+            for i, (part, value) in enumerate(zip(self._parts, after, strict=True))
+        ]
+        self.hidden = _before_head(program, {*self.weights.values()}, tokens)
+        self.head = program.between([self.hidden], [logits])
+
+    def has_head_of(self, other: "Advance") -> bool:
+        """Whether the other's head can make our logits from our hidden states."""
+        ours, theirs = (
+            ({name for name, value in a.weights.items() if value in a.head.inputs}, a.hidden.shape[-1], a.hidden.dtype)
+            for a in (self, other)
+        )
+        return ours == theirs
+
+    def keep_head(self) -> None:
+        """Give the logits in place of hidden states."""
+        self.hidden = self.program.outputs[0]
+        self.head = self.program.between([self.hidden], [self.hidden])
+
+    def weights_read(self) -> set[str]:
+        read = {*self.program.between([], self.program.outputs).inputs}
+        return {name for name, value in self.weights.items() if value in read}
+
+    def remembers(self) -> set[int]:
+        """The parts of the state that the logits depend on."""
+        read = {*self.program.between([], self.program.outputs[:1]).inputs}
+        return {index for index, value in enumerate(self._state) if value in read}
+
+    def run(
+        self, params: Params, token_ids: Array, horizons: Array, state: list[Array], past: Array, capacity: int
+    ) -> tuple[Array, list[Array]]:
+        """Return the hidden states and the new state. Of a part that grows, that is only the new tokens' entries."""
+        arrays = self._named(params) | dict(zip(self._data + self._state, [token_ids, horizons, *state], strict=True))
+        body = self.program.between([], [self.hidden, *self._kept])
+        hidden, *kept = self._elastic.run(arrays, past, capacity, body)
+        return hidden.reshape(self.tokens, -1), kept
+
+    def logits(self, params: Params, hidden: Array) -> Array:
+        arrays = self._named(params) | {self.hidden: hidden.reshape(self.hidden.shape)}
+        return self._elastic.run(arrays, self.pasts[0], self.pasts[-1], self.head)[0]
+
+    def _named(self, params: Params) -> dict[Value, Array]:
+        return {self.weights[name]: array for name, array in params.items()}
+
+
+def _part(shape: Sequence[Any], dtype: Any) -> Part:
+    growing = [axis for axis, size in enumerate(shape) if isinstance(size, Line)]
+    if len(growing) > 1 or any((shape[axis].start, shape[axis].slope) != (1, 1) for axis in growing):
+        raise UnsupportedError("Its state grows by other than one entry for each token")
+    return Part(tuple(size for size in shape if not isinstance(size, Line)), dtype, next(iter(growing), None))
+
+
+def _appended(program: Program, old: Value, new: Value) -> Value:
+    """What `new` has at the end of `old`."""
+    makers: Mapping[Value, Any] = {value: node for node in program.nodes for value in node.outputs}
+
+    def source(value: Value) -> Value:
+        node = makers.get(value)
+        same = node and node.name in ("slice", "copy") and node.inputs[0].shape == value.shape
+        return source(node.inputs[0]) if same else value
+
+    node = makers.get(source(new))
+    if not (node and node.name == "concatenate" and len(node.inputs) == 2 and source(node.inputs[0]) is old):
+        raise UnsupportedError("It changes the entries of earlier tokens in its cache")
+    return node.inputs[1]
+
+
+def _before_head(program: Program, weights: set[Value], tokens: int) -> Value:
+    """The input of the last matrix product, if the logits depend on nothing else. Otherwise the logits themselves."""
+    logits = program.outputs[0]
+    for hidden in program.between([], [logits]).last_product().inputs:
+        by_token = hidden.shape[:-1] in ((tokens,), (1, tokens)) and hidden not in weights
+        if by_token and {*program.between([hidden], [logits]).inputs} - weights == {hidden}:
+            return hidden
+    return logits

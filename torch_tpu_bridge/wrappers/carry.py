@@ -1,0 +1,58 @@
+"""Ways to call a Transformers model on the next tokens of one sequence, with what it kept of the earlier ones."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+from transformers.generation.utils import ALL_CACHE_NAMES
+
+from ..errors import UnsupportedError
+
+# It takes a module, token ids, how many came before, and the state (at first None). It returns logits and the new state.
+type Carry = Callable[[Any, torch.Tensor, int, Any], tuple[torch.Tensor, Any]]
+
+_CACHE_NAMES = *ALL_CACHE_NAMES, "past_key_values", "cache_params"
+_NEVER_FULL = 2**30
+
+
+def numbers_its_own_positions(module: torch.nn.Module) -> bool:
+    """Some encoders count from the padding token's id, and would misread positions that start at 0."""
+    return any(hasattr(part, "create_position_ids_from_input_ids") for part in module.modules())
+
+
+def cache_argument(module: torch.nn.Module) -> str | None:
+    return next((name for name in _CACHE_NAMES if name in inspect.signature(module.forward).parameters), None)
+
+
+def with_own_cache(module: Any, token_ids: torch.Tensor, past: int, cache: Any) -> tuple[torch.Tensor, Any]:
+    """As `generate` calls it."""
+    if (name := cache_argument(module)) is None:
+        raise UnsupportedError("It takes no cache")
+    if not past and getattr(module, "_supports_default_dynamic_cache", lambda: True)():
+        cache = DynamicCache(config=module.config)
+        for layer in cache.layers:  # the mask applies the window, and a layer that only grows can be kept in pages
+            if hasattr(layer, "sliding_window"):
+                layer.sliding_window = _NEVER_FULL
+    positions = torch.arange(token_ids.shape[1]) + past
+    offered = {"position_ids": positions[None], "cache_position": positions}
+    if numbers_its_own_positions(module):
+        offered.clear()
+    output = _call(module, token_ids, **offered, **{name: cache}, use_cache=True)
+    returned = (output.get(name) for name in _CACHE_NAMES)
+    return output["logits"], next((each for each in returned if each is not None), cache)
+
+
+def by_rerunning(module: Any, token_ids: torch.Tensor, past: int, earlier: Any) -> tuple[torch.Tensor, Any]:
+    """The last resort, whose state is the tokens themselves."""
+    whole = torch.cat([earlier, token_ids], 1) if past else token_ids
+    return _call(module, whole, use_cache=False)["logits"][:, past:], whole
+
+
+def _call(module: Any, token_ids: torch.Tensor, **offered: Any) -> Any:
+    accepted = inspect.signature(module.forward).parameters
+    output = module(token_ids, **{name: x for name, x in (offered | {"return_dict": True}).items() if name in accepted})
+    if not isinstance(output, dict) or output.get("logits") is None:
+        raise UnsupportedError("Its forward returns no ModelOutput with logits")
+    return output
