@@ -6,14 +6,13 @@ A model matches if three prompts in one batch give the reference's greedy tokens
 A refusal is reported. A wrong answer fails the run. MODEL_IMPL_TYPE is honoured.
 """
 
-import argparse
 import json
 import os
 import sys
 from collections import Counter
 from pathlib import Path
 
-TOLERANCE = 2e-3
+from zoo import agrees, arguments, chosen
 
 
 def verdict(folder: Path, devices: int) -> tuple[str, str]:
@@ -33,26 +32,19 @@ def verdict(folder: Path, devices: int) -> tuple[str, str]:
     finally:
         llm.llm_engine.engine_core.shutdown()
         jax.clear_caches()
-    for case, result in zip(cases, results, strict=True):
-        got = result.outputs[0]
-        logprobs = (row[token].logprob for row, token in zip(got.logprobs, got.token_ids, strict=True))
-        close = all(abs(a - b) <= TOLERANCE for a, b in zip(logprobs, case["logprobs"], strict=True))
-        if list(got.token_ids) != case["tokens"] or not close:
-            return "WRONG", f"with the class from {origin}"
+    outputs = [result.outputs[0] for result in results]
+    scores = [[row[token].logprob for row, token in zip(o.logprobs, o.token_ids, strict=True)] for o in outputs]
+    if not agrees(cases, [(list(output.token_ids), each) for output, each in zip(outputs, scores, strict=True)]):
+        return "WRONG", f"with the class from {origin}"
     return f"matches with the class from {origin}", ""
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("zoo", type=Path)
-    parser.add_argument("model_types", nargs="*")
-    parser.add_argument("--tensor-parallel", type=int, default=1)
-    args = parser.parse_args()
-    os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(args.tensor_parallel))
+    args = arguments(__doc__).parse_args()
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     counts = Counter()
-    for name in args.model_types or sorted(path.parent.name for path in args.zoo.glob("*/reference.json")):
+    for name in chosen(args):
         outcome, detail = verdict(args.zoo / name, args.tensor_parallel)
         counts[outcome] += 1
         print(f"{name}: {outcome} {detail}", flush=True)

@@ -1,6 +1,7 @@
 """Every test runs on eight simulated CPU devices, and nothing calls a metadata server or sends statistics."""
 
 import os
+import tempfile
 
 os.environ.update(
     JAX_PLATFORMS="cpu",
@@ -12,6 +13,7 @@ os.environ.update(
     TPU_ACCELERATOR_TYPE="v6e-4",
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_MODULES_CACHE=os.path.join(tempfile.gettempdir(), "torch_tpu_bridge_test_modules"),
     DO_NOT_TRACK="1",
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",

@@ -1,8 +1,10 @@
 import io
+import re
 import sys
 
 import pytest
 import tiny
+from transformers import AutoConfig
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.cli import main
@@ -67,3 +69,25 @@ def test_a_mistake_ends_in_a_message(run, args, status, message):
     code, out, err = run("generate", *args)
     assert (code, out) == (status, "")
     assert message in err
+
+
+def test_check_reports_the_route_and_the_difference(run, tmp_path):
+    tiny.save(tmp_path, "bloom")
+    code, out, _ = run("check", str(tmp_path))
+    assert code == 0
+    assert re.search(r"Route: dense\nWhy: .*BloomAttention.*\nMissing operators: none\n.*: \d\S*e-0[4-7] ", out)
+
+
+def test_check_names_the_first_layer_that_diverges(run, tmp_path, monkeypatch):
+    tiny.save(tmp_path, "qwen2", num_hidden_layers=3, **tiny.FAMILIES["qwen2"])
+    monkeypatch.setattr("torch_tpu_bridge.ops.attention._Mask.limits", lambda self: {})  # layer 0 has no window to lose
+    code, out, _ = run("check", str(tmp_path))
+    assert (code, out.splitlines()[-2:]) == (1, ["First layer that diverges: model.layers.1", "It does not work."])
+
+
+def test_check_shrinks_a_large_model_and_needs_only_its_config(run, tmp_path):
+    sizes = {"hidden_size": 512, "num_hidden_layers": 12, "num_experts": 128, "mlp_only_layers": [0, 1]}
+    AutoConfig.for_model("qwen3_moe", **sizes).save_pretrained(tmp_path)
+    code, out, _ = run("check", str(tmp_path))
+    assert code == 0
+    assert re.search(r"shrunk from 1,\d{3},\d{3},\d{3} to 1\d,\d{3},\d{3} parameters", out)

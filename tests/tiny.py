@@ -1,9 +1,11 @@
 """Tiny checkpoints with random weights, and eager PyTorch as their oracle."""
 
 import re
+import shutil
 from collections import Counter
 
 import pytest
+import remote_model
 import torch
 from jax.experimental import topologies
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -46,6 +48,15 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 18, "mlp_only_layers": [0]},
     "gpt_oss": {"num_local_experts": 5, **ALTERNATING},  # interleaved gate and up, with biases
 }
+_FACTORS = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [2.0, 3.0, 4.0, 5.0, 6.0, 7.0]}
+LENGTH_DEPENDENT = {
+    "dynamic": {"max_position_embeddings": 24, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
+    "longrope": {
+        "original_max_position_embeddings": 24,
+        "sliding_window": None,
+        "rope_parameters": {"rope_type": "longrope", "original_max_position_embeddings": 24, **_FACTORS},
+    },
+}
 
 
 def tpu_devices(topology):
@@ -64,14 +75,17 @@ def make_module(model_type="llama", **changes):
     known = defaults.to_dict().keys() | defaults.attribute_map.keys()
     config = AutoConfig.for_model(model_type, **{k: v for k, v in SIZES.items() if k in known} | changes)
     torch.manual_seed(0)
-    module = AutoModelForCausalLM.from_config(
-        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    ).eval()
-    with torch.no_grad():  # freshly initialised models attend almost evenly, which would hide a wrong mask
+    eagerly = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return sharpened(AutoModelForCausalLM.from_config(config, dtype=torch.float32, **eagerly))
+
+
+def sharpened(module):
+    """Freshly initialised models attend almost evenly, which would hide a wrong mask."""
+    with torch.no_grad():
         for parameter in module.parameters():
             parameter += torch.randn_like(parameter) * (0.15 if parameter.ndim > 1 else 0.05)
     module.generation_config = GenerationConfig()
-    return module
+    return module.eval()
 
 
 def save(folder, model_type="llama", **changes):
@@ -114,3 +128,25 @@ def assert_two_sums_a_layer(step, family):
     """Each embedding table adds one, and the logits are gathered."""
     found = Counter(re.findall(r"stablehlo\.(all_\w+|collective_\w+|reduce_scatter)", step.lower(16, 8).as_text()))
     assert found == {"all_reduce": 2 * 2 + (2 if family in ("gpt2", "opt") else 1), "all_gather": 1}, found
+
+
+def assert_as_generate(folder, batch, completions):
+    """A fresh model for each prompt, since dynamic frequencies outlast a call."""
+    for prompt, completion in zip(batch, completions, strict=True):
+        options = {"max_new_tokens": len(completion.token_ids), "output_logits": True, "return_dict_in_generate": True}
+        ids = torch.tensor([prompt])
+        out = eager(folder).generate(ids, attention_mask=torch.ones_like(ids), eos_token_id=None, **options)
+        best = torch.cat(out.logits).log_softmax(-1).max(-1)
+        assert completion.token_ids == best.indices.tolist()
+        assert completion.logprobs == pytest.approx(best.values.tolist(), abs=5e-4)
+
+
+def save_remote(folder, style):
+    """A checkpoint that brings `remote_model.py` along."""
+    config = remote_model.HomeMadeConfig(style, attn_implementation="eager")
+    config.auto_map = {"AutoConfig": "own.HomeMadeConfig", "AutoModelForCausalLM": "own.HomeMadeForCausalLM"}
+    torch.manual_seed(0)
+    module = sharpened(remote_model.HomeMadeForCausalLM(config))
+    module.save_pretrained(folder)
+    shutil.copy(remote_model.__file__, folder / "own.py")
+    return module

@@ -12,15 +12,29 @@ from typing import TYPE_CHECKING, Any
 from .errors import BridgeError, CheckpointError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
+    from .checking.compatibility import Compatibility, is_backend_compatible
     from .notebook.compiled import compile
     from .notebook.load import load
     from .notebook.model import Model
     from .notebook.request import Completion
 
-__all__ = ["BridgeError", "CheckpointError", "Completion", "InputError", "Model", "UnsupportedError", "compile", "load"]
+__all__ = [
+    "BridgeError",
+    "CheckpointError",
+    "Compatibility",
+    "Completion",
+    "InputError",
+    "Model",
+    "UnsupportedError",
+    "compile",
+    "is_backend_compatible",
+    "load",
+]
 
 # Importing PyTorch and JAX takes seconds, so each name is fetched at its first use.
 _HOMES = {
+    "Compatibility": ".checking.compatibility",
+    "is_backend_compatible": ".checking.compatibility",
     "compile": ".notebook.compiled",
     "Completion": ".notebook.request",
     "Model": ".notebook.model",

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
 import torch_tpu_bridge as ttb
 
@@ -18,6 +18,9 @@ _app = Typer(
 )
 
 _LOADING = "dtype", "tensor_parallel", "max_model_len", "attention", "load_format", "revision", "trust_remote_code"
+_Length = Annotated[int | None, Option(min=1, help="The most tokens of prompt and continuation.")]
+_Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
+_Trust = Annotated[bool, Option("--trust-remote-code", help="Run the checkpoint's code.")]
 
 
 def _shared(
@@ -32,11 +35,11 @@ def _shared(
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past an end-of-sequence token.")] = False,
     dtype: Annotated[str, Option(help="auto, bfloat16 or float32.")] = "auto",
     tensor_parallel: Annotated[int | None, Option(help="How many devices to use. All, by default.")] = None,
-    max_model_len: Annotated[int | None, Option(help="The most tokens of prompt and continuation.")] = None,
+    max_model_len: _Length = None,
     attention: Annotated[str, Option(help="auto, pallas or xla.")] = "auto",
     load_format: Annotated[str, Option(help="auto, or dummy for random weights.")] = "auto",
-    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
-    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the checkpoint's code.")] = False,
+    revision: _Revision = None,
+    trust_remote_code: _Trust = False,
 ) -> None:
     """The options of every command that generates."""
 
@@ -71,6 +74,36 @@ def _chat(
     for text in _typed() if message is None else [message]:
         history.append({"role": "user", "content": text})
         history.append({"role": "assistant", "content": _show(_answer(loaded, history, options))})
+
+
+@_app.command("check")
+def _check(
+    model: _Name,
+    shrink: Annotated[
+        bool | None, Option(help="Compare a smaller copy with random weights. The default above a billion parameters.")
+    ] = None,
+    tensor_parallel: Annotated[int, Option(help="How many devices to use.")] = 1,
+    max_model_len: _Length = None,
+    revision: _Revision = None,
+    trust_remote_code: _Trust = False,
+) -> None:
+    """Say whether a model works: its route, missing operators, and how far it is from eager PyTorch. Needs no TPU."""
+    from .checking.parity import TOLERANCE, check
+    from .loading.source import Source
+
+    found = check(Source.at(model, revision, trust_remote_code), shrink, max_model_len, tensor_parallel)
+    print("Route:", found.compatibility.route or "none")
+    print("Why:", *found.compatibility.reasons)
+    print("Missing operators:", ", ".join(found.compatibility.missing_operators) or "none")
+    if found.shrunk:
+        print("Compared: a copy shrunk from {:,} to {:,} parameters, with random weights".format(*found.shrunk))
+    if found.difference is not None:
+        print(
+            f"Largest difference from eager PyTorch: {found.difference:.2g} in a log-probability ({TOLERANCE} passes)"
+        )
+        print("First layer that diverges:", found.first_diverging or "none")
+    print("It works." if found else "It does not work.")
+    raise Exit(0 if found else 1)
 
 
 def _answer(model: "ttb.Model", history: list[dict[str, str]], options: dict[str, Any]) -> Iterator[str]:

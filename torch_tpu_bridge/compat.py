@@ -75,6 +75,22 @@ def inspect_models_in_process(registry: Any) -> None:
     registry._run_in_subprocess = lambda function: function()
 
 
+def accept_any_causal_model(registry: Any, stand_in: str) -> None:
+    """vLLM turns away a Transformers model whose attention is inline. Drop this when a platform may vouch for one."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    resolve = registry._try_resolve_transformers
+
+    def resolve_or_accept(architecture: str, model_config: Any) -> str | None:
+        config = model_config.hf_config
+        remote = model_config.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+        if remote or (model_config.model_impl == "transformers" and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+            return stand_in
+        return resolve(architecture, model_config)
+
+    registry._try_resolve_transformers = resolve_or_accept
+
+
 def constant_value(x: Any) -> Any:
     """The value of a tracer that depends on no argument of its trace, or None. Drop this when JAX has such a call."""
     import jax

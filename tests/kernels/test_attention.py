@@ -29,17 +29,21 @@ class Case:
     dtype: str = "float32"
     window: int | None = None
     soft_cap: float | None = None
+    chunk: int | None = None
     sinks: bool = False
+    alibi: bool = False
     padding: int = 5
 
 
-def plain_attention(q, k, v, scoring, sinks):
+def plain_attention(q, k, v, scoring, sinks, slopes):
     group = q.shape[1] // k.shape[1]
     scores = np.einsum("qhd,khd->hqk", q, k.repeat(group, 1)) * scoring.scale
     if scoring.soft_cap:
         scores = scoring.soft_cap * np.tanh(scores / scoring.soft_cap)
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
-    weights = np.exp(scores) * ((distance >= 0) & (distance < (scoring.window or len(k))))
+    run = np.arange(len(k)) // (scoring.chunk or len(k))
+    visible = (distance >= 0) & (distance < (scoring.window or len(k))) & (run[-len(q) :, None] == run)
+    weights = np.exp(scores - (0 if slopes is None else slopes[:, None, None] * abs(distance))) * visible
     total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
     return np.einsum("hqk,khd->qhd", weights / total, v.repeat(group, 1))
 
@@ -49,7 +53,8 @@ def check(kernel, case, seed=0, poisoned=None):
     rng = np.random.default_rng(seed)
     key_size, value_size, page_size = case.key_size, case.value_size or case.key_size, case.page_size
     width = row_width(key_size, value_size)
-    scoring = Scoring(key_size**-0.5, case.window, case.soft_cap)
+    scoring = Scoring(key_size**-0.5, case.window, case.soft_cap, case.chunk)
+    slopes = 0.5 ** np.arange(1, case.heads + 1, dtype=np.float32) if case.alibi else None
     sinks = rng.normal(size=case.heads).astype(np.float32) if case.sinks else None
     needed = [-(-total // page_size) for _, total in case.slots]
     free = list(rng.permutation(sum(needed) + 2))
@@ -77,11 +82,11 @@ def check(kernel, case, seed=0, poisoned=None):
             cache[LAYER, table[slot, at // page_size], :, at % page_size] = rows[at]
         for array, part in zip(inputs, (q, k, v), strict=True):
             array[starts[slot] : starts[slot + 1]] = part[-new:]
-        want[starts[slot] : starts[slot + 1]] = plain_attention(q, k, v, scoring, sinks)
+        want[starts[slot] : starts[slot + 1]] = plain_attention(q, k, v, scoring, sinks, slopes)
 
     sequences = Sequences(table, np.array([total for _, total in case.slots], np.int32), starts)
     arrays = [jnp.asarray(array, case.dtype) for array in (*inputs, before)]
-    out, cache = kernel(*arrays, LAYER, sequences, sinks, scoring=scoring)
+    out, cache = kernel(*arrays, LAYER, sequences, sinks, slopes, scoring=scoring)
     assert out.dtype == case.dtype
     np.testing.assert_array_equal(np.asarray(cache, np.float32), after)
     np.testing.assert_allclose(np.asarray(out, np.float32), want, atol=2e-5 if case.dtype == "float32" else 2e-2)
@@ -93,6 +98,8 @@ CASES = {
     "multi-query, size 96": Case(heads=7, kv_heads=1, key_size=96, dtype="bfloat16"),
     "size 256, soft cap, window": Case(key_size=256, soft_cap=2.0, window=20, dtype="bfloat16"),
     "sinks, window of one": Case(sinks=True, window=1),
+    "chunks": Case(chunk=24, window=20),
+    "ALiBi": Case(heads=6, alibi=True, sinks=True, soft_cap=2.0),
     "values narrower than keys": Case(key_size=192, value_size=128),
     "nothing but padding": Case(slots=((0, 0), (0, 0)), padding=16),
     "far positions": Case(slots=((3, 33_000), (1, 66_000)), heads=2, kv_heads=1, page_size=256),
@@ -124,6 +131,8 @@ def test_matches_plain_attention_on_random_batches(kernel, seed):
         soft_cap=rng.choice([None, 3.0]),
         sinks=bool(rng.integers(2)),
         padding=int(rng.integers(1, 40)),
+        chunk=rng.choice([None, None, int(rng.integers(1, 300))]),
+        alibi=bool(rng.integers(2)),
     )
     # Small blocks, so that sequences cross token blocks, chunks and buffers.
     blocks = attention_tpu.Blocks(heads=min(kv_heads, 2), tokens=32, chunk=128, buffer=256)
@@ -151,7 +160,7 @@ def test_the_twin_does_no_work_in_proportion_to_the_cache(dtype):
 TPU_SHAPES = {
     "llama": Case(heads=8, kv_heads=2, key_size=128, page_size=128, dtype="bfloat16"),
     "gemma": Case(heads=16, kv_heads=8, key_size=256, page_size=64, dtype="bfloat16", window=4096, soft_cap=50.0),
-    "odd": Case(heads=21, kv_heads=3, key_size=80, sinks=True),
+    "odd": Case(heads=21, kv_heads=3, key_size=80, sinks=True, alibi=True, chunk=1000),
     "small heads": Case(heads=32, kv_heads=32, key_size=64, dtype="bfloat16"),
 }
 
@@ -174,9 +183,9 @@ def test_compiles_for_tpus_and_updates_the_cache_in_place(topology, shape):
     table = array((slots, 131_072 // case.page_size), "int32")
     sequences = Sequences(table, array((slots,), "int32"), array((slots + 1,), "int32"))
     sinks = array((4 * case.heads,), axis=0) if case.sinks else None
-    args = q, kv, kv, cache, array((), "int32"), sequences, sinks
+    args = q, kv, kv, cache, array((), "int32"), sequences, sinks, sinks if case.alibi else None
     step = jax.shard_map(
-        partial(KERNELS["pallas"], scoring=Scoring(0.1, case.window, case.soft_cap)),
+        partial(KERNELS["pallas"], scoring=Scoring(0.1, case.window, case.soft_cap, case.chunk)),
         mesh=mesh,
         in_specs=jax.tree.map(lambda a: a.sharding.spec, args),
         out_specs=(q.sharding.spec, cache.sharding.spec),

@@ -28,6 +28,7 @@ def test_reads_scale_cap_and_the_narrowest_window():
     assert scoring_for() == Scoring(0.25)
     rule = masks.and_masks(masks.sliding_window_overlay(9), masks.sliding_window_causal_mask_function(7))
     assert scoring_for(rule, scaling=0.1, softcap=30.0) == Scoring(0.1, 7, 30.0)
+    assert scoring_for(masks.chunked_causal_mask_function(4, torch.zeros(1))) == Scoring(0.25, chunk=4)
 
 
 @pytest.mark.parametrize(
@@ -36,8 +37,9 @@ def test_reads_scale_cap_and_the_narrowest_window():
         ({"position_bias": torch.zeros(2, 5, 5)}, "position_bias"),
         ({"dropout": 0.1}, "dropout"),
         ({"rule": masks.bidirectional_mask_function}, "bidirectional"),
-        ({"rule": masks.sliding_window_overlay(4)}, "neither causal"),
-        ({"rule": masks.chunked_causal_mask_function(4, torch.zeros(1))}, "chunked"),
+        ({"rule": masks.sliding_window_overlay(4)}, "not causal"),
+        ({"rule": masks.chunked_causal_mask_function(4, torch.ones(1))}, "chunked"),
+        ({"rule": masks.or_masks(masks.causal_mask_function, masks.blockwise_overlay(torch.zeros(1, 5)))}, "or_masks"),
         ({"edit": lambda mask: None}, "no causal mask"),
         ({"edit": lambda mask: torch.zeros(1, 1, 5, 5)}, "computed itself"),
         ({"edit": lambda mask: torch.zeros(5) + mask}, "computes with its attention mask"),

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.runtime.batch import Chunk, Limits
 from torch_tpu_bridge.runtime.cache import make_cache
-from torch_tpu_bridge.runtime.step import Step
+from torch_tpu_bridge.runtime.step import PagedStep
 from torch_tpu_bridge.sharding.mesh import make_mesh
 from torch_tpu_bridge.wrappers.transformers import TransformersForCausalLM, build_module
 
@@ -50,6 +50,12 @@ def test_matches_eager_where_the_usual_split_does_not_apply(family, changes, tmp
     check(tmp_path, family, changes, tensor_parallel=4)
 
 
+def test_layers_that_share_keys_share_their_pages():
+    changes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": tiny.ALTERNATING["layer_types"] * 2}
+    module = tiny.make_module("gemma4_text", vocab_size_per_layer_input=tiny.VOCAB, **changes)
+    assert sum(pool.shape[0] for pool in wrap(module, 1).cache_shapes(1, 16)) == 2
+
+
 def test_matches_eager_through_the_pallas_kernel(tmp_path):
     module = tiny.save(tmp_path, "gemma2", **tiny.FAMILIES["gemma2"])
     model = ttb.load(tmp_path, tensor_parallel=4, attention="pallas", max_num_batched_tokens=16)
@@ -59,7 +65,7 @@ def test_matches_eager_through_the_pallas_kernel(tmp_path):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_layer_takes_two_sums_and_no_other_exchange(family):
     model = wrap(tiny.make_module(family, **tiny.FAMILIES[family]), 4)
-    tiny.assert_two_sums_a_layer(Step(model, Limits(256, 4, 16, 16)), family)
+    tiny.assert_two_sums_a_layer(PagedStep(model, Limits(256, 4, 16, 16)), family)
 
 
 @pytest.mark.parametrize("dummy", [False, True])
@@ -80,7 +86,7 @@ def test_each_device_holds_only_its_share(family, dummy):
 def test_the_step_takes_its_weights_as_arguments_and_consumes_its_cache():
     module, (prompt,) = tiny.make_module(), tiny.prompts(9)
     model, limits = wrap(module, 2), Limits(256, 4, 16, 16)
-    step, batch = Step(model, limits), limits.pack([Chunk(prompt[:3], 0, [2]), Chunk(prompt, 0, [1])])
+    step, batch = PagedStep(model, limits), limits.pack([Chunk(prompt[:3], 0, [2]), Chunk(prompt, 0, [1])])
     for scale in 1, 2:
         module.model.layers[0].mlp.up_proj.weight.data *= scale
         cache = make_cache(model, 3, 16)
@@ -89,7 +95,7 @@ def test_the_step_takes_its_weights_as_arguments_and_consumes_its_cache():
         assert output.logits.shape == (4, tiny.VOCAB)
         want = tiny.eager_logprobs(module, prompt)[[2, 8]]
         np.testing.assert_allclose(jax.nn.log_softmax(output.logits[:2]), want, atol=1e-4)
-    assert step.run._cache_size() == 1
+    assert step.program._cache_size() == 1
 
 
 @pytest.mark.parametrize(
@@ -99,12 +105,11 @@ def test_the_step_takes_its_weights_as_arguments_and_consumes_its_cache():
         ("roberta", {"is_decoder": True}, "from the padding token"),
         ("mistral", {"sliding_window": 0}, "window of 0"),
         ("mamba", {}, "mixes tokens"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "depends on the value"),
-        ("llama", {"is_causal": False}, "neither causal"),
+        ("llama", {"is_causal": False}, "not causal"),
     ],
 )
-def test_refuses_a_model_that_it_would_get_wrong(family, changes, cause):
-    with pytest.raises(ttb.UnsupportedError, match=f"ForCausalLM is not supported.*{cause}"):
+def test_does_not_page_a_model_that_it_would_get_wrong(family, changes, cause):
+    with pytest.raises(ttb.UnsupportedError, match=f"ForCausalLM cannot be paged.*{cause}"):
         wrap(tiny.make_module(family, **changes), 1)
 
 
@@ -112,7 +117,7 @@ def test_llama_8b_compiles_for_v6e_with_no_copy_of_weights_or_cache():
     config = AutoConfig.from_pretrained(Path(__file__).parents[1] / "configs/llama-8b")
     mesh = make_mesh(devices=tiny.tpu_devices("v6e:2x2"))
     model = TransformersForCausalLM(build_module(config, torch.bfloat16), mesh)
-    compiled = Step(model, Limits(8192, 64, 2048, 128)).lower(64, pages=1024).compile()
+    compiled = PagedStep(model, Limits(8192, 64, 2048, 128)).lower(64, pages=1024).compile()
     text, memory = compiled.as_text(), compiled.memory_analysis()
 
     assert len(re.findall(r"ragged_paged_attention[.\d]* = .*tpu_custom_call", text)) == 32

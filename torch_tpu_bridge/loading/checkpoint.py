@@ -43,7 +43,7 @@ class Checkpoint:
         tensors = map(self._read, self._files)
         return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
 
-    def untie(self, module: PreTrainedModel) -> None:
+    def untie(self, module: PreTrainedModel) -> PreTrainedModel:
         """As Transformers does, keep apart weights that the config ties if they were saved with different values."""
         conversion = Conversion(module)
         keys = {conversion.match(key)[0]: key for key in self._files}
@@ -57,6 +57,7 @@ class Checkpoint:
                     f"The config ties {target} to {source}, but they differ, so both are loaded.", stacklevel=2
                 )
                 del module.all_tied_weights_keys[target]
+        return module
 
     def stream(self, module: PreTrainedModel) -> Iterator[Named]:
         keys = sorted(self._files, key=dot_natural_key)

@@ -1,6 +1,7 @@
 """The small files of a model, in a folder or on the hub."""
 
 import json
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
-from ..errors import BridgeError, CheckpointError
+from ..errors import BridgeError, CheckpointError, InputError, UnsupportedError
 
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
+_LENGTH_NAMES = "max_position_embeddings", "max_target_positions", "max_seq_len"
+_LENGTH_IF_UNSTATED = 8192
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,15 @@ class Source:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
+
+    @staticmethod
+    def at(name: Any, revision: str | None, trust_remote_code: Any) -> "Source":
+        """From a user's arguments."""
+        if not isinstance(name, str | os.PathLike):
+            raise InputError(f"The model must be given as a folder or a hub name, not as {type(name).__name__}.")
+        if trust_remote_code not in (True, False, None):
+            raise InputError(f"trust_remote_code is {trust_remote_code!r}, but it must be True or False.")
+        return Source(os.path.expanduser(name), revision, bool(trust_remote_code))
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -44,7 +57,24 @@ class Source:
         elif self.name.startswith(("/", ".")) or Path(self.name).exists():
             raise CheckpointError(f"There is no model folder at {self.name}.")
         with self.reading("the config"):
-            return AutoConfig.from_pretrained(self.name, **self._options)
+            self._check_trust(PreTrainedConfig.get_config_dict(self.name, revision=self.revision)[0])
+            config = AutoConfig.from_pretrained(self.name, **self.options)
+        if getattr(config, "quantization_config", None):
+            raise UnsupportedError(f"{self.name} is a quantized checkpoint, and those are not supported.")
+        return config
+
+    def _check_trust(self, saved: dict[str, Any]) -> None:
+        """Many checkpoints still carry code for a model that Transformers has since taken in."""
+        code = {*(saved.get("auto_map") or ())} & {"AutoConfig", "AutoModelForCausalLM"}
+        if self.trust_remote_code or not code:
+            return
+        allow = "Read it, and then pass trust_remote_code=True, or --trust-remote-code on the command line"
+        names = [saved["auto_map"][key].rpartition(".")[2] for key in code]
+        if saved.get("model_type") not in transformers.CONFIG_MAPPING or not all(
+            hasattr(transformers, n) for n in names
+        ):
+            raise InputError(f"{self.name} needs code of its own to be run. {allow}.")
+        warnings.warn(f"{self.name} has code of its own, in whose place Transformers' is used. {allow}.", stacklevel=4)
 
     def generation_config(self, config: PreTrainedConfig) -> GenerationConfig:
         """Older checkpoints keep it in `config.json`. It is not validated here, since not all of it will be used."""
@@ -59,12 +89,27 @@ class Source:
         if not any(map(self.find, _TOKENIZER_FILES)):
             return None
         with self.reading("the tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.name, **self._options)
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **self.options)
         if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) > 1:
             return tokenizer
         warnings.warn(f"The tokenizer of {self.name} has no vocabulary. Is tokenizer.json missing?", stacklevel=3)
         return None
 
     @property
-    def _options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+
+def context_length(config: PreTrainedConfig, wanted: int | None) -> int:
+    text = config.get_text_config(decoder=True)
+    own = next((length for name in _LENGTH_NAMES if (length := getattr(text, name, None) or 0) > 0), None)
+    rope, most = getattr(text, "rope_parameters", None) or {}, own
+    if own and rope.get("rope_type") in (
+        "dynamic",
+        "linear",
+        "yarn",
+    ):  # recipes for these often leave the stated length alone
+        most = max(own, int(rope.get("original_max_position_embeddings", own) * (rope.get("factor") or 1)))
+    if most and wanted and wanted > most:
+        raise InputError(f"max_model_len is {wanted}, but the model has only {most} positions.")
+    return int(wanted or own or _LENGTH_IF_UNSTATED)

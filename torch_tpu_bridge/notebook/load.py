@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..errors import InputError, UnsupportedError
 from ..impl import chosen_impl
 from ..loading.checkpoint import Checkpoint
-from ..loading.source import Source
+from ..loading.source import Source, context_length
 from ..runtime.batch import Limits
 from ..runtime.cache import check_cache_fit, check_fit, device_memory, pages_within
 from ..runtime.routes import make_step, wrap
@@ -22,8 +22,6 @@ from .model import Model
 from .options import warn_of_unused, whole_number
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "float16": torch.float16}
-_LENGTH_NAMES = "max_position_embeddings", "max_target_positions", "max_seq_len"
-_LENGTH_IF_UNSTATED = 8192
 
 
 def load(
@@ -57,10 +55,7 @@ def load(
         max_num_batched_tokens: The most tokens in one step. Longer prompts are cut into chunks.
         cache_tokens: The size of the KV cache. Prompts wait their turn for it.
     """
-    if not isinstance(name, str | os.PathLike):
-        raise InputError(f"The model must be given as a folder or a hub name, not as {type(name).__name__}.")
-    if trust_remote_code not in (True, False, None):
-        raise InputError(f"trust_remote_code is {trust_remote_code!r}, but it must be True or False.")
+    source = Source.at(name, revision, trust_remote_code)
     _check_choices(dtype, chosen_impl(impl), load_format)
     _check_sizes(
         max_model_len=max_model_len,
@@ -74,13 +69,10 @@ def load(
     mesh = make_mesh(tensor_parallel)
     choose_attention(attention, mesh)
 
-    source = Source(os.path.expanduser(name), revision, bool(trust_remote_code))
     config = source.config()
-    if getattr(config, "quantization_config", None):
-        raise UnsupportedError(f"{source.name} is a quantized checkpoint, and those are not supported.")
     on_tpu = mesh.devices.flat[0].platform == "tpu"
     step_tokens = max_num_batched_tokens or (2048 if on_tpu else 512)
-    limits = Limits(_context_length(config, max_model_len), int(max_num_seqs), int(step_tokens), 128 if on_tpu else 32)
+    limits = Limits(context_length(config, max_model_len), int(max_num_seqs), int(step_tokens), 128 if on_tpu else 32)
     tokenizer, generation_config = source.tokenizer(), source.generation_config(config)
     warn_of_unused(generation_config)
 
@@ -88,10 +80,8 @@ def load(
     chosen_dtype = _choose_dtype(dtype, config, checkpoint)
 
     def build(paged: bool) -> PreTrainedModel:
-        module = build_module(config, chosen_dtype, source.trust_remote_code, paged)
-        if checkpoint:
-            checkpoint.untie(module)
-        return module
+        module = build_module(config, chosen_dtype, source.trust_remote_code, paged, revision)
+        return checkpoint.untie(module) if checkpoint else module
 
     model = wrap(build, mesh, limits, attention)
     if attention == "pallas" and model.why_not_paged:
@@ -126,21 +116,6 @@ def _check_sizes(**sizes: int | None) -> None:
     for name, size in sizes.items():
         if not (whole_number(size) and size > 0) if size is not None else name == "max_num_seqs":
             raise InputError(f"{name} is {size!r}, but it must be a whole number of at least 1.")
-
-
-def _context_length(config: PreTrainedConfig, wanted: int | None) -> int:
-    text = config.get_text_config(decoder=True)
-    own = next((length for name in _LENGTH_NAMES if (length := getattr(text, name, None) or 0) > 0), None)
-    rope, most = getattr(text, "rope_parameters", None) or {}, own
-    if own and rope.get("rope_type") in (
-        "dynamic",
-        "linear",
-        "yarn",
-    ):  # recipes for these often leave the stated length alone
-        most = max(own, int(rope.get("original_max_position_embeddings", own) * (rope.get("factor") or 1)))
-    if most and wanted and wanted > most:
-        raise InputError(f"max_model_len is {wanted}, but the model has only {most} positions.")
-    return int(wanted or own or _LENGTH_IF_UNSTATED)
 
 
 def _choose_dtype(wanted: str | torch.dtype, config: PreTrainedConfig, checkpoint: Checkpoint | None) -> torch.dtype:

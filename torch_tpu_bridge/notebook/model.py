@@ -29,7 +29,8 @@ class Model:
     ) -> None:
         self.name, self.tokenizer, self.generation_config = name, tokenizer, generation_config
         self.max_model_len = engine.step.limits.max_model_len
-        self.route, self._engine = engine.step.model.route, engine
+        self.route, self.route_reasons = engine.step.model.route, engine.step.model.route_reasons()
+        self._engine = engine
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, route={self.route!r}, tensor_parallel={self._engine.step.model.mesh.size})"

@@ -50,6 +50,14 @@ class DenseStep(Step):
             cache, hidden = self._advance(advance, capacity, params, cache, hidden, *tokens, pieces)
         return Output(self.logits(params, take(hidden, batch.logit_rows)), hidden), cache
 
+    def lower(self, tokens: int, pages: int) -> jax.stages.Lowered:
+        """Of the programs for pieces of at most `tokens`, the largest."""
+        advance = self.model.advance(1, tokens)
+        capacity, ids = advance.pasts[-1], np.zeros(self.limits.max_num_batched_tokens, np.int32)
+        pieces = self._pieces(advance, capacity, self._sizes(advance, capacity)[-1], [])
+        arrays = self._abstract(pages, jax.eval_shape(self._no_hidden), ids, ids, pieces)
+        return self._advance.lower(advance, capacity, *arrays)
+
     def rehearsals(self) -> list[Callable[[Params, list[Array]], list[Array]]]:
         tokens, longest = self._tokens(self.limits.pack([])), self.limits.max_model_len
 

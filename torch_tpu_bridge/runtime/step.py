@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,16 @@ class Step(ABC):
     @abstractmethod
     def run(self, params: Params, cache: list[Array], batch: Batch) -> tuple[Output, list[Array]]:
         """Return the output and the new cache. The old one is consumed."""
+
+    @abstractmethod
+    def lower(self, tokens: int, pages: int) -> jax.stages.Lowered:
+        """The program that `run` would compile for `tokens`. It needs no weights, and no real devices."""
+
+    def _abstract(self, pages: int, *others: Any) -> tuple[Any, ...]:
+        """The shapes and shardings of the weights, the cache, and arrays that are whole on each device."""
+        params = {name: placement.abstract for name, placement in self.model.placements.items()}
+        others = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.whole), others)
+        return params, self.model.cache_shapes(pages, self.limits.page_size), *others
 
     def rehearsals(self) -> list[Callable[[Params, list[Array]], list[Array]]]:
         """Calls that change nothing, and compile the programs that a run of padding in each bucket would not."""
@@ -76,11 +86,7 @@ class PagedStep(Step):
         return self.program(params, cache, self._placed(batch))
 
     def lower(self, tokens: int, pages: int) -> jax.stages.Lowered:
-        """The program that `run` would compile for `tokens`. It needs no weights, and no real devices."""
-        batch = self.limits.pack([], at_least=tokens)
-        batch = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.whole), batch)
-        params = {name: placement.abstract for name, placement in self.model.placements.items()}
-        return self.program.lower(params, self.model.cache_shapes(pages, self.limits.page_size), batch)
+        return self.program.lower(*self._abstract(pages, self.limits.pack([], at_least=tokens)))
 
     def _placed(self, batch: Batch) -> Batch:
         """Token ids come from the host or from the sampler, and must not need a program for each."""

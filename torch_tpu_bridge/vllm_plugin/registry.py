@@ -1,4 +1,4 @@
-"""Lets vLLM's front end accept the architectures that only Transformers has."""
+"""Lets vLLM's front end accept the architectures that only Transformers has, or that a checkpoint brings."""
 
 from functools import cache
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import ModelRegistry
+
+from .. import compat
 
 
 class NotInVllm(torch.nn.Module):
@@ -21,10 +23,16 @@ class NotInVllm(torch.nn.Module):
 
 
 @cache
-def missing_architectures() -> set[str]:
+def _missing_architectures() -> set[str]:
     return {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()} - {*ModelRegistry.get_supported_archs()}
 
 
+def vllm_has(architecture: str) -> bool:
+    return architecture in {*ModelRegistry.get_supported_archs()} - _missing_architectures()
+
+
+@cache
 def register_missing_architectures() -> None:
-    for architecture in missing_architectures() - {*ModelRegistry.get_supported_archs()}:
+    for architecture in {NotInVllm.__name__, *_missing_architectures()}:
         ModelRegistry.register_model(architecture, NotInVllm)
+    compat.accept_any_causal_model(ModelRegistry, NotInVllm.__name__)

@@ -23,7 +23,7 @@ from ..wrappers.base import CausalModel
 from ..wrappers.transformers import build_module
 from ..wrappers.weights import Params
 from .native import VllmForCausalLM
-from .registry import missing_architectures
+from .registry import vllm_has
 
 logger = init_logger("vllm.torch_tpu_bridge")
 
@@ -48,7 +48,7 @@ def load_model(config: VllmConfig, mesh: Mesh, limits: Limits, room: int) -> tup
         reason = f"vLLM's class {_DIFFERENT[architecture]}"
     elif re.search("'(dynamic|longrope)'", str(getattr(config.model_config.hf_text_config, "rope_parameters", ""))):
         reason = "vLLM's class fixes its rotary frequencies at start-up, and Transformers' follow each sequence"
-    elif architecture in missing_architectures():
+    elif not vllm_has(architecture):
         reason = "vLLM has no class for it"
     else:
         pristine = copy.deepcopy(config.model_config.hf_config)
@@ -79,9 +79,8 @@ def _load_generic(config: VllmConfig, mesh: Mesh, limits: Limits, room: int, dum
         hf_config = Source(
             settings.hf_config_path or settings.model, settings.revision, settings.trust_remote_code
         ).config()
-    model = wrap(
-        partial(build_module, hf_config, cast(torch.dtype, settings.dtype), settings.trust_remote_code), mesh, limits
-    )
+    dtype, revision = cast(torch.dtype, settings.dtype), settings.code_revision or settings.revision
+    model = wrap(partial(build_module, hf_config, dtype, settings.trust_remote_code, revision=revision), mesh, limits)
     if model.why_not_paged:
         logger.info("It takes the dense route. %s.", model.why_not_paged)
     check_fit(model, room)

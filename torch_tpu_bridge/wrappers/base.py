@@ -25,6 +25,12 @@ class CausalModel(ABC):
     placements: dict[str, Placement]
     vocab_size: int
 
+    def route_reasons(self) -> tuple[str, ...]:
+        if not self.why_not_paged:
+            return ("Its tokens meet only in attention that the kernel can express.",)
+        reruns = [f"It reruns the whole sequence for each token. {self.why_it_reruns}."] if self.why_it_reruns else []
+        return f"It cannot be paged. {self.why_not_paged}.", *reruns
+
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Params:
         """Send named tensors, as in the module's `state_dict`, to their shards, one at a time."""
         return self.weights.load(weights, self.placements)

@@ -10,7 +10,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 
 from ..errors import UnsupportedError
 
-# It takes a module, token ids, how many came before, and the state (at first None). It returns logits and the new state.
+# From a module, token ids, how many came before, and the state (at first None), to logits and the new state.
 type Carry = Callable[[Any, torch.Tensor, int, Any], tuple[torch.Tensor, Any]]
 
 _CACHE_NAMES = *ALL_CACHE_NAMES, "past_key_values", "cache_params"
@@ -39,7 +39,7 @@ def with_own_cache(module: Any, token_ids: torch.Tensor, past: int, cache: Any) 
     offered = {"position_ids": positions[None], "cache_position": positions}
     if numbers_its_own_positions(module):
         offered.clear()
-    output = _call(module, token_ids, **offered, **{name: cache}, use_cache=True)
+    output = call(module, token_ids, **offered, **{name: cache}, use_cache=True)
     returned = (output.get(name) for name in _CACHE_NAMES)
     return output["logits"], next((each for each in returned if each is not None), cache)
 
@@ -47,12 +47,17 @@ def with_own_cache(module: Any, token_ids: torch.Tensor, past: int, cache: Any) 
 def by_rerunning(module: Any, token_ids: torch.Tensor, past: int, earlier: Any) -> tuple[torch.Tensor, Any]:
     """The last resort, whose state is the tokens themselves."""
     whole = torch.cat([earlier, token_ids], 1) if past else token_ids
-    return _call(module, whole, use_cache=False)["logits"][:, past:], whole
+    return call(module, whole, use_cache=False)["logits"][:, past:], whole
 
 
-def _call(module: Any, token_ids: torch.Tensor, **offered: Any) -> Any:
+def call(module: Any, token_ids: torch.Tensor, **offered: Any) -> Any:
+    """Pass those of the arguments that `forward` takes. A model that names no positions counts them itself."""
     accepted = inspect.signature(module.forward).parameters
-    output = module(token_ids, **{name: x for name, x in (offered | {"return_dict": True}).items() if name in accepted})
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    offered["return_dict"] = True
+    output = module(
+        token_ids, **{k: v for k, v in offered.items() if k in accepted or (takes_any and "position" not in k)}
+    )
     if not isinstance(output, dict) or output.get("logits") is None:
         raise UnsupportedError("Its forward returns no ModelOutput with logits")
     return output

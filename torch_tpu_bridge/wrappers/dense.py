@@ -31,7 +31,7 @@ class DenseModel(CausalModel):
 
     def __init__(self, module: Any, mesh: Mesh, max_model_len: int, slots: int) -> None:
         self.module, self.mesh, self.slots, self._length = module, mesh, slots, max(max_model_len, 8)
-        self.weights = Weights(module, getattr(module, "all_tied_weights_keys", {}))
+        self.weights = Weights(module, module.all_tied_weights_keys)
         try:
             self._start(with_own_cache)
         except Exception as error:  # its cached path may raise anything
@@ -62,7 +62,7 @@ class DenseModel(CausalModel):
             self.decode.keep_head()
 
     def advance(self, past: int, wanted: int) -> Advance:
-        """The program that takes the most of `wanted` tokens. None pads, since a recurrence would take the padding in."""
+        """The program that takes the most of `wanted` tokens. None pads: a recurrence would take the padding in."""
         best = self.decode if past else self.first
         for tokens in _CHUNKS if past else ():
             if tokens <= wanted and tokens not in self._chunks:

@@ -2,32 +2,42 @@
 
 import copy
 import re
+from functools import partial
+from typing import Any
 
 import accelerate
 import torch
 from jax.sharding import Mesh
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ..errors import BridgeError, UnsupportedError, cause_of
 from ..ops import attention as attention_hook
 from ..ops import experts as experts_hook
-from .carry import numbers_its_own_positions
+from .carry import call, numbers_its_own_positions
 from .paged import PagedModel
 from .weights import Weights
 
 
 def build_module(
-    config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool = False, paged: bool = True
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    trust_remote_code: bool = False,
+    paged: bool = True,
+    revision: str | None = None,
 ) -> PreTrainedModel:
-    """The model as Transformers defines it, with no storage behind its parameters. If `paged`, with our attention."""
+    """The model as its authors define it, with no storage behind its parameters. If `paged`, with our attention."""
     try:
+        make: Any = partial(AutoModelForCausalLM.from_config, trust_remote_code=False)
+        if trust_remote_code and (remote := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
+            # `from_config` would fetch the newest code, whatever revision was asked for.
+            make = get_class_from_dynamic_module(remote, config.name_or_path, revision=revision)._from_config
         with accelerate.init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-            module = AutoModelForCausalLM.from_config(
+            module = make(
                 copy.deepcopy(config),
                 dtype=dtype,
                 attn_implementation=attention_hook.register() if paged else "eager",
                 experts_implementation=experts_hook.register(),
-                trust_remote_code=trust_remote_code,
             )
     except Exception as error:  # a constructor may raise anything
         cause = cause_of(error).partition(" Model type should be")[0]
@@ -36,6 +46,7 @@ def build_module(
         for name, parameter in module.named_parameters():
             if re.search(pattern.replace("*", ".*"), name):
                 parameter.data = parameter.data.to(kept)
+    vars(module).setdefault("all_tied_weights_keys", {})  # a model that never calls `post_init` has none
     return module.eval()
 
 
@@ -57,5 +68,4 @@ class TransformersForCausalLM(PagedModel):
     def _call(self, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         # With no mask, Transformers would look in the positions for packed sequences, which is the kernel's job.
         mask = torch.ones_like(token_ids)
-        inputs = {"input_ids": token_ids, "position_ids": positions, "attention_mask": mask}
-        return self.module(**inputs, use_cache=False, return_dict=True).logits
+        return call(self.module, token_ids, position_ids=positions, attention_mask=mask, use_cache=False)["logits"]

@@ -1,0 +1,29 @@
+"""One architecture of each kind, as the sweep runs them all."""
+
+import make_zoo
+import pytest
+import torch
+import zoo
+
+KINDS = {
+    "deepseek_v3": "paged",  # latent attention, grouped routing, shared experts
+    "gemma4_text": "paged",  # shared keys, and heads of two sizes
+    "llama4_text": "paged",  # chunked attention
+    "bart": "paged",  # it takes no positions
+    "bloom": "dense",  # inline attention with ALiBi
+    "gpt_neo": "dense",  # inline attention with a window
+    "megatron-bert": "dense",  # an encoder as a decoder
+    "jamba": "dense",  # state-space layers, attention and experts
+    "lfm2": "dense",  # convolutions
+    "mamba2": "dense",  # no attention at all
+    "recurrent_gemma": "dense",  # state on the layers themselves
+    "rwkv": "dense",  # state in a list, and weights that the first call rescales
+}
+
+
+@pytest.mark.filterwarnings("error:.*reruns the whole sequence")
+@pytest.mark.parametrize("family", KINDS)
+def test_matches_eager_on_its_route(family, tmp_path):
+    torch.manual_seed(1)
+    make_zoo.build(family, tmp_path, {"rwkv": {"rescale_every": 2}}.get(family, {}))
+    assert zoo.verdict(tmp_path, devices=2)[:2] == (KINDS[family], "matches")

@@ -1,0 +1,1 @@
+"""Tells whether a model works, before a TPU is rented."""
