@@ -6,24 +6,35 @@ So a lowering has only to get the values right.
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache, lru_cache
+from contextlib import contextmanager, suppress
+from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import torch
-from jax import Array
 from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import UnsupportedError
 from ..graph.primitives import refusal
-from .lowerings import Lowering, aten, own_lowering, torchax_lowering
-from .tensor import Storage, TracedTensor, jax_dtype, to_numpy
+from .apply import LoweringError, apply
+from .lowerings import aten, own_lowering, torchax_lowering
+from .memory import cast
+from .meta import meta_result
+from .python_calls import python_calls
+from .rewrites import rewrite
+from .selection import Selection, select, with_selections
+from .tensor import BRANCHES_ON_VALUE, TracedTensor, jax_dtype, on_host, traced, value_of
+from .writes import mutate
+
+__all__ = ["traced", "tracing", "value_of"]
+
+_KEYS: Any = torch._C.DispatchKey
+# Their kernels for all back ends only call other operators.
+_GENERIC = {aten._trilinear, aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter, aten.as_strided_scatter}
+_GENERIC |= {aten._convolution, aten.conj_physical}
 
 
 @contextmanager
@@ -31,9 +42,11 @@ def tracing() -> Iterator[None]:
     """Within this, every tensor operation adds to the current JAX trace. Errors say where the model was."""
     try:
         # Below autograd, composite operators such as `linear` arrive whole.
-        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), _Mode():
+        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), python_calls(), _Mode():
             yield
     except UnsupportedError as error:
+        if " (in " in str(error) and str(error).endswith(")"):
+            raise
         raise UnsupportedError(f"{error}{_place(reversed(list(traceback.walk_tb(error.__traceback__))))}") from error
 
 
@@ -49,158 +62,129 @@ def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
     return f" (in {next(modules, 'a function')}, {next(lines, 'PyTorch')})"
 
 
-def value_of(tensor: torch.Tensor) -> Any:
-    """A real tensor, which the model made before the trace began, is a constant."""
-    if isinstance(tensor, TracedTensor):
-        return tensor.read()
-    with _disable_current_modes():
-        return to_numpy(tensor)
-
-
-def traced(array: Array, dtype: torch.dtype) -> TracedTensor:
-    with _disable_current_modes():
-        return TracedTensor.wrap(array, torch.empty(array.shape, dtype=dtype, device="meta"))
-
-
 class _Mode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._expanding: list[Any] = []  # the operators whose definitions are being run, outermost first
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op is aten.detach_.default:
-            return args[0]
-        if lowering := own_lowering(op):
-            return _apply(op, lowering, args, kwargs)
-        with self:
-            if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
-        if op is aten._local_scalar_dense.default:
-            return (args[0].known() if isinstance(args[0], TracedTensor) else value_of(args[0])).item()
-        if torch.Tag.data_dependent_output in op.tags:
-            raise UnsupportedError("Python code depends on the value of a tensor, which a compiled program cannot do")
-        if twin := _functional_twin(op):
+        if Selection in types:
             with self:
-                return _assign(args[0], twin(*args, **kwargs))
+                return with_selections(op, args, kwargs)
+        for attempt in self._written_out, self._lowered, self._composite, self._borrowed, self._decomposed:
+            if (result := attempt(op, args, kwargs)) is not NotImplemented:
+                return result
+        return self._last_resort(op, args, kwargs, f"The operator {op} has no JAX lowering")
+
+    def _expand(self, op: Any, definition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._expanding.append(op)
+        try:
+            with self:
+                return definition(*args, **kwargs)
+        finally:
+            self._expanding.pop()
+
+    def _written_out(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if definition := rewrite(op):
+            return self._expand(op, definition, args, kwargs)
+        if op._schema.is_mutable:
+            with self:
+                return mutate(op, args, kwargs)
+        return NotImplemented
+
+    def _lowered(self, op: Any, args: Any, kwargs: Any, find: Callable[[Any], Any] = own_lowering) -> Any:
+        if op._schema.is_mutable or (lowering := find(op)) is None:
+            return NotImplemented
+        if op is aten.index.Tensor and any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1]):
+            if len(args[1]) > 1:
+                raise UnsupportedError(self._explain(_depends_on_values(op)))
+            with self:
+                return select(args[0], args[1][0], self._explain(_depends_on_values(op)))
+        try:
+            return apply(op, lowering, args, kwargs)
+        except (LoweringError, NotImplementedError) as error:
+            if isinstance(error, UnsupportedError):
+                raise
+            return self._last_resort(op, args, kwargs, f"The operator {op} cannot be lowered here ({error})")
+
+    def _borrowed(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return self._lowered(op, args, kwargs, torchax_lowering)
+
+    def _composite(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """The C++ definition is the one that eager PyTorch runs, down to which results are aliases."""
+        generic = op.overloadpacket in _GENERIC or torch.Tag.view_copy in op.tags
+        keys = [_KEYS.CompositeExplicitAutogradNonFunctional, _KEYS.CompositeExplicitAutograd] if generic else []
+        for key in _KEYS.CompositeImplicitAutograd, *keys:
+            if torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
+                op.name(), key
+            ):
+                return self._expand(op, partial(op._op_dk, key), args, kwargs)
+        return NotImplemented
+
+    def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """A decomposition may end in primitives, which PyTorch defines by operators again. Hence the check for loops."""
+        definition = getattr(op, "impl_aten", None) or decomposition_table.get(op)
+        definition = definition or op.py_kernels.get(_KEYS.CompositeImplicitAutograd)
+        if not definition or self._expanding.count(op) > 1 or torch.Tag.nondeterministic_seeded in op.tags:
+            return NotImplemented
+        if op.namespace == "prims" or op._schema.is_mutable:
+            return self._expand(op, definition, args, kwargs)
+        if op.is_view or (result := self._expand(op, definition, args, kwargs)) is NotImplemented:
+            return NotImplemented
+        # Unlike the operator, its decomposition may return a view of an argument, or other strides.
+        results, structure = pytree.tree_flatten(result)
+        likes = [None] * len(results)
+        with suppress(RuntimeError):
+            likes = pytree.tree_leaves(meta_result(op, *args, **kwargs))
+        return structure.unflatten([_fresh(*pair) for pair in zip(results, likes, strict=True)])
+
+    def _last_resort(self, op: Any, args: Any, kwargs: Any, reason: str) -> Any:
+        """Run it now if its operands are known. If not, go on if possible, to find every such operator that matters."""
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        pure = not op._schema.is_mutable and not op.is_view
         if torch.Tag.nondeterministic_seeded in op.tags:
-            return _refuse(op, args, kwargs, f"{op} draws random numbers. If that is dropout, call the module's eval()")
-        if not op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
-            if lowering := torchax_lowering(op):
-                return _apply(op, lowering, args, kwargs)
-            if op in decomposition_table and not op.is_view:
-                with self:
-                    return _decompose(op, args, kwargs)
-        return _refuse(op, args, kwargs, f"The operator {op} has no JAX lowering")
+            reason = f"{op} draws random numbers. If that is dropout, call the module's eval()"
+        elif pure and op.namespace == "aten" and (result := _run_on_host(op, leaves, structure)) is not NotImplemented:
+            return result
+        elif torch.Tag.data_dependent_output in op.tags:
+            reason = BRANCHES_ON_VALUE
+        elif torch.Tag.dynamic_output_shape in op.tags:
+            reason = _depends_on_values(op)
+        reason, wanted = self._explain(reason), None
+        with suppress(RuntimeError):
+            wanted = meta_result(op, *args, **kwargs)
+        if not pure or not pytree.tree_all(torch.is_tensor, wanted):
+            raise UnsupportedError(reason)
+        operands = [value_of(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        return pytree.tree_map(
+            lambda like: TracedTensor.wrap(refusal(operands, tuple(like.shape), jax_dtype(like.dtype), reason), like),
+            wanted,
+        )
+
+    def _explain(self, reason: str) -> str:
+        within = f", as part of {self._expanding[0]}" if self._expanding and str(self._expanding[0]) not in reason else ""
+        return reason + within + _place(traceback.walk_stack(None))
 
 
-def _refuse(op: Any, args: Any, kwargs: Any, reason: str) -> Any:
-    """Let the trace go on if the results' shapes are known, so that it ends with every such operator that matters."""
-    leaves, structure = jax.tree.flatten((args, kwargs))
-    try:
-        wanted = _meta_result(op, structure, *map(_spec, leaves))
-    except (NotImplementedError, RuntimeError):
-        wanted = None
-    if op._schema.is_mutable or op.is_view or not pytree.tree_all(torch.is_tensor, wanted):
-        raise UnsupportedError(reason)
-    reason += _place(traceback.walk_stack(None))
-    operands = [value_of(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    return pytree.tree_map(
-        lambda like: TracedTensor.wrap(refusal(operands, tuple(like.shape), jax_dtype(like.dtype), reason), like),
-        wanted,
-    )
+def _depends_on_values(op: Any) -> str:
+    return f"The shape of the result of {op} depends on the values in a tensor"
 
 
-def _decompose(op: Any, args: Any, kwargs: Any) -> Any:
-    try:
-        return decomposition_table[op](*args, **kwargs)
-    except UnsupportedError as error:
-        raise UnsupportedError(f"{error}, and {op} needs it") from error
+def _fresh(result: Any, like: Any) -> Any:
+    if not torch.is_tensor(result):
+        return result
+    if not torch.is_tensor(like) or like.shape != result.shape:
+        return traced(value_of(result), result.dtype)
+    return TracedTensor.wrap(cast(value_of(result), jax_dtype(like.dtype)), like)
 
 
-@cache
-def _functional_twin(op: Any) -> Any:
-    """`add.Tensor` for `add_.Tensor`: the overload that takes the same arguments and writes to none."""
-    name = op.overloadpacket.__name__
-    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    if not op._schema.is_mutable or torch.Tag.inplace_view in op.tags or not hasattr(aten, name):
-        return None
-
-    def signature(overload: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
-
-    packet = getattr(aten, name)
-    overloads = (getattr(packet, overload) for overload in packet.overloads())
-    return next((twin for twin in overloads if not twin._schema.is_mutable and signature(twin) == signature(op)), None)
-
-
-def _assign(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    if not isinstance(target, TracedTensor) or target.shared.borrowed:
-        raise UnsupportedError("The model writes to a tensor that outlives the call, and such state would be lost")
-    target.write(jnp.broadcast_to(value_of(source), target.shape).astype(jax_dtype(target.dtype)))
-    return target
-
-
-class _Spec(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-
-def _spec(x: Any) -> Any:
-    return _Spec(tuple(x.shape), x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x
-
-
-@lru_cache(maxsize=4096, typed=True)
-def _meta_result(op: Any, structure: Any, *leaves: Any) -> Any:
-    def on_meta(leaf: Any) -> Any:
-        if isinstance(leaf, _Spec):
-            return torch.empty_strided(leaf.shape, leaf.strides, dtype=leaf.dtype, device="meta")
-        return torch.device("meta") if isinstance(leaf, torch.device) else leaf
-
-    args, kwargs = structure.unflatten([on_meta(leaf) for leaf in leaves])
-    if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments):
-        kwargs["device"] = "meta"
-    try:
-        return op(*args, **dict(kwargs))
-    except (NotImplementedError, RuntimeError) as error:
-        if torch.Tag.dynamic_output_shape in op.tags:
-            raise UnsupportedError(f"The shape of the result of {op} depends on the values in a tensor") from error
-        raise
-
-
-def _promoted(array: Any, result: np.dtype) -> Any:
-    """As PyTorch does: in the result's type, with 16-bit floats widened until the end of the operator."""
-    if np.dtype(bool) in (array.dtype, result) or jnp.iscomplexobj(array):
-        return array
-    return array.astype(jnp.promote_types(result, jnp.float32) if jnp.issubdtype(result, jnp.floating) else result)
-
-
-def _apply(op: Any, lowering: Lowering, args: Any, kwargs: Any) -> Any:
-    leaves, structure = jax.tree.flatten((args, kwargs))
-    at = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-    wanted, results = pytree.tree_flatten(_meta_result(op, structure, *map(_spec, leaves)))
-    if not any(isinstance(like, torch.Tensor) for like in wanted):
-        return results.unflatten(wanted)
-
-    def compute(*arrays: Any) -> list[Any]:
-        values = list(leaves)
-        for i, array in zip(at, arrays, strict=True):
-            values[i] = _promoted(array, jax_dtype(wanted[0].dtype)) if torch.Tag.pointwise in op.tags else array
-        args, kwargs = jax.tree.unflatten(structure, values)
-        with jax.default_matmul_precision("highest" if wanted[0].dtype == torch.float32 else "default"):
-            outputs = [x if hasattr(x, "dtype") else np.asarray(x) for x in jax.tree.leaves(lowering(*args, **kwargs))]
-        if (got := [output.shape for output in outputs]) != [like.shape for like in wanted]:
-            raise UnsupportedError(f"The lowering of {op} gave shapes {got}, which are not PyTorch's")
-        return outputs
-
-    outputs = compute(*(value_of(leaves[i]) for i in at))
-    source = args[0] if op.is_view and op is not aten.lift_fresh.default else None
-    if source is not None and not isinstance(source, TracedTensor):
-        source = TracedTensor.wrap(array := value_of(source), source, Storage(array, borrowed=True))
-
-    def wrap(index: int) -> TracedTensor:
-        like = wanted[index]
-        output = outputs[index].astype(jax_dtype(like.dtype))
-        if source is None:
-            return TracedTensor.wrap(output, like)
-        parent: Callable[[Array], Array] = source.viewer or (lambda whole: whole)
-        return TracedTensor.wrap(output, like, source.shared, lambda whole: compute(parent(whole))[index])
-
-    return results.unflatten([wrap(index) for index in range(len(wanted))])
+def _run_on_host(op: Any, leaves: list[Any], structure: Any) -> Any:
+    known = [on_host(leaf) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+    if any(leaf is None for leaf in known):
+        return NotImplemented
+    args, kwargs = structure.unflatten(known)
+    result = op(*args, **kwargs)
+    if pytree.tree_any_only(torch.Tensor, lambda x: x.layout != torch.strided or x.is_quantized or x.is_nested, result):
+        return NotImplemented
+    return pytree.tree_map_only(torch.Tensor, lambda x: TracedTensor.wrap(value_of(x), x), result)

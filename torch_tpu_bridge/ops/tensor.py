@@ -2,22 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..compat import constant_value, import_torchax
 from ..errors import UnsupportedError
+from .memory import Memory, Strided, cast
 
 _DTYPES = import_torchax().ops.mappings
+BRANCHES_ON_VALUE = "Python code depends on the value of a tensor, which a compiled program cannot do"
+OUTLIVES = "The model writes to a tensor that outlives the call, and such state would be lost"
 
 
 def jax_dtype(dtype: torch.dtype) -> np.dtype:
-    """A TPU only emulates 64-bit arithmetic, so int64 and float64 are held in 32 bits, unless under `jax.enable_x64`."""
+    """A TPU only emulates 64-bit arithmetic, so int64 and float64 are held in 32 bits, unless under x64."""
+    if dtype not in _DTYPES.TORCH_DTYPE_TO_JAX:
+        raise UnsupportedError(f"JAX has no type for {dtype}")
     return jax.dtypes.canonicalize_dtype(_DTYPES.t2j_dtype(dtype))
 
 
@@ -27,7 +34,8 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """By way of bytes, since `Tensor.numpy` knows neither bfloat16 nor the 8-bit floats."""
-    raw = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().flatten().view(torch.uint8).numpy()
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    raw = flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()  # one entry is contiguous at any stride
     array = raw.view(_DTYPES.t2j_dtype(tensor.dtype)).reshape(tensor.shape)
     held = array.astype(jax_dtype(tensor.dtype), copy=False)
     if array.dtype.kind in "iu" and held is not array and not np.array_equal(held, array):
@@ -39,7 +47,8 @@ def to_torch(array: Any, dtype: torch.dtype) -> torch.Tensor:
     """A copy on the host."""
     tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
     raw = np.ascontiguousarray(array, _DTYPES.t2j_dtype(dtype)).ravel().view(np.uint8)
-    tensor.view(-1).view(torch.uint8).numpy()[:] = raw
+    if raw.size:
+        tensor.view(-1).view(torch.uint8).numpy()[:] = raw
     return tensor
 
 
@@ -48,7 +57,22 @@ class Storage:
     """The value that a tensor and all its views share. If `borrowed`, it is a copy of a real tensor's."""
 
     array: Any
+    layout: Strided
     borrowed: bool = False
+
+
+class View(NamedTuple):
+    """`pick` takes a storage's value to a tensor's.
+
+    It is `plain` if it only cuts and rearranges, and `placed` if the tensor's strides and offset say where it lies.
+    """
+
+    pick: Callable[[Array], Array]
+    plain: bool = True
+    placed: bool = True
+
+
+_WHOLE = View(lambda whole: whole)
 
 
 class TracedTensor(torch.Tensor):
@@ -59,17 +83,19 @@ class TracedTensor(torch.Tensor):
     """
 
     shared: Storage
-    viewer: Callable[[Array], Array] | None
+    viewer: View
     _seen: tuple[Array, Array]  # the storage's value when this tensor was last read, and what was read
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    @staticmethod
-    def wrap(
-        array: Any, like: torch.Tensor, shared: Storage | None = None, viewer: Callable[[Array], Array] | None = None
-    ) -> "TracedTensor":
-        self = torch.Tensor._make_wrapper_subclass(TracedTensor, like.shape, like.stride(), dtype=like.dtype)
-        self.shared, self.viewer = shared or Storage(array), viewer
+    @classmethod
+    def wrap(cls, array: Any, like: torch.Tensor, shared: Storage | None = None, viewer: View = _WHOLE) -> Any:
+        layout = Strided(tuple(like.shape), like.stride(), int(like.storage_offset()) if shared else 0)
+        self = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype)
+        if shared:
+            torch._C._set_conj(self, like.is_conj())
+            torch._C._set_neg(self, like.is_neg())
+        self.shared, self.viewer = shared or Storage(array, layout), viewer
         self._seen = self.shared.array, array
         return self
 
@@ -84,34 +110,91 @@ class TracedTensor(torch.Tensor):
         return self.known().tolist()
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
-        return self.known()
+        """Read-only, since a write would not reach the tensor."""
+        array = self.known()
+        array.flags.writeable = False
+        return array
 
     def known(self) -> np.ndarray:
         """The value, for Python code that wants it. That can be had only if it depends on no input or weight."""
         if (value := constant_value(self.read())) is None:
-            raise UnsupportedError("Python code depends on the value of a tensor, which a compiled program cannot do")
+            raise UnsupportedError(BRANCHES_ON_VALUE)
         return np.asarray(value).astype(_DTYPES.t2j_dtype(self.dtype))
 
     def jax(self) -> Array:
         """Transformers looks for this method, and then skips the shortcuts that would depend on a mask's values."""
         return self.read()
 
-    def read(self) -> Array:
+    def stored(self) -> Array:
+        """The entries as they lie in memory, before a pending conjugation or negation."""
         whole = self.shared.array
         if self._seen[0] is not whole:
-            self._seen = whole, self.viewer(whole) if self.viewer else whole
+            self._seen = whole, self.viewer.pick(whole)
         return self._seen[1]
 
+    def read(self) -> Array:
+        return self._signed(self.stored())
+
     def write(self, array: Array) -> None:
-        """A view only selects and rearranges, so its transpose puts each entry back where it came from."""
-        whole = self.shared.array
-        if self.viewer is None:
+        """The transpose of a plain view puts each entry back where it came from, with no scatter."""
+        if self.shared.borrowed:
+            raise UnsupportedError(OUTLIVES)
+        whole, array = self.shared.array, self._signed(cast(array, jax_dtype(self.dtype)))
+        if self.viewer is _WHOLE:
             self.shared.array = array
-            return
-        dtype = jnp.int8 if whole.dtype == bool else whole.dtype
-        put_back = jax.linear_transpose(self.viewer, jax.ShapeDtypeStruct(whole.shape, dtype))
-        values = put_back(array.astype(dtype))[0].astype(whole.dtype)
-        if array.size < whole.size:
-            values = jnp.where(put_back(jnp.ones(array.shape, dtype))[0] != 0, values, whole)
-        self.shared.array = values
-        self._seen = values, array
+        elif not self.viewer.plain:
+            self.shared.array = self.memory().write(whole, Strided.of(self), array)
+        elif array.size:
+            dtype = jnp.int8 if whole.dtype == bool else whole.dtype
+            put_back = jax.linear_transpose(self.viewer.pick, jax.ShapeDtypeStruct(whole.shape, dtype))
+            values = put_back(array.astype(dtype))[0].astype(whole.dtype)
+            if array.size < whole.size:
+                values = jnp.where(put_back(jnp.ones(array.shape, dtype))[0] != 0, values, whole)
+            self.shared.array = values
+        self._seen = self.shared.array, array
+
+    def memory(self) -> Memory:
+        if self.shared.borrowed or not self.viewer.placed:
+            raise UnsupportedError("as_strided, or a write by strides, meets a tensor whose place in memory is unknown")
+        return Memory(self.shared.layout)
+
+    def become(self, other: "TracedTensor") -> None:
+        """Take the other's shape and storage. Earlier views of this tensor keep the old ones."""
+        with no_dispatch(), torch._C.DisableTorchFunction():
+            self.data = other
+        self.shared, self.viewer, self._seen = other.shared, other.viewer, other._seen
+
+    def _signed(self, array: Array) -> Array:
+        array = jnp.conj(array) if self.is_conj() else array
+        return jnp.negative(array) if self.is_neg() else array
+
+
+def value_of(tensor: torch.Tensor) -> Any:
+    """A real tensor, which the model made before the trace began, is a constant."""
+    if isinstance(tensor, TracedTensor):
+        return tensor.read()
+    with _disable_current_modes():
+        return to_numpy(tensor)
+
+
+def traced(array: Array, dtype: torch.dtype) -> TracedTensor:
+    with _disable_current_modes():
+        return TracedTensor.wrap(array, torch.empty(array.shape, dtype=dtype, device="meta"))
+
+
+def borrow(tensor: torch.Tensor) -> TracedTensor:
+    """A stand-in that can be viewed. If the tensor is real, it cannot be written to."""
+    if isinstance(tensor, TracedTensor):
+        return tensor
+    with _disable_current_modes():
+        stand_in = TracedTensor.wrap(to_numpy(tensor), tensor)
+    stand_in.shared.borrowed = True
+    return stand_in
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A real tensor with the same values, if they depend on no input or weight."""
+    if (value := constant_value(value_of(tensor))) is None:
+        return None
+    with _disable_current_modes():
+        return to_torch(np.asarray(value), tensor.dtype)

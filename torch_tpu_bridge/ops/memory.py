@@ -1,0 +1,74 @@
+"""A storage as the flat memory that it is in eager PyTorch, for the views that only strides can describe."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+
+def cast(array: Any, dtype: Any) -> Any:
+    """As C does. XLA would saturate a float on its way to a small integer."""
+    if jnp.iscomplexobj(array) and np.dtype(dtype).kind not in "cb":
+        array = array.real
+    if jnp.issubdtype(array.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4:
+        array = array.astype(jnp.int32)
+    return array.astype(dtype)
+
+
+class Strided(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Strided":
+        return Strided(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    @property
+    def end(self) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.offset + last + 1 if all(self.shape) else 0
+
+    def may_overlap(self) -> bool:
+        reach = 0
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return all(self.shape)
+            reach += (size - 1) * stride
+        return False
+
+    def addresses(self) -> Array:
+        steps = (lax.broadcasted_iota("int32", self.shape, axis) * stride for axis, stride in enumerate(self.strides))
+        return sum(steps, jnp.full(self.shape, self.offset, "int32"))
+
+
+class Memory(NamedTuple):
+    """`layout` is that of the tensor that the storage was made for."""
+
+    layout: Strided
+
+    def read(self, whole: Array, part: Strided, dtype: Any) -> Array:
+        flat = self._flatten(whole).view(dtype)
+        if part.end > flat.size:
+            raise RuntimeError(f"A view that ends at {part.end} is out of bounds for a storage of {flat.size}")
+        return flat[part.addresses()] if part.end else jnp.zeros(part.shape, dtype)
+
+    def write(self, whole: Array, part: Strided, values: Array) -> Array:
+        flat = self._flatten(whole).view(values.dtype).at[part.addresses()].set(values).view(whole.dtype)
+        if (order := self._order()) is None:
+            return flat[self.layout.addresses()]
+        return flat.reshape([whole.shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
+
+    def _flatten(self, whole: Array) -> Array:
+        if (order := self._order()) is None:
+            return jnp.zeros(self.layout.end, whole.dtype).at[self.layout.addresses()].set(whole)
+        return jnp.transpose(whole, order).ravel()
+
+    def _order(self) -> list[int] | None:
+        """The axes from slowest to fastest, if the entries fill the memory."""
+        shape, strides, _ = self.layout
+        dense = self.layout.end == math.prod(shape) and not self.layout.may_overlap()
+        return sorted(range(len(shape)), key=lambda axis: -strides[axis]) if dense else None
