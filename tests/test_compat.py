@@ -1,8 +1,10 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
+import torch_tpu_bridge as ttb
 from torch_tpu_bridge import compat
 
 
@@ -25,3 +27,11 @@ def test_importing_torchax_leaves_pytorch_as_it_was():
 
 def test_importing_the_package_imports_no_framework():
     assert python("import sys, torch_tpu_bridge.cli; print({'jax', 'torch'} & set(sys.modules))").stdout == "set()\n"
+
+
+@pytest.mark.parametrize(("length", "kernel"), [(2, 2), (5, 1)])
+def test_xla_still_splits_grouped_convolutions_wrongly(length, kernel, monkeypatch):
+    module, x = torch.nn.Conv1d(96, 96, kernel, groups=6), torch.randn(4, 96, length)
+    torch.testing.assert_close(ttb.compile(module, tensor_parallel=2)(x), module(x))
+    monkeypatch.setattr("torch_tpu_bridge.graph.elastic.is_partitioned_wrongly", lambda *_: False)
+    assert not torch.allclose(ttb.compile(module, tensor_parallel=2)(x), module(x), atol=0.01)

@@ -9,13 +9,15 @@ from jax import lax
 from torch_tpu_bridge import UnsupportedError
 from torch_tpu_bridge.graph.elastic import Elastic
 from torch_tpu_bridge.graph.program import trace
+from torch_tpu_bridge.sharding.mesh import make_mesh
 
 CAPACITY = 20
 TABLE = np.arange(32, dtype=np.float32)
 
 
 def stretch(function):
-    return Elastic({n: trace(function, jax.ShapeDtypeStruct((3, n), "float32")) for n in (5, 6, CAPACITY - 1)})
+    traces = {n: trace(function, jax.ShapeDtypeStruct((3, n), "float32")) for n in (5, 6, CAPACITY - 1)}
+    return Elastic(traces, make_mesh(1))
 
 
 PROGRAMS = {

@@ -25,6 +25,10 @@ def test_follows_the_token_axis():
     assert token_axis(lambda x: jnp.sort(x.reshape(-1, 3), 1).reshape(1, T, 2, 3).transpose(0, 2, 1, 3)) == 2
 
 
+def test_allows_a_copy_of_all_the_tokens_for_each_expert():
+    assert token_axis(lambda x: (jnp.tile(x, (6, 1)) * x.T.reshape(-1, 1)).reshape(6, T, 6).sum(0)) == 0
+
+
 def test_ignores_what_the_result_does_not_use():
     assert token_axis(lambda x: [x.cumsum(0), x][1]) == 0
 
@@ -42,6 +46,8 @@ MIXERS = {
     "inline attention": lambda x: x @ x.T @ x,
     "linear attention": lambda x: x @ (x.T @ x),
     "scrambling reshape": lambda x: x.reshape(6, T).T,
+    "merged in two orders": lambda x: x.reshape(-1) + x.T.reshape(-1),
+    "copies read as runs": lambda x: jnp.tile(x, (2, 1)).reshape(T, 12),
     "lookup among tokens": lambda x: x[x.argmax(1)],
     "recurrence": lambda x: jax.lax.scan(lambda state, row: (state + row,) * 2, jnp.zeros(6), x)[1],
     "convolution": lambda x: jax.lax.conv(x.T[None], jnp.ones((6, 6, 3)), (1,), "SAME"),

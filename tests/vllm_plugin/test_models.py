@@ -1,5 +1,6 @@
 """`vllm.LLM` against eager Transformers."""
 
+import jax
 import pytest
 import serving
 import tiny
@@ -41,6 +42,53 @@ def test_real_models_match_through_chunks_preemption_and_prefix_hits(name, devic
         (again,) = assert_matches(llm, module, batch[1:2], 4)
         assert again.num_cached_tokens == 32
         serving.assert_nothing_leaked(llm)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "shares_prefixes"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
+        ("mamba", {}, False),
+        ("gpt_neox_japanese", {}, True),
+    ],
+)
+def test_dense_models_match_with_prefix_caching_only_where_it_is_safe(
+    family, changes, shares_prefixes, tmp_path, caplog
+):
+    module, batch = tiny.save(tmp_path, family, **changes), tiny.prompts(37, 1, 14, 30, 9)
+    small = {"enforce_eager": False, "max_num_batched_tokens": 32, "max_num_seqs": 3, "num_gpu_blocks_override": 6}
+    with serving.serve(tmp_path, tensor_parallel_size=2, **serving.QUICK | small) as llm, jax.log_compiles():
+        assert serving.runner(llm).step.model.route == "dense"
+        caplog.clear()
+        assert_matches(llm, module, batch, 20)
+        assert_matches(llm, module, batch[:1], 1)
+        (again,) = assert_matches(llm, module, batch[:1], 4)
+        assert again.num_cached_tokens == 32 * shares_prefixes
+        assert "Compiling" not in caplog.text
+        serving.assert_nothing_leaked(llm)
+
+
+def test_alibi_is_paged_in_vllms_class(tmp_path):
+    module = tiny.save(tmp_path, "bloom", n_head=6)
+    with serving.serve(tmp_path, tensor_parallel_size=4, **serving.QUICK) as llm:
+        assert serving.runner(llm).step.model.route == "paged"
+        assert_matches(llm, module, tiny.prompts(3, 37), 4)
+
+
+def test_longrope_starts_again_when_a_sequence_outgrows_the_short_context(tmp_path):
+    tiny.save(tmp_path, "phi3", **tiny.LENGTH_DEPENDENT["longrope"])
+    with serving.serve(tmp_path, **serving.QUICK) as llm:
+        batch = tiny.prompts(21, 40)
+        results = serving.generate(llm, [*batch, batch[1][:20]], serving.greedy(8))
+        tiny.assert_as_generate(tmp_path, [*batch, batch[1][:20]], serving.completions(results))
+
+
+def test_a_checkpoints_own_code_is_served_if_it_is_trusted(tmp_path):
+    module = tiny.save_remote(tmp_path, "inline")
+    with pytest.raises(Exception, match="trust_remote_code"), serving.serve(tmp_path, **serving.QUICK):
+        pass
+    with serving.serve(tmp_path, trust_remote_code=True, **serving.QUICK) as llm:
+        assert_matches(llm, module, tiny.prompts(3, 9), 4)
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,15 @@ ones. What lies past them is junk, which each primitive that works along such an
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ..compat import is_partitioned_wrongly
 from ..errors import UnsupportedError
 from ..kernels.grouped_matmul import batchable_grouped_matmul
 from .axes import subscripts
@@ -35,8 +37,8 @@ class _Form(NamedTuple):
 class Elastic:
     """`traces` are by count, and the first two are at neighbouring counts. One trace alone is run as it is."""
 
-    def __init__(self, traces: Mapping[int, Program]) -> None:
-        self.program = next(iter(traces.values()))
+    def __init__(self, traces: Mapping[int, Program], mesh: Mesh) -> None:
+        self.program, self._whole = next(iter(traces.values())), NamedSharding(mesh, PartitionSpec())
         self._forms: dict[Node, _Form] = {}
         self._constants: dict[Value, Any] = {}  # of the results that are nothing but
         if len(traces) == 1:
@@ -68,9 +70,18 @@ class Elastic:
             form = self._forms.get(node)
             constants = at(form.constants, count) if form else [value.constant for value in node.inputs]
             operands = [arrays.get(value, constant) for value, constant in zip(node.inputs, constants, strict=True)]
+            pin = self._pin(node)
+            operands = pin(operands)
             results = _stretch(node, form, operands, count, capacity) if form else _bind(node, operands, node.params)
-            arrays.update(zip(node.outputs, results, strict=True))
+            arrays.update(zip(node.outputs, pin(results), strict=True))
         return [arrays.get(v, at(self._constants.get(v, v.constant), count)) for v in program.outputs]
+
+    def _pin(self, node: Node) -> Callable[[list[Any]], list[Any]]:
+        """Keeps arrays whole on each device, where XLA's partitioner is not to be trusted with them."""
+        convolves = node.name == "conv_general_dilated"
+        if convolves and is_partitioned_wrongly(node.params, node.inputs[1].shape, node.outputs[0].shape):
+            return lambda arrays: lax.with_sharding_constraint(arrays, self._whole)
+        return list
 
 
 def _irregular(node: Node) -> UnsupportedError:

@@ -163,7 +163,9 @@ class _Mode(TorchDispatchMode):
         )
 
     def _explain(self, reason: str) -> str:
-        within = f", as part of {self._expanding[0]}" if self._expanding and str(self._expanding[0]) not in reason else ""
+        within = (
+            f", as part of {self._expanding[0]}" if self._expanding and str(self._expanding[0]) not in reason else ""
+        )
         return reason + within + _place(traceback.walk_stack(None))
 
 

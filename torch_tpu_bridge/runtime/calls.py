@@ -40,7 +40,7 @@ class _Family:
         calls = {count: trace_call(module, weights, at(given, count)) for count in counts}
         self.given, self.last, self.buffers = given, last, calls[0].buffers
         self.after, self.made = fit({count: (call.after, call.made) for count, call in calls.items()})
-        elastic = Elastic({count: call.program for count, call in calls.items()})
+        elastic = Elastic({count: call.program for count, call in calls.items()}, mesh)
         program, names = elastic.program, list(weights.tensors)
         used = set(program.between([], program.outputs).inputs)
         values = {name: value for name, value in zip(names, program.inputs, strict=False) if value in used}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import torch
 from jax import Array
+from jax.sharding import Mesh
 
 from ..errors import UnsupportedError
 from ..graph.elastic import Elastic
@@ -32,9 +33,10 @@ class Part(NamedTuple):
 class Tracer:
     """Learns the form of the state at every length from the model's first two steps."""
 
-    def __init__(self, module: torch.nn.Module, weights: Weights, carry: Carry) -> None:
-        self.module, self.weights, self._carry = module, weights, carry
-        self.first_program, first = self._trace(1, 0, None)
+    def __init__(self, module: torch.nn.Module, weights: Weights, carry: Carry, mesh: Mesh) -> None:
+        self.module, self.weights, self._carry, self.mesh = module, weights, carry, mesh
+        self._first = self._trace(1, 0, None)
+        first = self._first[1]
         try:
             self._state = fit({1: first, 2: self._trace(1, 1, first)[1]})
         except NotLinear:
@@ -43,9 +45,8 @@ class Tracer:
 
     def trace(self, tokens: int, past: int) -> Program:
         """From weights, token ids, horizons and the state's tensors, to logits and the new state's tensors."""
-        if (tokens, past) == (1, 0):
-            return self.first_program
-        program, after = self._trace(tokens, past, at(self._state, past) if past else None)
+        state = at(self._state, past) if past else None
+        program, after = self._first if (tokens, past) == (1, 0) else self._trace(tokens, past, state)
         if after != at(self._state, past + tokens):
             raise UnsupportedError(f"Its state has another form after {past + tokens} tokens than it has at first")
         return program
@@ -81,7 +82,7 @@ class Advance:
         # Very short axes and the very longest can make a broadcast or a slice vanish from the trace.
         low = min(pasts[0] + 2, pasts[-1])
         samples = [low, low + 1, pasts[-2]] if len(pasts) > 5 else pasts
-        self._elastic = Elastic({past: tracer.trace(tokens, past) for past in samples})
+        self._elastic = Elastic({past: tracer.trace(tokens, past) for past in samples}, tracer.mesh)
         self.program = program = self._elastic.program
         count = len(tracer.weights.tensors)
         self.weights = dict(zip(tracer.weights.tensors, program.inputs, strict=False))

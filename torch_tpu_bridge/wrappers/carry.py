@@ -28,8 +28,8 @@ def cache_argument(module: torch.nn.Module) -> str | None:
 
 def with_own_cache(module: Any, token_ids: torch.Tensor, past: int, cache: Any) -> tuple[torch.Tensor, Any]:
     """As `generate` calls it."""
-    if (name := cache_argument(module)) is None:
-        raise UnsupportedError("It takes no cache")
+    name = cache_argument(module)
+    assert name
     if not past and getattr(module, "_supports_default_dynamic_cache", lambda: True)():
         cache = DynamicCache(config=module.config)
         for layer in cache.layers:  # the mask applies the window, and a layer that only grows can be kept in pages

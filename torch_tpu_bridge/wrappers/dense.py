@@ -53,7 +53,9 @@ class DenseModel(CausalModel):
         }
 
     def _start(self, carry: Carry) -> None:
-        self._tracer = Tracer(self.module, self.weights, carry)
+        if carry is with_own_cache and not cache_argument(self.module):
+            raise UnsupportedError("It takes no cache")
+        self._tracer = Tracer(self.module, self.weights, carry, self.mesh)
         self.first, self.decode = Advance(self._tracer, 1, range(1)), Advance(self._tracer, 1, range(1, self._length))
         if not self.decode.remembers():
             raise UnsupportedError("It does not read the cache that it is given")
