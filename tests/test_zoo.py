@@ -1,9 +1,16 @@
 """One architecture of each kind, as the sweep runs them all."""
 
+import ast
+import re
+from pathlib import Path
+
 import make_zoo
 import pytest
 import torch
 import zoo
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import torch_tpu_bridge as ttb
 
 KINDS = {
     "deepseek_v3": "paged",  # latent attention, grouped routing, shared experts
@@ -27,3 +34,15 @@ def test_matches_eager_on_its_route(family, tmp_path):
     torch.manual_seed(1)
     make_zoo.build(family, tmp_path, {"rwkv": {"rescale_every": 2}}.get(family, {}))
     assert zoo.verdict(tmp_path, devices=2)[:2] == (KINDS[family], "matches")
+
+
+def test_the_code_names_model_families_in_one_table_only():
+    """Docstrings may give examples."""
+    classes = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    names = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *(re.sub("ForCausalLM|LMHeadModel", "", name) for name in classes)}
+    family = re.compile(rf"\b({'|'.join(map(re.escape, names))})(?![a-z])")
+    found = []
+    for file in Path(ttb.__file__).parent.rglob("*.py"):
+        code = re.sub(r'(?s)""".*?"""', "", ast.unparse(ast.parse(file.read_text())))
+        found += [file.name for _ in family.finditer(code)]
+    assert found == ["selection.py"] * 4

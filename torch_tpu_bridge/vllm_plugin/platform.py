@@ -87,8 +87,8 @@ class BridgePlatform(Platform):
 
         cache = vllm_config.cache_config
         cache.enable_extensible_kv_cache = False
-        if not cache.user_specified_block_size and compat.expects_tpu():
-            cache.block_size = 128
+        if not cache.user_specified_block_size:
+            cache.block_size = 128 if compat.expects_tpu() else 16
         if multimodal := vllm_config.model_config.multimodal_config:
             multimodal.language_model_only = True
         if "jax" in sys.modules and compat.jax_has_started():  # its threads would not survive a fork
