@@ -91,16 +91,6 @@ def accept_any_causal_model(registry: Any, stand_in: str) -> None:
     registry._try_resolve_transformers = resolve_or_accept
 
 
-def is_partitioned_wrongly(params: Any, kernel: tuple[int, ...], result: tuple[int, ...]) -> bool:
-    """XLA takes a convolution that does not slide for a matrix product, and splits it with no regard to its groups.
-
-    Drop this when its partitioner keeps them.
-    """
-    numbers = params["dimension_numbers"]
-    axes = zip(numbers.rhs_spec[2:], numbers.out_spec[2:], strict=True)
-    return params["feature_group_count"] > 1 and all(1 in (kernel[k], result[r]) for k, r in axes)
-
-
 def constant_value(x: Any) -> Any:
     """The value of a tracer that depends on no argument of its trace, or None. Drop this when JAX has such a call."""
     import jax

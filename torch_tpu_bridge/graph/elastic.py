@@ -14,7 +14,6 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..compat import is_partitioned_wrongly
 from ..errors import UnsupportedError
 from ..kernels.grouped_matmul import batchable_grouped_matmul
 from .axes import subscripts
@@ -78,10 +77,17 @@ class Elastic:
 
     def _pin(self, node: Node) -> Callable[[list[Any]], list[Any]]:
         """Keeps arrays whole on each device, where XLA's partitioner is not to be trusted with them."""
-        convolves = node.name == "conv_general_dilated"
-        if convolves and is_partitioned_wrongly(node.params, node.inputs[1].shape, node.outputs[0].shape):
+        if _is_partitioned_wrongly(node):
             return lambda arrays: lax.with_sharding_constraint(arrays, self._whole)
         return list
+
+
+def _is_partitioned_wrongly(node: Node) -> bool:
+    """XLA takes a convolution that does not slide for a matrix product, and splits it with no regard to its groups."""
+    if node.name != "conv_general_dilated" or node.params["feature_group_count"] == 1:
+        return False
+    numbers, kernel, result = node.params["dimension_numbers"], node.inputs[1].shape, node.outputs[0].shape
+    return all(1 in (kernel[k], result[r]) for k, r in zip(numbers.rhs_spec[2:], numbers.out_spec[2:], strict=True))
 
 
 def _irregular(node: Node) -> UnsupportedError:

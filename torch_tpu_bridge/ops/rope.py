@@ -22,12 +22,12 @@ from .dispatch import traced, value_of
 
 def thresholds(root: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str | None, str, int]]:
     """Each such embedding, with its type of layer, its kind, and the length up to which its frequencies are fixed."""
+    module: Any
     for module in root.modules():
         kinds: Any = getattr(module, "rope_type", None) if hasattr(type(module).forward, "__wrapped__") else None
         for layer_type, kind in (kinds if isinstance(kinds, dict) else {None: kinds}).items():
             if kind in ("dynamic", "longrope") and hasattr(module, "max_seq_len_cached"):
-                config: Any = module.config
-                settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+                settings = module.config.rope_parameters[layer_type] if layer_type else module.config.rope_parameters
                 fixed = module.max_seq_len_cached if kind == "dynamic" else settings["original_max_position_embeddings"]
                 yield module, layer_type, kind, fixed
 
@@ -54,7 +54,7 @@ def _forward(
     if layer_type not in rules:
         return plain(position_ids)
     (kind, fixed), name = rules[layer_type], f"{layer_type}_inv_freq" if layer_type else "inv_freq"
-    short, found = getattr(module, name), []
+    short, found = getattr(module, name), list[Any]()
 
     def one_token(position: Array, horizon: Array) -> list[Array]:
         length = traced(horizon, torch.int64)

@@ -169,7 +169,7 @@ def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
         if target.shape == source.shape:
             target.copy_(source)
         else:
-            target.set_(source)
+            target.resize_as_(source).copy_(source)
 
 
 def _store_buffer(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:

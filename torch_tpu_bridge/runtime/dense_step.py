@@ -66,7 +66,7 @@ class DenseStep(Step):
             return self._advance(advance, capacity, params, cache, self._no_hidden(), *tokens, pieces)[0]
 
         most = min(self.limits.max_num_batched_tokens, longest - 1)
-        advances = {self.model.first, *(self.model.advance(1, 2**power) for power in range(most.bit_length()))}
+        advances = self.model.advances(most)
         rooms = {(a, self._capacity(a, 2**power)) for a in advances for power in range(longest.bit_length() + 1)}
         return [partial(rehearse, *room, size) for room in rooms for size in self._sizes(*room)]
 
@@ -97,13 +97,13 @@ class DenseStep(Step):
     def _capacity(self, advance: Advance, past: int) -> int:
         """How many earlier tokens the program has room for."""
         capacity = _LEAST_CAPACITY
-        while capacity < past:
+        while capacity < max(past, advance.pasts[0]):
             capacity *= 4
         return min(capacity, advance.pasts[-1]) if self._grows else advance.pasts[-1]
 
     def _sizes(self, advance: Advance, capacity: int) -> list[int]:
         """How many pieces a program may take. Long pasts are gathered a few at a time, which bounds the memory."""
-        if advance is not self.model.decode:
+        if advance.tokens > 1 or advance is self.model.first:
             return [1]
         most = self.limits.max_num_seqs
         if self._grows:
@@ -113,7 +113,7 @@ class DenseStep(Step):
     def _pieces(self, advance: Advance, capacity: int, size: int, pieces: list[tuple]) -> _Pieces:
         """Padding points past the end of each array, so that its writes are dropped."""
         width = self.limits.pages_for(capacity + advance.tokens) if self._grows else 0
-        made: Any = _Pieces(*(np.full(shape, 2**30, np.int32) for shape in (size, size, size, (size, width))))
+        made: Any = _Pieces._make(np.full(shape, 2**30, np.int32) for shape in (size, size, size, (size, width)))
         made.pasts[:] = advance.pasts[0]
         for index, (row, past, slot, table) in enumerate(pieces):
             made.rows[index], made.pasts[index], made.slots[index] = row, past, slot
@@ -149,6 +149,6 @@ def _advance(
 
     axes = [part.axis for part in model.parts]
     state = [] if advance is model.first else list(map(read, cache, axes))
-    run = jax.vmap(lambda *arrays: advance.run(params, *arrays, capacity))
+    run = jax.vmap(partial(advance.run, params, capacity))
     new_hidden, kept = run(token_ids[rows], horizons[rows], state, pieces.pasts)
     return list(map(write, cache, axes, kept)), hidden.at[rows].set(new_hidden, mode="drop")

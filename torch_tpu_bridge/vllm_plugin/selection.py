@@ -73,12 +73,11 @@ def load_model(config: VllmConfig, mesh: Mesh, limits: Limits, room: int) -> tup
 
 def _load_generic(config: VllmConfig, mesh: Mesh, limits: Limits, room: int, dummy: bool) -> tuple[CausalModel, Params]:
     settings, hf_config = config.model_config, config.model_config.hf_config
-    if type(hf_config).__module__.startswith("vllm") and type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        if settings.hf_overrides:
-            raise UnsupportedError(f"--hf-overrides is not supported for {hf_config.model_type}.")
-        hf_config = Source(
-            settings.hf_config_path or settings.model, settings.revision, settings.trust_remote_code
-        ).config()
+    source = Source(settings.hf_config_path or settings.model, settings.revision, settings.trust_remote_code)
+    if not settings.hf_overrides and source.find("config.json"):  # vLLM has rewritten its copy to suit its own classes
+        hf_config = source.config()
+    elif type(hf_config).__module__.startswith("vllm") and type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UnsupportedError(f"--hf-overrides is not supported for {hf_config.model_type}.")
     dtype, revision = cast(torch.dtype, settings.dtype), settings.code_revision or settings.revision
     model = wrap(partial(build_module, hf_config, dtype, settings.trust_remote_code, revision=revision), mesh, limits)
     if model.why_not_paged:

@@ -1,6 +1,8 @@
 """One sequence's step as a pure function of its state, which is whatever the model itself carries between calls."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +23,8 @@ from .snapshot import Snapshot
 from .structure import Objects, leaves
 from .weights import Params, Weights
 
+_MOST_TURNS = 3
+
 
 class Part(NamedTuple):
     """A tensor of the state. If it has an entry for each token so far, that is along `axis`, which `shape` omits."""
@@ -35,8 +39,8 @@ class Tracer:
 
     def __init__(self, module: torch.nn.Module, weights: Weights, carry: Carry, mesh: Mesh) -> None:
         self.module, self.weights, self._carry, self.mesh = module, weights, carry, mesh
-        self._first = self._trace(1, 0, None)
-        first = self._first[1]
+        self._trace = lru_cache(8)(self._trace_afresh)
+        first = self._trace(1, 0, None)[1]
         try:
             self._state = fit({1: first, 2: self._trace(1, 1, first)[1]})
         except NotLinear:
@@ -45,13 +49,12 @@ class Tracer:
 
     def trace(self, tokens: int, past: int) -> Program:
         """From weights, token ids, horizons and the state's tensors, to logits and the new state's tensors."""
-        state = at(self._state, past) if past else None
-        program, after = self._first if (tokens, past) == (1, 0) else self._trace(tokens, past, state)
+        program, after = self._trace(tokens, past, at(self._state, past) if past else None)
         if after != at(self._state, past + tokens):
             raise UnsupportedError(f"Its state has another form after {past + tokens} tokens than it has at first")
         return program
 
-    def _trace(self, tokens: int, past: int, state: Any) -> tuple[Program, Any]:
+    def _trace_afresh(self, tokens: int, past: int, state: Any) -> tuple[Program, Any]:
         paths, found = {part: path for path, part in self.module.named_modules()}, []
 
         def is_state(part: torch.nn.Module, name: str, value: Any) -> bool:
@@ -75,13 +78,10 @@ class Tracer:
 
 
 class Advance:
-    """Takes `tokens` more tokens, after any of the lengths `pasts`."""
+    """Takes `tokens` more tokens, after any of the lengths `pasts`. It is traced at the `samples` among them."""
 
-    def __init__(self, tracer: Tracer, tokens: int, pasts: range) -> None:
+    def __init__(self, tracer: Tracer, tokens: int, pasts: range, samples: Sequence[int] = (0,)) -> None:
         self.tokens, self.pasts, self._parts = tokens, pasts, tracer.parts
-        # Very short axes and the very longest can make a broadcast or a slice vanish from the trace.
-        low = min(pasts[0] + 2, pasts[-1])
-        samples = [low, low + 1, pasts[-2]] if len(pasts) > 5 else pasts
         self._elastic = Elastic({past: tracer.trace(tokens, past) for past in samples}, tracer.mesh)
         self.program = program = self._elastic.program
         count = len(tracer.weights.tensors)
@@ -118,7 +118,7 @@ class Advance:
         return {index for index, value in enumerate(self._state) if value in read}
 
     def run(
-        self, params: Params, token_ids: Array, horizons: Array, state: list[Array], past: Array, capacity: int
+        self, params: Params, capacity: int, token_ids: Any, horizons: Any, state: list[Array], past: Any
     ) -> tuple[Array, list[Array]]:
         """Return the hidden states and the new state. Of a part that grows, that is only the new tokens' entries."""
         arrays = self._named(params) | dict(zip(self._data + self._state, [token_ids, horizons, *state], strict=True))
@@ -134,6 +134,37 @@ class Advance:
         return {self.weights[name]: array for name, array in params.items()}
 
 
+def cover(tracer: Tracer, tokens: int, longest: int) -> list[Advance]:
+    """Programs for every past up to `longest`. It takes several if the code changes course, as a top-k of keys does."""
+
+    def between(first: int, last: int) -> Advance:
+        # Very short axes and the very longest can make a broadcast or a slice vanish from the trace.
+        low, high = max(first, 3), min(last, longest - 1)
+        return Advance(
+            tracer, tokens, range(first, last + 1), sorted({low, min(low + 1, max(high, low)), max(high, low)})
+        )
+
+    def fails(last: int) -> bool:
+        try:
+            between(first, last)
+        except UnsupportedError:
+            return True
+        return False
+
+    first, found = 1, list[Advance]()
+    between(1, min(5, longest))  # a loop over the whole past shows here, and would take very long to trace at length
+    while first <= longest:
+        try:
+            return [*found, between(first, longest)]
+        except UnsupportedError:
+            if len(found) == _MOST_TURNS:
+                raise
+        last = first + bisect_left(range(first + 1, longest), True, key=fails)
+        found.append(between(first, last))
+        first = last + 1
+    return found
+
+
 def _part(shape: Sequence[Any], dtype: Any) -> Part:
     growing = [axis for axis, size in enumerate(shape) if isinstance(size, Line)]
     if len(growing) > 1 or any((shape[axis].start, shape[axis].slope) != (1, 1) for axis in growing):
@@ -146,9 +177,9 @@ def _appended(program: Program, old: Value, new: Value) -> Value:
     makers: Mapping[Value, Any] = {value: node for node in program.nodes for value in node.outputs}
 
     def source(value: Value) -> Value:
-        node = makers.get(value)
-        same = node and node.name in ("slice", "copy") and node.inputs[0].shape == value.shape
-        return source(node.inputs[0]) if same else value
+        if (node := makers.get(value)) and node.name in ("slice", "copy") and node.inputs[0].shape == value.shape:
+            return source(node.inputs[0])
+        return value
 
     node = makers.get(source(new))
     if not (node and node.name == "concatenate" and len(node.inputs) == 2 and source(node.inputs[0]) is old):

@@ -16,7 +16,7 @@ from ..errors import UnsupportedError, cause_of
 from ..sharding.automatic import dividing, weight_layouts
 from ..sharding.layout import partition_spec
 from ..sharding.placement import Placement
-from .advance import Advance, Part, Tracer
+from .advance import Advance, Part, Tracer, cover
 from .base import CausalModel
 from .carry import Carry, by_rerunning, cache_argument, with_own_cache
 from .weights import Params, Weights
@@ -43,10 +43,11 @@ class DenseModel(CausalModel):
             name = type(module).__name__
             warnings.warn(f"{name} reruns the whole sequence for each token. {self.why_it_reruns}.", stacklevel=2)
         self.parts, self.vocab_size = self._tracer.parts, self.decode.program.outputs[0].shape[-1]
-        self._recurrent = any(self.parts[index].axis is None for index in self.decode.remembers())
-        self._chunks: dict[int, Advance | None] = {}
+        self._remembered = self.decode.remembers()
+        read = {index for each in self.advances(1) for index in each.remembers()}
+        self._recurrent = any(self.parts[index].axis is None for index in read)
 
-        values, used = self.decode.weights, self.first.weights_read() | self.decode.weights_read()
+        values, used = self.decode.weights, {name for each in self.advances(1) for name in each.weights_read()}
         layouts = weight_layouts(self.decode.program, values.values(), mesh.size)
         self.placements = {
             name: Placement(v.shape, v.dtype, layouts[v], mesh) for name, v in values.items() if name in used
@@ -56,36 +57,47 @@ class DenseModel(CausalModel):
         if carry is with_own_cache and not cache_argument(self.module):
             raise UnsupportedError("It takes no cache")
         self._tracer = Tracer(self.module, self.weights, carry, self.mesh)
-        self.first, self.decode = Advance(self._tracer, 1, range(1)), Advance(self._tracer, 1, range(1, self._length))
+        self.first, decodes = Advance(self._tracer, 1, range(1)), cover(self._tracer, 1, self._length - 1)
+        self.decode, self._by_tokens = decodes[0], {1: decodes}
         if not self.decode.remembers():
             raise UnsupportedError("It does not read the cache that it is given")
-        if not self.first.has_head_of(self.decode):
-            self.first.keep_head()
-            self.decode.keep_head()
+        if not all(each.has_head_of(self.decode) for each in (self.first, *decodes)):
+            for each in self.first, *decodes:
+                each.keep_head()
+
+    def advances(self, most_tokens: int) -> list[Advance]:
+        """Every program for at most so many tokens, the smallest first."""
+        found = [self.first, *self._by_tokens[1]]
+        for tokens in _CHUNKS:
+            if tokens <= most_tokens and tokens not in self._by_tokens:
+                self._by_tokens[tokens] = self._chunks(tokens, found[-1])
+            if tokens > most_tokens or not self._by_tokens[tokens]:
+                break
+            found += self._by_tokens[tokens]
+        return found
 
     def advance(self, past: int, wanted: int) -> Advance:
         """The program that takes the most of `wanted` tokens. None pads: a recurrence would take the padding in."""
-        best = self.decode if past else self.first
-        for tokens in _CHUNKS if past else ():
-            if tokens <= wanted and tokens not in self._chunks:
-                self._chunks[tokens] = self._chunk(tokens, best)
-            if tokens > wanted or not (chunk := self._chunks[tokens]):
-                break
-            best = chunk
-        return best
+        return next(each for each in reversed(self.advances(wanted)) if past in each.pasts)
 
-    def _chunk(self, tokens: int, smaller: Advance) -> Advance | None:
+    def _chunks(self, tokens: int, smaller: Advance) -> list[Advance]:
         """A model may loop over a chunk's tokens in Python, or take any call with several to begin a sequence."""
         with suppress(Exception):  # single tokens still serve
-            size = len(smaller.program.nodes)
-            if smaller.tokens > 1 and len(self._tracer.trace(2 * smaller.tokens, 3).nodes) > 1.5 * size:
-                return None
-            chunk = Advance(self._tracer, tokens, range(1, self._length - tokens + 1))
-            if not self.decode.head.nodes:
+            if smaller.tokens > 1 and len(self._tracer.trace(2 * smaller.tokens, 3).nodes) > 1.5 * len(
+                smaller.program.nodes
+            ):
+                return []
+            chunks = cover(self._tracer, tokens, self._length - tokens)
+            for chunk in chunks if not self.decode.head.nodes else ():
                 chunk.keep_head()
-            alike = chunk.has_head_of(self.decode) and chunk.weights_read() <= self.placements.keys()
-            return chunk if alike and chunk.remembers() >= self.decode.remembers() else None
-        return None
+            return [
+                chunk
+                for chunk in chunks
+                if chunk.has_head_of(self.decode)
+                and chunk.weights_read() <= self.placements.keys()
+                and chunk.remembers() >= self._remembered
+            ]
+        return []
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Params:
         params = super().load_weights(weights)
@@ -96,9 +108,10 @@ class DenseModel(CausalModel):
     def _check_causal(self, params: Params) -> None:
         """A prompt is taken in pieces, which is right only if a token's result owes nothing to the tokens after it."""
         pair = Advance(self._tracer, 2, range(1))
-        run = jax.jit(lambda params, ids: pair.run(params, ids, np.full(2, 2, np.int32), [], np.int32(0), 0)[0])
+        run = jax.jit(lambda params, ids: pair.run(params, 0, ids, np.full(2, 2, np.int32), [], 0)[0])
         ids = np.array([[1, 2], [1, 3]], np.int32) * (self.vocab_size // 5)
-        first, second = np.abs(np.subtract(*(np.float32(run(params, each)) for each in ids))).max(1)
+        one, other = (np.asarray(run(params, each), np.float32) for each in ids)
+        first, second = np.abs(one - other).max(1)
         if first > second * (1e-4 if pair.hidden.dtype == np.float32 else 5e-2):
             hint = (
                 " Its config does not set is_decoder." if getattr(self.module.config, "is_decoder", 1) is False else ""

@@ -4,7 +4,7 @@ A pytree would not do: a model's cache is an ordinary object that a call changes
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import count
@@ -66,8 +66,10 @@ class Objects:
             met.add(number)
             items = x.items() if isinstance(x, dict) else enumerate(x) if isinstance(x, list) else ()
             attributes = {"default_factory": x.default_factory} if isinstance(x, defaultdict) else attributes or {}
-            parts = (tuple((key, visit(value)) for key, value in part) for part in (items, attributes.items()))
-            return Branch(number, type(x), *parts)
+            return Branch(number, type(x), visit_all(items), visit_all(attributes.items()))
+
+        def visit_all(pairs: Iterable[tuple[Any, Any]]) -> tuple[tuple[Any, Any], ...]:
+            return tuple((key, visit(value)) for key, value in pairs)
 
         return visit(root)
 

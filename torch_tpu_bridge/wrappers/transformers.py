@@ -31,7 +31,8 @@ def build_module(
         make: Any = partial(AutoModelForCausalLM.from_config, trust_remote_code=False)
         if trust_remote_code and (remote := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
             # `from_config` would fetch the newest code, whatever revision was asked for.
-            make = get_class_from_dynamic_module(remote, config.name_or_path, revision=revision)._from_config
+            kind: Any = get_class_from_dynamic_module(remote, config._name_or_path, revision=revision)
+            make = kind._from_config
         with accelerate.init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
             module = make(
                 copy.deepcopy(config),

@@ -74,7 +74,8 @@ class Weights:
         }
         with _ONE_TRACE_AT_A_TIME, closing(Snapshot(self.module)):
             for module in self.module.modules():
-                for table in module._parameters, module._buffers, vars(module):
+                tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+                for table in tables:
                     known = (key for key, x in table.items() if id(x) in self._by_identity)
                     table.update({key: stand_ins[self._by_identity[id(table[key])]] for key in known})
             with tracing():
