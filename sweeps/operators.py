@@ -3,6 +3,8 @@
     python sweeps/operators.py [--dtypes float32 int64] [--samples 6] [--seed 0] [NAME ...]
 
 An operator matches, is refused with an `UnsupportedError`, or is WRONG: other values, or any other error.
+Some CPU kernels round to bfloat16 at every step. If we differ from one, but match what it gives in float32, we are
+"finer".
 """
 
 import argparse
@@ -21,6 +23,7 @@ from torch.utils import _pytree as pytree
 import torch_tpu_bridge as ttb
 
 DTYPES = "float32", "int64", "bool", "bfloat16"
+VERDICTS = "WRONG", "refused", "finer", "match"
 OPS = {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
 # For bfloat16, one step in the last place of either result. The absolute part scales with the largest entry.
 _TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9}
@@ -70,18 +73,32 @@ def _compare(got: Any, want: Any) -> None:
             torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
-def _judge(cases: Sequence[Any]) -> tuple[str, str]:
+def _is_finer(call: Callable[..., Any], tensors: Sequence[torch.Tensor], got: Any, want: Any) -> bool:
+    """False if it matches as it is. Raises if it matches neither way."""
+    try:
+        _compare(got, want)
+    except AssertionError:
+        if all(x.dtype != torch.bfloat16 for x in tensors):
+            raise
+        wide = [x.float() if x.dtype == torch.bfloat16 else x for x in _copies(tensors)]
+        _compare(got, pytree.tree_map(lambda x, like: x.to(like.dtype), (call(*wide), wide), want))
+        return True
+    return False
+
+
+def judge(cases: Sequence[Any]) -> tuple[str, str]:
     """The arguments are compared too, since a call may write to them."""
     calls, tensors, wanted = zip(*cases, strict=True)
     try:
         given = [_copies(each) for each in tensors]
-        _compare(list(zip(ttb.compile(Samples(calls))(given), given, strict=True)), wanted)
+        got = zip(ttb.compile(Samples(calls))(given), given, strict=True)
+        finer = [_is_finer(*each) for each in zip(calls, tensors, got, wanted, strict=True)]
     except Exception as error:
         verdict = "refused" if isinstance(error, ttb.UnsupportedError) else "WRONG"
         if verdict == "refused" and len(cases) > 1:  # a refusal must not hide a wrong answer to another sample
-            return min((_judge([case]) for case in cases), key=lambda x: ("WRONG", "refused", "match").index(x[0]))
+            return min((judge([case]) for case in cases), key=lambda x: VERDICTS.index(x[0]))
         return verdict, f"{type(error).__name__}: {' '.join(str(error).split())[:260]}"
-    return "match", ""
+    return "finer" if any(finer) else "match", ""
 
 
 def cases(name: str, dtype: torch.dtype, count: int, seed: int = 0, in_place: bool = False) -> list[Any]:
@@ -120,11 +137,11 @@ def main() -> int:
     for name in options.names:
         for dtype in options.dtypes:
             if found := cases(name, getattr(torch, dtype), options.samples, options.seed, options.in_place):
-                verdict, detail = _judge(found)
+                verdict, detail = judge(found)
                 totals[dtype][verdict] += 1
                 print(verdict, name, dtype, detail, flush=True)
     for dtype, counts in totals.items():
-        print(f"{dtype}: {counts['match']} match, {counts['refused']} refused, {counts['WRONG']} WRONG")
+        print(f"{dtype}:", ", ".join(f"{counts[verdict]} {verdict}" for verdict in reversed(VERDICTS)))
     return int(any(counts["WRONG"] for counts in totals.values()))
 
 

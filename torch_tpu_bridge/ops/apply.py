@@ -32,7 +32,7 @@ class LoweringError(Exception):
 def apply(op: Any, lowering: Lowering, args: Any, kwargs: Any) -> Any:
     wanted, results = pytree.tree_flatten(meta_result(op, *args, **kwargs))
 
-    def compute(*args: Any, **kwargs: Any) -> list[Array]:
+    def compute(*args: Any, **kwargs: Any) -> list[Any]:
         try:
             with jax.default_matmul_precision("default" if wanted[0].dtype.itemsize < 4 else "highest"):
                 outputs = [

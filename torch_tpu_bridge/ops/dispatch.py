@@ -21,7 +21,6 @@ from ..errors import UnsupportedError
 from ..graph.primitives import refusal
 from .apply import LoweringError, apply
 from .lowerings import aten, own_lowering, torchax_lowering
-from .memory import cast
 from .meta import meta_result
 from .python_calls import python_calls
 from .rewrites import rewrite
@@ -113,7 +112,7 @@ class _Mode(TorchDispatchMode):
 
     def _composite(self, op: Any, args: Any, kwargs: Any) -> Any:
         """The C++ definition is the one that eager PyTorch runs, down to which results are aliases."""
-        generic = op.overloadpacket in _GENERIC or torch.Tag.view_copy in op.tags
+        generic = op.overloadpacket in _GENERIC or torch.Tag.view_copy in op.tags or "::_foreach" in op.name()
         keys = [_KEYS.CompositeExplicitAutogradNonFunctional, _KEYS.CompositeExplicitAutograd] if generic else []
         for key in _KEYS.CompositeImplicitAutograd, *keys:
             if torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
@@ -123,7 +122,7 @@ class _Mode(TorchDispatchMode):
         return NotImplemented
 
     def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """A decomposition may end in primitives, which PyTorch defines by operators again. Hence the check for loops."""
+        """A decomposition may end in primitives, which PyTorch defines by operators again, so it may loop."""
         definition = getattr(op, "impl_aten", None) or decomposition_table.get(op)
         definition = definition or op.py_kernels.get(_KEYS.CompositeImplicitAutograd)
         if not definition or self._expanding.count(op) > 1 or torch.Tag.nondeterministic_seeded in op.tags:
@@ -163,7 +162,9 @@ class _Mode(TorchDispatchMode):
         )
 
     def _explain(self, reason: str) -> str:
-        within = f", as part of {self._expanding[0]}" if self._expanding and str(self._expanding[0]) not in reason else ""
+        within = (
+            f", as part of {self._expanding[0]}" if self._expanding and str(self._expanding[0]) not in reason else ""
+        )
         return reason + within + _place(traceback.walk_stack(None))
 
 
@@ -174,9 +175,9 @@ def _depends_on_values(op: Any) -> str:
 def _fresh(result: Any, like: Any) -> Any:
     if not torch.is_tensor(result):
         return result
-    if not torch.is_tensor(like) or like.shape != result.shape:
-        return traced(value_of(result), result.dtype)
-    return TracedTensor.wrap(cast(value_of(result), jax_dtype(like.dtype)), like)
+    if torch.is_tensor(like) and (like.shape, like.dtype) == (result.shape, result.dtype):
+        return TracedTensor.wrap(value_of(result), like)
+    return traced(value_of(result), result.dtype)
 
 
 def _run_on_host(op: Any, leaves: list[Any], structure: Any) -> Any:

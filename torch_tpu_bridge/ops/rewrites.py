@@ -5,6 +5,7 @@ A rewrite gets tensors. It returns `NotImplemented` to leave the operator to the
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -128,9 +129,31 @@ _rewrites(aten.median.default)(lambda x: _median(x.flatten(), 0)[0] if x.numel()
 _rewrites(aten.nanmedian.default)(lambda x: _nanmedian(x.flatten(), 0)[0] if x.numel() else NotImplemented)
 
 
+@_rewrites(aten.linspace.default, aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
+def _linspace_of_integers(*args: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    """Which way each one is cut depends on the last bit of a float64, so only PyTorch's own kernel can say."""
+    if dtype is None or dtype.is_floating_point or dtype.is_complex:
+        return NotImplemented
+    numbers: Any = [x.item() if torch.is_tensor(x) else x for x in args]
+    with _disable_current_modes():
+        real = torch.linspace(*numbers, dtype=dtype)
+    return real.clone()
+
+
+def _in_float32(op: Any, x: Tensor, target: Tensor, weight: Tensor | None, *options: int) -> Any:
+    if x.itemsize >= 4:
+        return NotImplemented
+    return tuple(y.to(x.dtype) for y in op(x.float(), target, None if weight is None else weight.float(), *options))
+
+
+_rewrites.update(
+    {op: partial(_in_float32, op) for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)}
+)
+
+
 @_rewrites(aten.histc.default)
 def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
-    if low == high:
+    if low == high or x.itemsize < 4:
         return NotImplemented
     x = x.flatten()
     places = ((x - low) * bins).div(high - low, rounding_mode="trunc").long().clamp(0, bins - 1)
@@ -192,9 +215,9 @@ def _attention(
         raise UnsupportedError(
             "scaled_dot_product_attention draws random numbers for dropout. Call the module's eval()"
         )
-    fused = _is_fused(q, k, v, mask, is_causal, enable_gqa)
-    if is_causal and mask is not None and not fused:
+    if is_causal and mask is not None:
         raise RuntimeError("scaled_dot_product_attention was given both attn_mask and is_causal")
+    fused = _is_fused(q, k, v, mask, is_causal, enable_gqa)
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     wide = torch.promote_types(q.dtype, torch.float32)

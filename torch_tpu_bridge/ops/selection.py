@@ -30,7 +30,7 @@ class Selection(TracedTensor):
         raise UnsupportedError(self.reason)
 
     stored = size = numel = nelement = __len__ = _refuse
-    shape = property(_refuse)  # type: ignore[assignment]
+    shape = property(_refuse)
 
 
 def select(x: torch.Tensor, mask: torch.Tensor, reason: str) -> Selection:

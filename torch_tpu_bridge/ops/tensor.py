@@ -115,6 +115,10 @@ class TracedTensor(torch.Tensor):
         array.flags.writeable = False
         return array
 
+    def data_ptr(self) -> int:
+        """Good only for telling whether two tensors start at the same place."""
+        return (id(self.shared) << 40) + int(self.storage_offset()) * self.itemsize
+
     def known(self) -> np.ndarray:
         """The value, for Python code that wants it. That can be had only if it depends on no input or weight."""
         if (value := constant_value(self.read())) is None:
@@ -174,7 +178,7 @@ def value_of(tensor: torch.Tensor) -> Any:
     if isinstance(tensor, TracedTensor):
         return tensor.read()
     with _disable_current_modes():
-        return to_numpy(tensor)
+        return to_numpy(tensor).copy()  # NumPy may share the memory, and change it before the trace ends
 
 
 def traced(array: Array, dtype: torch.dtype) -> TracedTensor:
@@ -187,7 +191,7 @@ def borrow(tensor: torch.Tensor) -> TracedTensor:
     if isinstance(tensor, TracedTensor):
         return tensor
     with _disable_current_modes():
-        stand_in = TracedTensor.wrap(to_numpy(tensor), tensor)
+        stand_in = TracedTensor.wrap(value_of(tensor), tensor)
     stand_in.shared.borrowed = True
     return stand_in
 

@@ -51,9 +51,10 @@ def rebind(target: torch.Tensor, source: TracedTensor) -> torch.Tensor:
 
 
 def _assign(op: Any, target: torch.Tensor, result: torch.Tensor) -> None:
-    if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
-        found, wanted = (f"{x.dtype} of shape {tuple(x.shape)}" for x in (result, target))
-        raise RuntimeError(f"The result of {op}, {found}, cannot be written to {wanted}")
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(f"The result of {op} is {result.dtype}, which cannot be cast to {target.dtype}")
+    if result.shape != target.shape:
+        raise UnsupportedError(f"{op} would change a shape from {tuple(target.shape)} to {tuple(result.shape)}")
     if op.overloadpacket not in _FILLS and Strided.of(target).may_overlap():
         raise UnsupportedError(f"{op} writes to a tensor in which several entries share memory")
     borrow(target).write(value_of(result))

@@ -36,17 +36,20 @@ def _pow(x: Any, y: Any) -> Array:
     return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, jnp.power(x, jnp.where(y > 63, 62 + y % 2, jnp.abs(y))))
 
 
+def _quotient(x: Any, y: Any) -> Array:
+    """XLA multiplies by the reciprocal of a divisor that it can see is uniform, so that 41 / 41 falls short of 1."""
+    return jnp.true_divide(x, jnp.where(x != x, x, y))
+
+
 @lowers(aten.div)
 def _div(x: Any, y: Any, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
-        return jnp.true_divide(x, y)
+        return _quotient(x, y)
     if jnp.issubdtype(x.dtype, jnp.integer):
         return jnp.floor_divide(x, y) if rounding_mode == "floor" else lax.div(*jnp.broadcast_arrays(x, y))
     if rounding_mode == "floor":
         return jnp.where(y == 0, jnp.true_divide(x, y), jnp.floor_divide(x, y))
-    # XLA multiplies by the reciprocal of a divisor that it can see is uniform, which may fall short of a whole number.
-    x, y = jnp.broadcast_arrays(x, y)
-    return jnp.trunc(x / jnp.where(x != x, x, y))
+    return jnp.trunc(_quotient(x, y))
 
 
 lowers(aten.floor_divide)(partial(_div, rounding_mode="floor"))

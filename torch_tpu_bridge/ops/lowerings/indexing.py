@@ -35,7 +35,7 @@ def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Arra
 
 
 _COMBINE: dict[str | None, Any] = {None: lax.scatter, "amax": lax.scatter_max, "amin": lax.scatter_min}
-_COMBINE |= dict.fromkeys(["add", "sum"], lax.scatter_add) | dict.fromkeys(["multiply", "prod"], lax.scatter_mul)
+_COMBINE |= {"add": lax.scatter_add, "sum": lax.scatter_add, "multiply": lax.scatter_mul, "prod": lax.scatter_mul}
 
 
 @lowers(aten.scatter)

@@ -4,23 +4,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
 
 from ...kernels.paged import precision_for
+from ..tensor import jax_dtype
 from .table import aten, lowers, per_axis, widen
 
 lowers(aten.matmul, aten.mm.default, aten.bmm.default)(lambda x, y: jnp.matmul(x, y, precision=precision_for(x.dtype)))
 
 
+def _sum_type(x: Array) -> Any:
+    """PyTorch adds a bias before it rounds. Language models, traced in 32 bits, round first, for small all-reduces."""
+    narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.itemsize < 4
+    return jnp.float32 if narrow and jax_dtype(torch.float64) == jnp.float64 else None
+
+
 @lowers(aten.linear)
 def _linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    product = jnp.tensordot(x, weight, (-1, -1), precision=precision_for(x.dtype))
+    total = None if bias is None else _sum_type(x)
+    product = jnp.tensordot(x, weight, (-1, -1), precision=precision_for(x.dtype), preferred_element_type=total)
     return product if bias is None else product + bias
 
 
 @lowers(aten.addmm.default)
 def _addmm(bias: Array, x: Array, y: Array, beta: float = 1, alpha: float = 1) -> Array:
-    product = jnp.matmul(x, y, precision=precision_for(x.dtype))
+    product = jnp.matmul(x, y, precision=precision_for(x.dtype), preferred_element_type=_sum_type(x))
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        beta, alpha = int(beta), int(alpha)
     product = product if alpha == 1 else product * alpha
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 
@@ -39,7 +50,7 @@ def _layer_norm(
 @lowers(aten.convolution.default)
 def _convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> Array:
     stride, padding, dilation, transposed, extra, groups = options
-    rank, total = x.ndim - 2, jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) and x.itemsize < 4 else None
+    rank, total = x.ndim - 2, _sum_type(x)
     stride, padding, dilation, extra = (per_axis(each, rank) for each in (stride, padding, dilation, extra))
     widths, spread = [(width, width) for width in padding], None
     if transposed:  # an ordinary convolution of the input, spread out, with the kernel reversed

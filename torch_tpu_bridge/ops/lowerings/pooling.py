@@ -27,13 +27,13 @@ class _Window(NamedTuple):
         return self.dilation * (self.size - 1) + 1
 
     @property
-    def count(self) -> int:
+    def outputs(self) -> int:
         """With `ceil_mode` a last window may hang over the end, but it cannot start in the padding."""
         count = (self.length + 2 * self.padding - self.reach + self.ceil_mode * (self.stride - 1)) // self.stride + 1
         return count - (self.ceil_mode and (count - 1) * self.stride >= self.length + self.padding)
 
     def places(self) -> Array:
-        return jnp.arange(self.count)[:, None] * self.stride - self.padding + jnp.arange(self.size) * self.dilation
+        return jnp.arange(self.outputs)[:, None] * self.stride - self.padding + jnp.arange(self.size) * self.dilation
 
 
 def _windows(x: Array, rank: int, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[_Window]:
@@ -43,7 +43,7 @@ def _windows(x: Array, rank: int, size: Any, stride: Any, padding: Any, dilation
 
 def _slide(x: Array, start: Any, combine: Callable[..., Array], windows: Sequence[_Window]) -> Array:
     windows = [*(_Window(length, 1, 1, 0, 1, False) for length in x.shape[: -len(windows)]), *windows]
-    widths = [(w.padding, max((w.count - 1) * w.stride + w.reach - w.length - w.padding, 0)) for w in windows]
+    widths = [(w.padding, max((w.outputs - 1) * w.stride + w.reach - w.length - w.padding, 0)) for w in windows]
     _, sizes, strides, _, dilations, _ = zip(*windows, strict=True)
     return lax.reduce_window(x, np.array(start, x.dtype), combine, sizes, strides, widths, window_dilation=dilations)
 

@@ -37,7 +37,7 @@ _TRUSTED = """
     tan tanh trunc leaky_relu clamp clamp_min fmax fmin maximum minimum remainder gcd lcm where
     eq ge gt le lt ne isinf isnan logical_and logical_not logical_or logical_xor
     bitwise_and bitwise_not bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __lshift__ __rshift__
-    i0 igamma igammac special_i0e special_i1 special_i1e special_ndtri special_zeta _conj_physical polar
+    i0 igamma igammac special_i0e special_i1 special_i1e special_ndtri _conj_physical polar
     special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1 special_modified_bessel_i0
     special_modified_bessel_i1 special_modified_bessel_k0 special_modified_bessel_k1
     argmax argmin max min _softmax _log_softmax dot
