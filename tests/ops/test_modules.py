@@ -92,3 +92,8 @@ def test_norms_in_training_keep_their_running_statistics():
     norms = nn.Sequential(nn.BatchNorm1d(4), nn.InstanceNorm1d(4, track_running_stats=True))
     check(norms, torch.randn(3, 4, 5) + 2)
     assert norms[0].num_batches_tracked == 1
+
+
+def test_a_grouped_product_with_an_empty_group():
+    program = Calls(lambda x, weights, ends: F.grouped_mm(x, weights.mT, offs=ends))
+    check(program, torch.randn(7, 8), torch.randn(3, 4, 8), torch.tensor([2, 2, 7], dtype=torch.int32))

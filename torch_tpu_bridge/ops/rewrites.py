@@ -16,10 +16,11 @@ from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import UnsupportedError
+from ..graph.primitives import grouped_matmul
 from .apply import as_strided
 from .lowerings import Table, aten
 from .recurrent import RECURRENT
-from .tensor import on_host
+from .tensor import on_host, traced, value_of
 
 _rewrites = Table(RECURRENT)
 rewrite: Callable[[Any], Any] = _rewrites.find
@@ -198,6 +199,15 @@ def _embedding_bag(
     out = rows.new_zeros(count + 1, table.shape[1])
     out = out.scatter_reduce(0, bags[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=False)
     return out[:count].to(table.dtype), None, None, None
+
+
+@_rewrites(aten._grouped_mm.default)
+def _grouped_product(x: Tensor, weights: Tensor, ends: Tensor | None = None, *others: Any) -> Any:
+    """The rows of `x` lie in groups, one for each matrix."""
+    if (x.ndim, weights.ndim) != (2, 3) or ends is None or any(other is not None for other in others):
+        return NotImplemented
+    groups = (torch.arange(len(x))[:, None] >= ends[:-1]).sum(1, True).int()
+    return traced(grouped_matmul(value_of(x[:, None]), value_of(weights), value_of(groups), None, True), x.dtype)[:, 0]
 
 
 @_rewrites(aten.scaled_dot_product_attention.default)
