@@ -1,4 +1,4 @@
-"""A checkpoint's own code: one small decoder, with its attention written in three ways."""
+"""A checkpoint's own code: one small decoder, with its attention written in several ways."""
 
 import os
 from pathlib import Path
@@ -28,6 +28,8 @@ def inline(module, q, k, v, mask, **_):
     visible = torch.ones(scores.shape[-2:], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
     if module.style != "both ways":
         scores = scores.masked_fill(~visible, -torch.inf)
+    if module.style == "best keys":  # the code changes course once there are more than 30
+        scores = scores.masked_fill(scores < scores.topk(min(30, k.shape[2])).values[..., -1:], -torch.inf)
     return (scores.softmax(-1) @ v).transpose(1, 2), None
 
 

@@ -21,21 +21,10 @@ KINDS = {
     "gpt_neo": "dense",  # inline attention with a window
     "megatron-bert": "dense",  # an encoder as a decoder
     "jamba": "dense",  # state-space layers, attention and experts
-    "deepseek_v32": "dense",  # it attends to the best few keys, once there are more than that
     "lfm2": "dense",  # convolutions
     "mamba2": "dense",  # no attention at all
     "recurrent_gemma": "dense",  # state on the layers themselves
     "rwkv": "dense",  # state in a list, and weights that the first call rescales
-}
-CHANGES = {
-    "rwkv": {"rescale_every": 2},
-    "deepseek_v32": {
-        "index_topk": 30,
-        "index_n_heads": 32,
-        "num_hidden_layers": 1,
-        "layer_types": None,
-        "mlp_layer_types": None,
-    },
 }
 
 
@@ -43,7 +32,7 @@ CHANGES = {
 @pytest.mark.parametrize("family", KINDS)
 def test_matches_eager_on_its_route(family, tmp_path):
     torch.manual_seed(1)
-    make_zoo.build(family, tmp_path, CHANGES.get(family, {}))
+    make_zoo.build(family, tmp_path, {"rescale_every": 2} if family == "rwkv" else {})
     assert zoo.verdict(tmp_path, devices=2)[:2] == (KINDS[family], "matches")
 
 
