@@ -18,16 +18,19 @@ _MOST_ROWS = 256
 @partial(jax.jit, static_argnames="transposed")
 def grouped_matmul(
     x: Float[Array, "tokens chosen in"],
-    weights: Float[Array, "experts out in"],
+    weights: Float[Array, "*layers experts out in"],
     experts: Int32[Array, "tokens chosen"],
     gates: Float[Array, "tokens chosen"] | None = None,
     *,
+    layer: Int32[Array, ""] | int | None = None,
     transposed: bool = False,
 ) -> Float[Array, "tokens *chosen out"]:
     """With `gates`, return each token's weighted sum over its experts. `transposed` weights are `[experts, in, out]`.
 
-    A choice past the last expert gives zeros.
+    A choice past the last expert gives zeros. With `layer`, the weights are a stack, which is read where it lies.
     """
+    stack, layer = (weights[None], 0) if layer is None else (weights, layer)
+    weights = stack[0]
     count, order = experts.size, jnp.argsort(experts.ravel())
     tile = min(round_up(-(-2 * count // len(weights)), TILE), _MOST_ROWS)
     rows = pad_axis(x.reshape(count, -1)[order], 0, count + tile)
@@ -40,7 +43,7 @@ def grouped_matmul(
         expert = (i >= tiles_through).sum()
         start = first_row[expert] + (i - tiles_through[expert] + tiles[expert]) * tile
         part, axes = lax.dynamic_slice_in_dim(rows, start, tile), (1, 0 if transposed else 1)
-        product = jnp.tensordot(part, weights[expert], axes, precision=precision_for(x.dtype))
+        product = jnp.tensordot(part, stack[layer, expert], axes, precision=precision_for(x.dtype))
         return lax.dynamic_update_slice_in_dim(out, product, start, 0)
 
     out = jnp.zeros((len(rows), weights.shape[2 if transposed else 1]), x.dtype)
