@@ -3,9 +3,12 @@
 import os
 import tempfile
 
+_SCRATCH = tempfile.TemporaryDirectory()
+
 os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
+    JAX_COMPILATION_CACHE_DIR=_SCRATCH.name,  # tests neither read nor fill the user's compile cache
     TPU_SKIP_MDS_QUERY="1",
     TPU_WORKER_HOSTNAMES="localhost",
     TPU_WORKER_ID="0",

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from .notebook.load import load
     from .notebook.model import Model
     from .notebook.request import Completion
+    from .planning.plan import plan
+    from .planning.report import Plan
 
 __all__ = [
     "BridgeError",
@@ -25,10 +27,12 @@ __all__ = [
     "Completion",
     "InputError",
     "Model",
+    "Plan",
     "UnsupportedError",
     "compile",
     "is_backend_compatible",
     "load",
+    "plan",
 ]
 
 # Importing PyTorch and JAX takes seconds, so each name is fetched at its first use.
@@ -39,6 +43,8 @@ _HOMES = {
     "Completion": ".notebook.request",
     "Model": ".notebook.model",
     "load": ".notebook.load",
+    "Plan": ".planning.report",
+    "plan": ".planning.plan",
 }
 
 

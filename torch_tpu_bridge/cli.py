@@ -1,12 +1,15 @@
 """The command line. Results go to standard output, and all else to standard error."""
 
 import inspect
+import json
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from importlib.util import find_spec
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option, Typer
+from typer import Argument, Context, Exit, Option, Typer
 
 import torch_tpu_bridge as ttb
 
@@ -17,7 +20,11 @@ _app = Typer(
     pretty_exceptions_enable=False,
 )
 
-_LOADING = "dtype", "tensor_parallel", "max_model_len", "attention", "load_format", "revision", "trust_remote_code"
+_LOADING = "dtype tensor_parallel max_model_len attention load_format revision trust_remote_code layer_loop"
+_Dtype = Annotated[str, Option(help="auto, bfloat16 or float32.")]
+_Devices = Annotated[int | None, Option(help="How many devices to use. All, by default.")]
+_Loop = Annotated[bool, Option(help="Compile repeated layers once, as a loop.")]
+_Folder = Annotated[str | None, Option(help="The folder for compiled programs.")]
 _Length = Annotated[int | None, Option(min=1, help="The most tokens of prompt and continuation.")]
 _Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
 _Trust = Annotated[bool, Option("--trust-remote-code", help="Run the checkpoint's code.")]
@@ -33,13 +40,15 @@ def _shared(
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(help="End before this text. May be given several times.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past an end-of-sequence token.")] = False,
-    dtype: Annotated[str, Option(help="auto, bfloat16 or float32.")] = "auto",
-    tensor_parallel: Annotated[int | None, Option(help="How many devices to use. All, by default.")] = None,
+    dtype: _Dtype = "auto",
+    tensor_parallel: _Devices = None,
     max_model_len: _Length = None,
     attention: Annotated[str, Option(help="auto, pallas or xla.")] = "auto",
     load_format: Annotated[str, Option(help="auto, or dummy for random weights.")] = "auto",
     revision: _Revision = None,
     trust_remote_code: _Trust = False,
+    layer_loop: _Loop = True,
+    compile_cache: _Folder = None,
 ) -> None:
     """The options of every command that generates."""
 
@@ -106,6 +115,82 @@ def _check(
     raise Exit(0 if found else 1)
 
 
+@_app.command("plan")
+def _plan(
+    model: _Name,
+    tpu: Annotated[str, Option(help="A Cloud TPU name, such as v6e-8.")],
+    tokens: Annotated[
+        list[int] | None, Option(help="The size of a step to compile. May be given several times.")
+    ] = None,
+    max_model_len: _Length = None,
+    max_num_seqs: Annotated[int | None, Option(help="The most sequences in one step. 256 by default.")] = None,
+    dtype: _Dtype = "auto",
+    tensor_parallel: _Devices = None,
+    layer_loop: _Loop = True,
+    revision: _Revision = None,
+    trust_remote_code: _Trust = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Say whether a model fits a TPU, with its memory and bounds on its speed. Needs its config, and no TPU."""
+    options = {name: value for name, value in locals().items() if name not in ("model", "as_json")}
+    os.environ["JAX_PLATFORMS"] = "cpu"  # a TPU that is here stays free
+    found = ttb.plan(model, **options | {"tokens": tokens or None})
+    print(json.dumps(found.as_dict(), indent=2) if as_json else found)
+
+
+@_app.command("precompile", context_settings={"allow_extra_args": True})
+def _precompile(
+    context: Context,
+    model: _Name,
+    tpu: Annotated[str | None, Option(help="A Cloud TPU name, such as v6e-8. The devices here, by default.")] = None,
+    vllm: Annotated[
+        bool, Option("--vllm", help="For vllm serve and not for load. Give vLLM's flags after --.")
+    ] = False,
+    max_model_len: _Length = None,
+    max_num_seqs: Annotated[int | None, Option(help="The most sequences in one step.")] = None,
+    max_num_batched_tokens: Annotated[int | None, Option(help="The most tokens in one step.")] = None,
+    dtype: _Dtype = "auto",
+    tensor_parallel: Annotated[int | None, Option(help="How many devices to use. All, or one with --vllm.")] = None,
+    layer_loop: _Loop = True,
+    compile_cache: _Folder = None,
+    revision: _Revision = None,
+    trust_remote_code: _Trust = False,
+) -> None:
+    """Fill the compile cache, so that the model starts with nothing to compile. Needs its config, and no TPU."""
+    if tpu:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    from .caching.store import Store
+    from .loading.source import Source
+
+    store, source = Store.at(compile_cache or True), Source.at(model, revision, trust_remote_code)
+    if vllm:
+        if not find_spec("vllm"):
+            raise ttb.UnsupportedError('--vllm needs vLLM: pip install "torch-tpu-bridge[vllm]".')
+        os.environ.setdefault("MODEL_IMPL_TYPE", "vllm")
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+        source.config()
+        from .vllm_plugin.precompile import precompile as through_vllm
+
+        given = {"max-model-len": max_model_len, "max-num-seqs": max_num_seqs, "dtype": dtype, "revision": revision}
+        given |= {"max-num-batched-tokens": max_num_batched_tokens, "tensor-parallel-size": tensor_parallel}
+        flags = [f"--{flag}={value}" for flag, value in given.items() if value is not None]
+        flags += ["--trust-remote-code"] * trust_remote_code + context.args
+        count = through_vllm(model, tpu, flags, {"compile_cache": compile_cache or True, "layer_loop": layer_loop})
+    elif context.args:
+        raise ttb.InputError(f"{' '.join(context.args)} is not understood. vLLM's flags need --vllm.")
+    else:
+        from .planning.precompile import precompile, target_devices
+        from .runtime.recipe import Recipe
+        from .wrappers.base import Target
+
+        recipe = Recipe(
+            source, dtype, max_model_len, 64 if max_num_seqs is None else max_num_seqs, max_num_batched_tokens
+        )
+        compiler, memory = target_devices(tpu, tensor_parallel, store)
+        count = precompile(recipe, Target(compiler, layer_loop=layer_loop), memory)
+    print(f"Compiled {count} program(s) that were not yet in {store.folder}.")
+
+
 def _answer(model: "ttb.Model", history: list[dict[str, str]], options: dict[str, Any]) -> Iterator[str]:
     """Forget the oldest exchanges if the conversation has outgrown the model."""
     oldest = history[0]["role"] == "system"
@@ -123,7 +208,8 @@ def _load(name: str, options: dict[str, Any]) -> "ttb.Model":
     """Take the loading options out of `options`, and check the rest before the wait."""
     from .notebook.options import check
 
-    loading = {option: options.pop(option) for option in _LOADING}
+    loading = {option: options.pop(option) for option in _LOADING.split()}
+    loading["compile_cache"] = options.pop("compile_cache") or True
     check(options)
     return ttb.load(name, **loading)
 

@@ -115,7 +115,7 @@ def test_runs_a_float16_checkpoint_in_bfloat16(tmp_path):
     module.half().save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="runs in bfloat16"):
         model = load(tmp_path)
-    assert model._engine.params[UP].dtype == "bfloat16"
+    assert {array.dtype.name for array in model._engine.params.values() if array.ndim > 1} == {"bfloat16"}
     assert model.score(prompt) == [pytest.approx(want.tolist(), abs=0.1)]
 
 

@@ -1,16 +1,24 @@
 """The sampler against Transformers' logits processors."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from torch_tpu_bridge.runtime.choice import Choice, choose, token_bits
-from torch_tpu_bridge.runtime.sampling import report
+from torch_tpu_bridge.caching.programs import Compiler
+from torch_tpu_bridge.runtime.choice import Edits, Sampler, pack_draw, token_bits
+from torch_tpu_bridge.sharding.mesh import make_mesh
 
 DRAWS, VOCAB = 4000, 37
 LOGITS = np.random.default_rng(0).normal(0, 1.5, VOCAB).astype(np.float32)
 WARPERS = {"temperature": "Temperature", "top_k": "TopK", "top_p": "TopP", "min_p": "MinP", "early_min_p": "MinP"}
+
+
+@cache
+def sampler(rows):
+    return Sampler(Compiler(make_mesh(1)), rows, VOCAB)
 
 
 @pytest.mark.parametrize(
@@ -34,13 +42,14 @@ def test_draws_from_the_distribution_that_transformers_would(options):
     for name, value in options.items():
         scores = getattr(transformers, f"{WARPERS[name]}LogitsWarper")(value)(None, scores)
     want = scores.softmax(-1)[0].numpy()
-    choices = {i: Choice(**{"temperature": 1} | options, seed=i % 100, position=i // 100) for i in range(DRAWS)}
-    counts = np.bincount(choose(np.tile(LOGITS, (DRAWS, 1)), choices), minlength=VOCAB)
+    draws, slots = [pack_draw(**{"temperature": 1} | options, seed=i % 100) for i in range(DRAWS)], np.arange(DRAWS)
+    tokens = sampler(DRAWS).choose(np.tile(LOGITS, (DRAWS, 1)), slots, draws, slots // 100, {})
+    counts = np.bincount(tokens, minlength=VOCAB)
     assert (np.abs(counts - DRAWS * want) <= 4.5 * np.sqrt(DRAWS * want)).all()
 
 
 def test_a_tiny_temperature_is_greedy():
-    assert choose(LOGITS[None] * 1e4, {0: Choice(temperature=1e-37)}).tolist() == [LOGITS.argmax()]
+    assert sampler(1).choose(LOGITS[None] * 1e4, [0], [pack_draw(1e-37)], [0], {}).tolist() == [LOGITS.argmax()]
 
 
 def test_applies_bias_bans_and_penalties_in_order():
@@ -51,8 +60,8 @@ def test_applies_bias_bans_and_penalties_in_order():
     seen, banned = rng.integers(VOCAB, size=(2, rows, 20))
     scores = transformers.RepetitionPenaltyLogitsProcessor(1.7)(torch.tensor(seen), torch.tensor(logits + bias))
     want = (scores + torch.tensor(penalties)).scatter(1, torch.tensor(banned), -torch.inf).argmax(1)
-    choices = {
-        i: Choice(
+    edits = {
+        i: Edits(
             repetition_penalty=1.7,
             seen=token_bits(seen[i], VOCAB),
             banned=token_bits(banned[i], VOCAB),
@@ -61,11 +70,11 @@ def test_applies_bias_bans_and_penalties_in_order():
         )
         for i in range(rows)
     }
-    assert choose(logits, choices).tolist() == want.tolist()
+    assert sampler(rows).choose(logits, range(rows), [pack_draw()] * rows, [0] * rows, edits).tolist() == want.tolist()
 
 
 def test_reports_a_token_beside_the_likeliest():
     order = np.argsort(-LOGITS)
-    ids, logprobs, ranks = report(LOGITS[None], order[6:7], 3)
+    ids, logprobs, ranks = sampler(1).report(LOGITS[None], order[6:7], 1, 3)
     assert (ids.tolist(), ranks.tolist()) == ([order[[6, 0, 1, 2]].tolist()], [7])
     np.testing.assert_allclose(logprobs, torch.tensor(LOGITS).log_softmax(0).numpy()[ids], atol=1e-5)

@@ -56,7 +56,7 @@ def test_random_programs_give_the_unsplit_result(seed):
     parts = [Placement(w.shape, w.dtype, layout, mesh).put(w) for w, layout in zip(weights, layouts, strict=True)]
 
     def local(x, *parts):
-        return execute(program, plan, dict(zip(inputs, parts, strict=True)), {data: x})[0]
+        return execute(program, plan, dict(zip(inputs, parts, strict=True)), {data: x})[0][0]
 
     specs = P(), *map(partition_spec, layouts)
     got = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False))(x, *parts)

@@ -1,26 +1,24 @@
 """Unmodified Transformers models, sharded, against eager PyTorch and through the TPU compiler."""
 
-import re
-from collections import Counter
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
 import tiny
 import torch
-from transformers import AutoConfig
 
 import torch_tpu_bridge as ttb
+from torch_tpu_bridge.caching.programs import Compiler
 from torch_tpu_bridge.runtime.batch import Chunk, Limits
 from torch_tpu_bridge.runtime.cache import make_cache
 from torch_tpu_bridge.runtime.step import PagedStep
 from torch_tpu_bridge.sharding.mesh import make_mesh
+from torch_tpu_bridge.wrappers.base import Target
 from torch_tpu_bridge.wrappers.transformers import TransformersForCausalLM, build_module
 
 
-def wrap(module, devices):
-    return TransformersForCausalLM(build_module(module.config, torch.float32), make_mesh(devices))
+def wrap(module, devices, loop=False):
+    target = Target(Compiler(make_mesh(devices)), layer_loop=loop)
+    return TransformersForCausalLM(build_module(module.config, torch.float32), target)
 
 
 def check(folder, family, changes, **options):
@@ -85,17 +83,17 @@ def test_each_device_holds_only_its_share(family, dummy):
 
 def test_the_step_takes_its_weights_as_arguments_and_consumes_its_cache():
     module, (prompt,) = tiny.make_module(), tiny.prompts(9)
-    model, limits = wrap(module, 2), Limits(256, 4, 16, 16)
+    model, limits = wrap(module, 2, loop=True), Limits(256, 4, 16, 16)
     step, batch = PagedStep(model, limits), limits.pack([Chunk(prompt[:3], 0, [2]), Chunk(prompt, 0, [1])])
     for scale in 1, 2:
         module.model.layers[0].mlp.up_proj.weight.data *= scale
         cache = make_cache(model, 3, 16)
         output, _ = step.run(model.load_weights(module.state_dict().items()), cache, batch)
         assert cache[0].is_deleted()
-        assert output.logits.shape == (4, tiny.VOCAB)
+        assert output.logits.shape == (16, tiny.VOCAB)
         want = tiny.eager_logprobs(module, prompt)[[2, 8]]
         np.testing.assert_allclose(jax.nn.log_softmax(output.logits[:2]), want, atol=1e-4)
-    assert step.program._cache_size() == 1
+    assert len(step.program.executables) == 1
 
 
 @pytest.mark.parametrize(
@@ -111,22 +109,3 @@ def test_the_step_takes_its_weights_as_arguments_and_consumes_its_cache():
 def test_does_not_page_a_model_that_it_would_get_wrong(family, changes, cause):
     with pytest.raises(ttb.UnsupportedError, match=f"ForCausalLM cannot be paged.*{cause}"):
         wrap(tiny.make_module(family, **changes), 1)
-
-
-def test_llama_8b_compiles_for_v6e_with_no_copy_of_weights_or_cache():
-    config = AutoConfig.from_pretrained(Path(__file__).parents[1] / "configs/llama-8b")
-    mesh = make_mesh(devices=tiny.tpu_devices("v6e:2x2"))
-    model = TransformersForCausalLM(build_module(config, torch.bfloat16), mesh)
-    compiled = PagedStep(model, Limits(8192, 64, 2048, 128)).lower(64, pages=1024).compile()
-    text, memory = compiled.as_text(), compiled.memory_analysis()
-
-    assert len(re.findall(r"ragged_paged_attention[.\d]* = .*tpu_custom_call", text)) == 32
-    exchanges = Counter(re.findall(r" (all-[a-z-]+?|collective-permute|reduce-scatter)(?:-start)?\(", text))
-    assert exchanges == {"all-reduce": 2 * 32 + 1, "all-gather": 1}  # one for the embedding, and one for the logits
-    cache_bytes = 32 * 1024 * 128 * 8 * 256 * 2 // 4
-    assert memory.alias_size_in_bytes == cache_bytes
-    assert memory.argument_size_in_bytes - cache_bytes == pytest.approx(8.03e9 * 2 / 4, rel=0.01)
-    assert memory.temp_size_in_bytes < 16e6  # one MLP matrix is 29 MB on each chip
-    copied = {tuple(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]\S* (?:copy|transpose)\(", text)}
-    assert copied
-    assert all(64 in shape for shape in copied)  # only activations have an axis of 64

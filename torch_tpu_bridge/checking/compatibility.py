@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..caching.programs import Compiler
 from ..errors import UnsupportedError, cause_of
 from ..loading.source import Source, context_length
 from ..runtime.batch import Limits
 from ..runtime.routes import wrap
 from ..sharding.mesh import make_mesh
-from ..wrappers.base import CausalModel
+from ..wrappers.base import CausalModel, Target
 from ..wrappers.transformers import build_module
 
 
@@ -50,7 +51,9 @@ def try_routes(
     build: Callable[[bool], Any], config: PreTrainedConfig, max_model_len: int | None, devices: int = 1
 ) -> tuple[Compatibility, CausalModel | None]:
     try:
-        model = wrap(build, make_mesh(devices), Limits(context_length(config, max_model_len), 1, 64, 16))
+        model = wrap(
+            build, Target(Compiler(make_mesh(devices))), Limits(context_length(config, max_model_len), 1, 64, 16)
+        )
     except UnsupportedError as error:
         missing = dict.fromkeys(re.findall(r"The operator (\S+) has no JAX lowering", str(error)))
         return Compatibility(None, (f"{cause_of(error)}.",), tuple(missing)), None

@@ -129,9 +129,9 @@ def _scatter(numbers: Any, shapes: Sequence[tuple[int, ...]]) -> Subscripts:
     return Subscripts([operand, indices, updates], operand)
 
 
-def rebind(node: Node, operands: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
+def rebind(node: Node, operands: Sequence[Any], shape: tuple[int, ...], **options: Any) -> list[Any]:
     """Apply `node` to operands whose labelled axes have changed in length, for a result of the given shape."""
-    params = dict(node.params)
+    params = node.params | options
 
     def resized(sizes: Sequence[int]) -> tuple[int, ...]:
         triples = zip(sizes, node.inputs[0].shape, operands[0].shape, strict=True)

@@ -1,5 +1,7 @@
 """The flat form of a jaxpr that the passes work on."""
 
+import hashlib
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +63,16 @@ class Program:
         """The same, but their shapes may differ."""
         names = [[node.name for node in program.nodes] for program in (self, other)]
         read = ([*(value for node in p.nodes for value in node.inputs), *p.outputs] for p in (self, other))
-        return names[0] == names[1] and all(map(_same_constant, *read))
+        return names[0] == names[1] and all(map(same_constant, *read))
+
+    def digest(self) -> str:
+        """Equal for programs that are the same, in any process."""
+        numbers, found = {value: number for number, value in enumerate(self.inputs)}, hashlib.sha256()
+        for node in self.nodes:
+            numbers |= {value: len(numbers) + index for index, value in enumerate(node.outputs)}
+            operands = [numbers[x] if x in numbers else np.asarray(x.constant).tobytes() for x in node.inputs]
+            found.update(repr((node.name, re.sub(" at 0x\\w+", "", repr(node.params)), operands)).encode())
+        return found.hexdigest()
 
     def origins(self) -> dict[Value, Hashable]:
         """For each value that only rearranges another, a key that is equal for the same rearrangements of it."""
@@ -85,7 +96,7 @@ class Program:
         return Program([value for value in given | dict.fromkeys(self.inputs) if value in needed], nodes[::-1], outputs)
 
 
-def _same_constant(a: Value, b: Value) -> bool:
+def same_constant(a: Value, b: Value) -> bool:
     if a.constant is None or b.constant is None:
         return a.constant is b.constant
     return np.array_equal(a.constant, b.constant, equal_nan=True)

@@ -8,10 +8,8 @@ import jax
 
 from ..runtime.batch import free_slot
 from ..runtime.cache import make_cache
-from ..runtime.choice import choose
-from ..runtime.sampling import report
 from ..runtime.step import Output, Step
-from ..wrappers.weights import Params
+from ..sharding.shelf import Params
 from .request import Request
 
 type _Work = list[tuple[Request, int]]
@@ -102,7 +100,10 @@ class Engine:
     def _sample(self, work: _Work, output: Output) -> None:
         ready = {slot: request for slot, (request, _) in enumerate(work) if request.options and not request.pending}
         if ready:
-            choices = {slot: request.choice(self.step.model.vocab_size) for slot, request in ready.items()}
-            tokens, logprobs, _ = jax.device_get(report(output.logits, choose(output.logits, choices), 0))
+            sampler, vocab_size = self.step.sampler, self.step.model.vocab_size
+            edits = {slot: each for slot, request in ready.items() if (each := request.edits(vocab_size))}
+            draws, positions = [r.draw() for r in ready.values()], [len(r.tokens) for r in ready.values()]
+            chosen = sampler.choose(output.logits, list(ready), draws, positions, edits)
+            tokens, logprobs, _ = jax.device_get(sampler.report(output.logits, chosen, max(ready) + 1))
             for slot, request in ready.items():
                 request.add_token(tokens[slot].item(), logprobs[slot].item())

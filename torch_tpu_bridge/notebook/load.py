@@ -2,26 +2,24 @@
 
 import os
 import warnings
-from dataclasses import replace
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..errors import InputError, UnsupportedError
+from ..caching.programs import Compiler
+from ..caching.store import CacheOption, Store
+from ..errors import InputError
 from ..impl import chosen_impl
 from ..loading.checkpoint import Checkpoint
 from ..loading.source import Source, context_length
-from ..runtime.batch import Limits
-from ..runtime.cache import check_cache_fit, check_fit, device_memory, pages_within
-from ..runtime.routes import make_step, wrap
+from ..runtime.cache import check_fit, device_memory
+from ..runtime.recipe import Recipe, refuse_unsupported
+from ..runtime.routes import make_step
 from ..sharding.mesh import make_mesh
+from ..wrappers.base import Target
 from ..wrappers.paged import choose_attention
-from ..wrappers.transformers import build_module
 from .engine import Engine
 from .model import Model
-from .options import warn_of_unused, whole_number
-
-_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "float16": torch.float16}
+from .options import warn_of_unused
 
 
 def load(
@@ -41,6 +39,8 @@ def load(
     max_num_seqs: int = 64,
     max_num_batched_tokens: int | None = None,
     cache_tokens: int | None = None,
+    layer_loop: bool = True,
+    compile_cache: CacheOption = True,
 ) -> Model:
     """Load a causal language model from a folder or the Hugging Face hub, sharded over `tensor_parallel` devices.
 
@@ -54,73 +54,28 @@ def load(
         max_num_seqs: The most sequences in one step.
         max_num_batched_tokens: The most tokens in one step. Longer prompts are cut into chunks.
         cache_tokens: The size of the KV cache. Prompts wait their turn for it.
+        layer_loop: Compile repeated layers once, as a loop. If False, each is compiled in its place.
+        compile_cache: A folder for compiled programs, True for the default one, or False. Trust it as you would code.
     """
     source = Source.at(name, revision, trust_remote_code)
-    _check_choices(dtype, chosen_impl(impl), load_format)
-    _check_sizes(
-        max_model_len=max_model_len,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
-        cache_tokens=cache_tokens,
-    )
-    for option, value in {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype, "adapter": adapter}.items():
-        if value not in (None, "auto"):
-            raise UnsupportedError(f"{option}={value!r} is not supported.")
-    mesh = make_mesh(tensor_parallel)
-    choose_attention(attention, mesh)
+    if load_format not in ("auto", "dummy"):
+        raise InputError(f"load_format is {load_format!r}, but it must be auto or dummy.")
+    if chosen_impl(impl) == "flax_nnx":
+        warnings.warn("No Flax override is registered for this model, so it runs through PyTorch.", stacklevel=2)
+    refuse_unsupported(quantization=quantization, kv_cache_dtype=kv_cache_dtype, adapter=adapter)
+    recipe = Recipe(source, dtype, max_model_len, max_num_seqs, max_num_batched_tokens, cache_tokens)
+    target = Target(Compiler.of(make_mesh(tensor_parallel), Store.at(compile_cache)), attention, layer_loop)
+    choose_attention(attention, mesh := target.compiler.mesh)
 
     config = source.config()
-    on_tpu = mesh.devices.flat[0].platform == "tpu"
-    step_tokens = max_num_batched_tokens or (2048 if on_tpu else 512)
-    limits = Limits(context_length(config, max_model_len), int(max_num_seqs), int(step_tokens), 128 if on_tpu else 32)
+    context_length(config, max_model_len)
     tokenizer, generation_config = source.tokenizer(), source.generation_config(config)
     warn_of_unused(generation_config)
-
     checkpoint = None if load_format == "dummy" else Checkpoint(source, getattr(config, "transformers_weights", None))
-    chosen_dtype = _choose_dtype(dtype, config, checkpoint)
-
-    def build(paged: bool) -> PreTrainedModel:
-        module = build_module(config, chosen_dtype, source.trust_remote_code, paged, revision)
-        return checkpoint.untie(module) if checkpoint else module
-
-    model = wrap(build, mesh, limits, attention)
+    model, limits = recipe.build(config, target, checkpoint)
     if attention == "pallas" and model.why_not_paged:
         warnings.warn(f"The Pallas kernel is not used on the dense route. {model.why_not_paged}.", stacklevel=2)
     check_fit(model, device_memory(mesh).free)
     params = model.load_weights(checkpoint.stream(model.module)) if checkpoint else model.random_weights()
-
-    useful = limits.pages_for(limits.max_model_len) * max_num_seqs
-    affordable = pages_within(device_memory(mesh).free // 2, model, limits)
-    pages = limits.pages_for(int(cache_tokens)) if cache_tokens else min(useful, affordable)
-    check_cache_fit(model, pages, limits.page_size)
-    if (room := pages * limits.page_size) < limits.max_model_len:
-        if max_model_len or not room:
-            raise InputError(f"The cache holds {room} tokens, fewer than max_model_len ({limits.max_model_len}).")
-        warnings.warn(
-            f"The cache holds {room} tokens, so max_model_len is {room} and not {limits.max_model_len}.", stacklevel=2
-        )
-        limits = replace(limits, max_model_len=room)
+    limits, pages = recipe.size_cache(model, limits, device_memory(mesh).free)
     return Model(source.name, Engine(make_step(model, limits), params, pages), tokenizer, generation_config)
-
-
-def _check_choices(dtype: str | torch.dtype, impl: str, load_format: str) -> None:
-    if dtype not in ("auto", *_DTYPES, *_DTYPES.values()):
-        raise InputError(f"dtype is {dtype!r}, but it must be auto, bfloat16 or float32.")
-    if load_format not in ("auto", "dummy"):
-        raise InputError(f"load_format is {load_format!r}, but it must be auto or dummy.")
-    if impl == "flax_nnx":
-        warnings.warn("No Flax override is registered for this model, so it runs through PyTorch.", stacklevel=3)
-
-
-def _check_sizes(**sizes: int | None) -> None:
-    for name, size in sizes.items():
-        if not (whole_number(size) and size > 0) if size is not None else name == "max_num_seqs":
-            raise InputError(f"{name} is {size!r}, but it must be a whole number of at least 1.")
-
-
-def _choose_dtype(wanted: str | torch.dtype, config: PreTrainedConfig, checkpoint: Checkpoint | None) -> torch.dtype:
-    chosen = wanted if wanted != "auto" else config.dtype or (checkpoint.dtype() if checkpoint else torch.float32)
-    chosen = _DTYPES.get(chosen, chosen) if isinstance(chosen, str) else chosen
-    if chosen == torch.float16:
-        warnings.warn("TPUs do not compute in float16, so the model runs in bfloat16.", stacklevel=3)
-    return torch.bfloat16 if chosen in (torch.float16, torch.bfloat16) else torch.float32

@@ -1,13 +1,13 @@
 """One prompt on its way through the model, and what becomes of it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from ..runtime.batch import Chunk
-from ..runtime.choice import Choice, token_bits
+from ..runtime.choice import Edits, pack_draw, token_bits
 from .options import Options
 from .text import Transcript
 
@@ -53,13 +53,16 @@ class Request:
             self.tokens[self.cached : self.cached + count], self.cached, self.pages, prompt_length, self.state_slot
         )
 
-    def choice(self, vocab_size: int) -> Choice:
+    def draw(self) -> bytes:
         o = self.options
         assert o
-        if o.repetition_penalty != 1:
-            self._seen = token_bits(self.tokens if self._seen is None else self.tokens[-1:], vocab_size, self._seen)
-        choice = Choice(o.temperature, o.top_k, o.top_p, o.min_p, seed=o.seed, position=len(self.tokens))
-        return replace(choice, repetition_penalty=o.repetition_penalty, seen=self._seen)
+        return pack_draw(o.temperature, o.top_k, o.top_p, o.min_p, seed=o.seed)
+
+    def edits(self, vocab_size: int) -> Edits | None:
+        if not self.options or self.options.repetition_penalty == 1:
+            return None
+        self._seen = token_bits(self.tokens if self._seen is None else self.tokens[-1:], vocab_size, self._seen)
+        return Edits(seen=self._seen, repetition_penalty=self.options.repetition_penalty)
 
     def add_scores(self, logprobs: list[float]) -> None:
         self.logprobs[self.cached - len(logprobs) :] = logprobs

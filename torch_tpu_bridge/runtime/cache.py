@@ -5,15 +5,18 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import psutil
 from jax.sharding import Mesh
 
+from ..caching.programs import Call
 from ..errors import InputError
 from ..wrappers.base import CausalModel
 from .batch import Limits
 
 _CPU_TOKENS = 8192
+_NEAR = 0.9
+# How many arrays the size of a step's logits may be alive at once: this step's, the last one's, and the sampler's.
+_LOGITS_COPIES = 4
 
 
 class Memory(NamedTuple):
@@ -36,26 +39,32 @@ def _bytes_on_each_device(arrays: Iterable[jax.ShapeDtypeStruct]) -> int:
     return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
 
+def weight_bytes(model: CausalModel) -> int:
+    return _bytes_on_each_device(model.shelf.shapes.values())
+
+
 def check_fit(model: CausalModel, room: int) -> None:
     """Raise unless each device's share of the weights fits in `room` bytes."""
-    needed = _bytes_on_each_device(placement.abstract for placement in model.placements.values())
+    needed = weight_bytes(model)
     if needed > room:
         raise InputError(
-            f"The weights need {_size(needed)} on each of {model.mesh.size} device(s), where {_size(max(room, 0))} is "
-            f"available: {_size(needed - room)} too much. Use more devices, or bfloat16 if the model is in float32."
+            f"The weights need {in_units(needed)} on each of {model.mesh.size} device(s), where "
+            f"{in_units(max(room, 0))} is available: {in_units(needed - room)} too much. "
+            "Use more devices, or bfloat16 if the model is in float32."
         )
     if needed + state_bytes(model) > room:
         raise InputError(
-            f"The sequences' recurrent state needs {_size(state_bytes(model))} on each device, where the weights leave "
-            f"{_size(room - needed)}. Lower max_num_seqs."
+            f"The sequences' recurrent state needs {in_units(state_bytes(model))} on each device, "
+            f"where the weights leave {in_units(room - needed)}. Lower max_num_seqs."
         )
 
 
-def check_cache_fit(model: CausalModel, pages: int, page_size: int) -> None:
-    needed, free = _bytes_on_each_device(model.cache_shapes(pages, page_size)), device_memory(model.mesh).free
-    if needed > free:
+def check_cache_fit(model: CausalModel, pages: int, page_size: int, free: int) -> None:
+    if (needed := _bytes_on_each_device(model.cache_shapes(pages, page_size))) > free:
         tokens = f"{pages * page_size:,} tokens"
-        raise InputError(f"A cache of {tokens} needs {_size(needed)} on each device, where {_size(free)} is free.")
+        raise InputError(
+            f"A cache of {tokens} needs {in_units(needed)} on each device, where {in_units(free)} is free."
+        )
 
 
 def page_bytes(model: CausalModel, page_size: int) -> int:
@@ -73,14 +82,32 @@ def pages_within(room: int, model: CausalModel, limits: Limits) -> int:
     if not (size := page_bytes(model, limits.page_size)):  # all its state is of fixed size
         return limits.pages_for(limits.max_model_len) * limits.max_num_seqs
     pages = max(room - state_bytes(model), 0) // size
-    if model.mesh.devices.flat[0].platform != "cpu":
-        return pages
-    return min(pages, limits.pages_for(max(limits.max_model_len, _CPU_TOKENS)))
+    if model.mesh.devices.flat[0].platform == "cpu":
+        pages = min(pages, limits.pages_for(max(limits.max_model_len, _CPU_TOKENS)))
+    # Free memory wavers, and each size of cache has its own programs. So a size that has them stays, if it is near.
+    entry = model.compiler.store.within("pages", limits)
+    if (kept := entry.read()) and max(_NEAR * pages, limits.pages_for(limits.max_model_len)) <= kept <= pages:
+        return kept
+    entry.write(pages)
+    return pages
+
+
+def logits_bytes(model: CausalModel, limits: Limits) -> int:
+    return _LOGITS_COPIES * limits.max_num_seqs * model.vocab_size * 4
+
+
+def serving_pages(room: int, model: CausalModel, limits: Limits) -> int:
+    """As `pages_within`, for a cache that takes all the room. vLLM keeps one page empty."""
+    return pages_within(room - logits_bytes(model, limits), model, limits) + 1
+
+
+def cache_calls(model: CausalModel, pages: int, page_size: int) -> list[Call]:
+    return list(map(model.target.compiler.zeros, model.cache_shapes(pages, page_size)))
 
 
 def make_cache(model: CausalModel, pages: int, page_size: int) -> list[jax.Array]:
-    return [jnp.zeros(pool.shape, pool.dtype, device=pool.sharding) for pool in model.cache_shapes(pages, page_size)]
+    return [make() for make in cache_calls(model, pages, page_size)]
 
 
-def _size(count: int) -> str:
+def in_units(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**28 else f"{count / 2**20:.2f} MiB"

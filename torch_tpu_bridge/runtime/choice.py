@@ -1,13 +1,15 @@
 """What each sequence asks of its next token, and the stages of the sampler that a batch of them needs."""
 
+import struct
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Int32
 
-from .sampling import Sampling, Scores, add, pick, restrict
+from ..caching.programs import Call, Compiler
+from .sampling import LAYOUT, Report, Scores, add, pick, report, restrict
 
 _ENTRIES_AT_ONCE = 2048
 
@@ -21,57 +23,84 @@ def token_bits(tokens: Iterable[int], vocab_size: int, bits: np.ndarray | None =
     return bits
 
 
-@dataclass(slots=True)
-class Choice:
-    """In order: `bias`, `banned`, the repetition penalty on `seen`, `penalties`, and then as `Sampling` says."""
+def pack_draw(
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    early_min_p: float = 0.0,
+    seed: int = 0,
+) -> bytes:
+    """A sequence's row of `Sampling`, which is the same for all its tokens but for the position."""
+    numbers = min(temperature, 1e38), min(top_k, 2**31 - 1), top_p, min_p, early_min_p
+    return struct.pack(LAYOUT, *numbers, *divmod(int(seed) % 2**64, 2**32), 0)
 
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    early_min_p: float = 0.0
-    seed: int = 0
-    position: int = 0
-    repetition_penalty: float = 1.0
-    seen: np.ndarray | None = None
+
+class Edits(NamedTuple):
+    """What is done to a sequence's logits before its draw, in this order."""
+
+    bias: Mapping[int, float] = {}
     banned: np.ndarray | None = None
-    bias: Mapping[int, float] = field(default_factory=dict)
-    penalties: Mapping[int, float] = field(default_factory=dict)
+    seen: np.ndarray | None = None
+    repetition_penalty: float = 1.0
+    penalties: Mapping[int, float] = {}
 
 
-def choose(logits: Scores, choices: Mapping[int, Choice]) -> Int32[Array, " slots"]:
-    """The next token for each slot in `choices`. A stage that none of them needs is not run."""
-    slots, vocab_size = logits.shape
-    unused = Choice()
-    rows = [choices.get(slot, unused) for slot in range(slots)]
+class Sampler:
+    """Every bucket's logits have `rows` rows, so each stage is compiled once."""
 
-    def column(values: Iterable[Any], dtype: Any = np.float32) -> Any:
-        return np.array(list(values), dtype)
+    def __init__(self, compiler: Compiler, rows: int, vocab_size: int) -> None:
+        self._scores, self._none = jax.ShapeDtypeStruct((rows, vocab_size), np.float32), token_bits((), vocab_size)
+        self._add, self._restrict, self._pick = map(compiler.jit, (add, restrict, pick))
+        self._report = compiler.jit(report, static=1)
 
-    scores = _add_all(logits, [row.bias for row in rows])
-    if any(row.banned is not None or row.seen is not None for row in rows):
-        none = token_bits((), vocab_size)
-        banned = column((none if row.banned is None else row.banned for row in rows), np.uint8)
-        seen = column((none if row.seen is None else row.seen for row in rows), np.uint8)
-        scores = restrict(scores, banned, seen, column(row.repetition_penalty for row in rows))
-    scores = _add_all(scores, [row.penalties for row in rows])
-    sampling = Sampling(
-        temperature=column(row.temperature for row in rows),
-        top_k=column((min(row.top_k, vocab_size) for row in rows), np.int32),
-        top_p=column(row.top_p for row in rows),
-        min_p=column(row.min_p for row in rows),
-        early_min_p=column(row.early_min_p for row in rows),
-        seed=column((divmod(int(row.seed) % 2**64, 2**32) for row in rows), np.uint32),
-        position=column((row.position for row in rows), np.int32),
-    )
-    return pick(scores, sampling)
+    def choose(
+        self,
+        logits: Scores,
+        slots: Sequence[int],
+        draws: Sequence[bytes],
+        positions: Sequence[int],
+        edits: Mapping[int, Edits],
+    ) -> Int32[Array, " rows"]:
+        """The next token for each of `slots`, some of which have `edits`. A stage that none needs is not run."""
+        for function, *args in self._stages(edits):
+            logits = function(logits, *args)
+        return self._pick(logits, self._settings(slots, draws, positions))
 
+    def report(self, logits: Scores, tokens: Any, count: int, top: int = 0) -> Report:
+        return self._report(top, logits, tokens, np.int32(count))
 
-def _add_all(scores: Scores, rows: Sequence[Mapping[int, float]]) -> Scores:
-    """In lots of one size, so that no number of entries needs a new program."""
-    entries = [(slot, token, amount) for slot, row in enumerate(rows) for token, amount in row.items()]
-    for start in range(0, len(entries), _ENTRIES_AT_ONCE):
-        lot, part = np.zeros((_ENTRIES_AT_ONCE, 3)), entries[start : start + _ENTRIES_AT_ONCE]
-        lot[: len(part)] = part
-        scores = add(scores, lot[:, :2].T.astype(np.int32), lot[:, 2].astype(np.float32))
-    return scores
+    def calls(self, top: int) -> list[Call]:
+        stages = self._stages({0: Edits({0: 0}, self._none)})
+        tokens = np.zeros(self._scores.shape[0], np.int32)
+        return [
+            Call(self._pick, (self._scores, self._settings([], [], []))),
+            Call(self._report, (top, self._scores, tokens, np.int32(0))),
+            *(Call(function, (self._scores, *args)) for function, *args in stages),
+        ]
+
+    def _settings(self, slots: Sequence[int], draws: Sequence[bytes], positions: Sequence[int]) -> np.ndarray:
+        settings, at = np.zeros((self._scores.shape[0], len(LAYOUT)), np.int32), np.asarray(slots, int)
+        settings[:, -1] = -1
+        settings[at] = np.frombuffer(b"".join(draws), np.int32).reshape(-1, len(LAYOUT))
+        settings[at, -1] = positions
+        return settings.view(np.uint32)
+
+    def _stages(self, edits: Mapping[int, Edits]) -> Iterable[tuple[Any, ...]]:
+        yield from self._additions({slot: each.bias for slot, each in edits.items()})
+        if any(each.banned is not None or each.seen is not None for each in edits.values()):
+            rows = self._scores.shape[0]
+            (banned, seen), penalty = np.zeros((2, rows, len(self._none)), np.uint8), np.ones(rows, np.float32)
+            for slot, each in edits.items():
+                banned[slot], seen[slot] = (0 if bits is None else bits for bits in (each.banned, each.seen))
+                penalty[slot] = each.repetition_penalty
+            yield self._restrict, banned, seen, penalty
+        yield from self._additions({slot: each.penalties for slot, each in edits.items()})
+
+    def _additions(self, rows: Mapping[int, Mapping[int, float]]) -> Iterable[tuple[Any, ...]]:
+        """In lots of one size, so that no number of entries needs a new program."""
+        entries = [(slot, token, amount) for slot, row in rows.items() for token, amount in row.items()]
+        for start in range(0, len(entries), _ENTRIES_AT_ONCE):
+            lot, part = np.zeros((_ENTRIES_AT_ONCE, 3)), entries[start : start + _ENTRIES_AT_ONCE]
+            lot[: len(part)] = part
+            yield self._add, lot[:, :2].T.astype(np.int32), lot[:, 2].astype(np.float32)

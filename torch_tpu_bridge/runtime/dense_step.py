@@ -1,7 +1,7 @@
 """The step of the dense route. It cuts a batch into pieces that have programs, and runs like pieces together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..kernels.paged import pad_axis
-from ..wrappers.advance import Advance
+from ..caching.programs import Call
+from ..sharding.shelf import Params
+from ..wrappers.advance import Stride
 from ..wrappers.dense import DenseModel
-from ..wrappers.weights import Params
 from .batch import Batch, Limits
-from .step import Output, Step, take
+from .step import Output, Step, fill_in
 
 _LEAST_CAPACITY = 256
 _GATHERED_TOKENS = 2**17
@@ -36,45 +36,49 @@ class DenseStep(Step):
     def __init__(self, model: DenseModel, limits: Limits) -> None:
         super().__init__(model, limits)
         self._grows = any(part.axis is not None for part in model.parts)
-        placed = [array.sharding for array in model.cache_shapes(1, limits.page_size)]
-        shape, dtype = (limits.max_num_batched_tokens, model.decode.hidden.shape[-1]), model.decode.hidden.dtype
-        self._no_hidden = jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=self.whole)
-        self._widen = jax.jit(lambda *rows: [pad_axis(x, 0, shape[0]) for x in rows], out_shardings=self.whole)
-        self._advance = jax.jit(
-            partial(_advance, model), static_argnums=(0, 1), donate_argnums=(3, 4), out_shardings=(placed, self.whole)
-        )
+        self._no_hidden = self.compiler.zeros(self._hidden(limits.max_num_batched_tokens))
+        self._fill_in = model.target.compiler.jit(fill_in)
+        placed = self._cache_shardings, self.compiler.whole
+        self._advance = self.compiler.jit(_advance, model, static=2, donate_argnums=(3, 4), out_shardings=placed)
 
-    def run(self, params: Params, cache: list[Array], batch: Batch) -> tuple[Output, list[Array]]:
-        hidden, tokens = self._no_hidden(), self._tokens(batch)
-        for advance, capacity, pieces in self._schedule(batch):
-            cache, hidden = self._advance(advance, capacity, params, cache, hidden, *tokens, pieces)
-        return Output(self.logits(params, take(hidden, batch.logit_rows)), hidden), cache
+    def run(
+        self, params: Params, cache: list[Array], batch: Batch, newest: Array | None = None
+    ) -> tuple[Output, list[Array]]:
+        # At one length for every bucket, so that the programs do not depend on it.
+        padding = 0, self.limits.max_num_batched_tokens - len(batch.token_ids)
+        token_ids = self._fill_in(np.pad(batch.token_ids, padding), self._no_tokens if newest is None else newest)
+        hidden, horizons = self._no_hidden(), np.pad(batch.horizons, padding)
+        for stride, capacity, pieces in self._schedule(batch):
+            cache, hidden = self._advance(stride, capacity, params, cache, hidden, token_ids, horizons, pieces)
+        return Output(self.logits(params, self._take(hidden, batch.logit_rows)), hidden), cache
 
-    def lower(self, tokens: int, pages: int) -> jax.stages.Lowered:
+    def call_for(self, tokens: int, pages: int) -> Call:
         """Of the programs for pieces of at most `tokens`, the largest."""
-        advance = self.model.advance(1, tokens)
-        capacity, ids = advance.pasts[-1], np.zeros(self.limits.max_num_batched_tokens, np.int32)
-        pieces = self._pieces(advance, capacity, self._sizes(advance, capacity)[-1], [])
-        arrays = self._abstract(pages, jax.eval_shape(self._no_hidden), ids, ids, pieces)
-        return self._advance.lower(advance, capacity, *arrays)
+        stride = self.model.stride(1, tokens)
+        return self._call(pages, stride, stride.pasts[-1], self._sizes(stride, stride.pasts[-1])[-1])
 
-    def rehearsals(self) -> list[Callable[[Params, list[Array]], list[Array]]]:
-        tokens, longest = self._tokens(self.limits.pack([])), self.limits.max_model_len
+    def _own_calls(self, pages: int) -> list[Call]:
+        longest, most = self.limits.max_model_len, self.limits.max_num_batched_tokens
+        strides, pasts = self.model.strides(min(most, longest - 1)), [2**n for n in range(longest.bit_length() + 1)]
+        rooms = dict.fromkeys((stride, self._capacity(stride, past)) for stride in strides[::-1] for past in pasts)
+        slots = {self.rows, *(min(tokens, self.limits.max_num_seqs) for tokens in self.limits.buckets)}
+        return [
+            *(self._call(pages, *room, size) for room in rooms for size in self._sizes(*room)),
+            *map(self._head_call, slots),
+            *(Call(self._take, (self._hidden(most), np.zeros(count, np.int32))) for count in slots),
+            Call(self._fill_in, (np.zeros(most, np.int32), self._no_tokens)),
+            self._no_hidden,
+        ]
 
-        def rehearse(advance: Advance, capacity: int, size: int, params: Params, cache: list[Array]) -> list[Array]:
-            pieces = self._pieces(advance, capacity, size, [])
-            return self._advance(advance, capacity, params, cache, self._no_hidden(), *tokens, pieces)[0]
+    def _call(self, pages: int, stride: Stride, capacity: int, size: int) -> Call:
+        ids, cache = (
+            np.zeros(self.limits.max_num_batched_tokens, np.int32),
+            self.model.cache_shapes(pages, self.limits.page_size),
+        )
+        arrays = self.model.shelf.shapes, cache, self._hidden(len(ids)), ids, ids
+        return Call(self._advance, (stride, capacity, *arrays, self._pieces(stride, capacity, size, [])))
 
-        most = min(self.limits.max_num_batched_tokens, longest - 1)
-        advances = self.model.advances(most)
-        rooms = {(a, self._capacity(a, 2**power)) for a in advances for power in range(longest.bit_length() + 1)}
-        return [partial(rehearse, *room, size) for room in rooms for size in self._sizes(*room)]
-
-    def _tokens(self, batch: Batch) -> list[Array]:
-        """At one length for every bucket, so that the programs do not depend on it."""
-        return self._widen(jax.device_put(batch.token_ids, self.whole), batch.horizons)
-
-    def _schedule(self, batch: Batch) -> Iterator[tuple[Advance, int, _Pieces]]:
+    def _schedule(self, batch: Batch) -> Iterator[tuple[Stride, int, _Pieces]]:
         """Each round takes every unfinished sequence one piece further."""
         starts, sequences = np.asarray(batch.sequences.query_starts), batch.sequences
         rows, ends = starts[:-1].copy(), starts[1:]
@@ -83,38 +87,38 @@ class DenseStep(Step):
             for slot in unfinished:
                 left = int(ends[slot] - rows[slot])
                 past = int(sequences.kv_lens[slot]) - left
-                advance = self.model.advance(past, left)
-                alike[advance].append((rows[slot], past, batch.state_slots[slot], sequences.page_table[slot]))
-                rows[slot] += advance.tokens
-            for advance, pieces in alike.items():
+                stride = self.model.stride(past, left)
+                alike[stride].append((rows[slot], past, batch.state_slots[slot], sequences.page_table[slot]))
+                rows[slot] += stride.tokens
+            for stride, pieces in alike.items():
                 pieces.sort(key=lambda piece: -piece[1])
                 while pieces:
-                    sizes = self._sizes(advance, capacity := self._capacity(advance, pieces[0][1]))
+                    sizes = self._sizes(stride, capacity := self._capacity(stride, pieces[0][1]))
                     size = next((size for size in sizes if size >= len(pieces)), sizes[-1])
-                    yield advance, capacity, self._pieces(advance, capacity, size, pieces[:size])
+                    yield stride, capacity, self._pieces(stride, capacity, size, pieces[:size])
                     del pieces[:size]
 
-    def _capacity(self, advance: Advance, past: int) -> int:
+    def _capacity(self, stride: Stride, past: int) -> int:
         """How many earlier tokens the program has room for."""
         capacity = _LEAST_CAPACITY
-        while capacity < max(past, advance.pasts[0]):
+        while capacity < max(past, stride.pasts[0]):
             capacity *= 4
-        return min(capacity, advance.pasts[-1]) if self._grows else advance.pasts[-1]
+        return min(capacity, stride.pasts[-1]) if self._grows else stride.pasts[-1]
 
-    def _sizes(self, advance: Advance, capacity: int) -> list[int]:
+    def _sizes(self, stride: Stride, capacity: int) -> list[int]:
         """How many pieces a program may take. Long pasts are gathered a few at a time, which bounds the memory."""
-        if advance.tokens > 1 or advance is self.model.first:
+        if stride.tokens > 1 or stride == self.model.first:
             return [1]
         most = self.limits.max_num_seqs
         if self._grows:
             most = min(most, max(_GATHERED_TOKENS // capacity, 1))
         return [*(size for size in (4, 32) if size < most), most]
 
-    def _pieces(self, advance: Advance, capacity: int, size: int, pieces: list[tuple]) -> _Pieces:
+    def _pieces(self, stride: Stride, capacity: int, size: int, pieces: list[tuple]) -> _Pieces:
         """Padding points past the end of each array, so that its writes are dropped."""
-        width = self.limits.pages_for(capacity + advance.tokens) if self._grows else 0
+        width = self.limits.pages_for(capacity + stride.tokens) if self._grows else 0
         made: Any = _Pieces._make(np.full(shape, 2**30, np.int32) for shape in (size, size, size, (size, width)))
-        made.pasts[:] = advance.pasts[0]
+        made.pasts[:] = stride.pasts[0]
         for index, (row, past, slot, table) in enumerate(pieces):
             made.rows[index], made.pasts[index], made.slots[index] = row, past, slot
             made.tables[index, : len(table)] = table[:width]
@@ -123,7 +127,7 @@ class DenseStep(Step):
 
 def _advance(
     model: DenseModel,
-    advance: Advance,
+    stride: Stride,
     capacity: int,
     params: Params,
     cache: list[Array],
@@ -133,7 +137,7 @@ def _advance(
     pieces: _Pieces,
 ) -> tuple[list[Array], Array]:
     """The model sees each sequence alone, as a batch of one, and `vmap` makes its products serve them all."""
-    rows, positions = (start[:, None] + jnp.arange(advance.tokens) for start in (pieces.rows, pieces.pasts))
+    rows, positions = (start[:, None] + jnp.arange(stride.tokens) for start in (pieces.rows, pieces.pasts))
 
     def read(array: Array, axis: int | None) -> Array:
         if axis is None:
@@ -148,7 +152,7 @@ def _advance(
         return array.at[pages, positions % array.shape[1]].set(jnp.moveaxis(new, axis + 1, 1), mode="drop")
 
     axes = [part.axis for part in model.parts]
-    state = [] if advance is model.first else list(map(read, cache, axes))
-    run = jax.vmap(partial(advance.run, params, capacity))
+    state = [] if stride == model.first else list(map(read, cache, axes))
+    run = jax.vmap(partial(model.traced(stride).run, params, capacity))
     new_hidden, kept = run(token_ids[rows], horizons[rows], state, pieces.pasts)
     return list(map(write, cache, axes, kept)), hidden.at[rows].set(new_hidden, mode="drop")

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from jax.sharding import Mesh
-
-from ..errors import BridgeError, UnsupportedError, cause_of
-from ..wrappers.base import CausalModel
+from ..errors import UnsupportedError, cause_of
+from ..wrappers.base import CausalModel, Target
 from ..wrappers.dense import DenseModel
 from ..wrappers.paged import PagedModel
 from ..wrappers.transformers import TransformersForCausalLM
@@ -15,18 +13,16 @@ from .dense_step import DenseStep
 from .step import PagedStep, Step
 
 
-def wrap(build: Callable[[bool], Any], mesh: Mesh, limits: Limits, attention: str = "auto") -> CausalModel:
+def wrap(build: Callable[[bool], Any], target: Target, limits: Limits) -> CausalModel:
     """`build(paged)` makes the module, with our attention or with its own."""
     try:
-        return TransformersForCausalLM(build(True), mesh, attention)
+        return TransformersForCausalLM(build(True), target)
     except UnsupportedError as error:
         why_not_paged = cause_of(error.__cause__ or error)
     module = build(False)
     try:
-        model = DenseModel(module, mesh, limits.max_model_len, limits.max_num_seqs)
-    except Exception as error:  # `forward` may raise anything
-        if isinstance(error, BridgeError) and not isinstance(error, UnsupportedError):
-            raise
+        model = DenseModel(module, target, limits.max_model_len, limits.max_num_seqs)
+    except UnsupportedError as error:
         raise UnsupportedError(f"{type(module).__name__} is not supported. {cause_of(error)}.") from error
     model.why_not_paged = why_not_paged
     return model

@@ -1,7 +1,7 @@
 """The sampler's stages on the device. Every option is an array, so one program serves any mix of them."""
 
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int32, UInt8, UInt32
 
 type Scores = Float[Array, "slots vocab"]
+
+ROWS_AT_ONCE = 16
 
 
 class Sampling(NamedTuple):
@@ -22,8 +24,12 @@ class Sampling(NamedTuple):
     top_p: Float[Array, " slots"]
     min_p: Float[Array, " slots"]
     early_min_p: Float[Array, " slots"]
-    seed: UInt32[Array, "slots 2"]
+    seed_high: UInt32[Array, " slots"]
+    seed_low: UInt32[Array, " slots"]
     position: Int32[Array, " slots"]
+
+
+LAYOUT = "fifffIIi"  # of `Sampling`, as `struct` spells it
 
 
 class Report(NamedTuple):
@@ -34,12 +40,10 @@ class Report(NamedTuple):
     ranks: Int32[Array, " rows"]
 
 
-@jax.jit
 def add(scores: Scores, where: Int32[Array, "2 entries"], amounts: Float[Array, " entries"]) -> Scores:
     return scores.at[where[0], where[1]].add(amounts, mode="drop")
 
 
-@jax.jit
 def restrict(
     scores: Scores,
     banned: UInt8[Array, "slots bytes"],
@@ -52,17 +56,43 @@ def restrict(
     return jnp.where(banned, -jnp.inf, jnp.where(seen, penalized, scores))
 
 
-@jax.jit
-def pick(scores: Scores, sampling: Sampling) -> Int32[Array, " slots"]:
-    greedy, random = scores.argmax(1), sampling.temperature > 0
-    return lax.cond(random.any(), lambda: jnp.where(random, _draw(scores, sampling), greedy), lambda: greedy)
+def pick(scores: Scores, settings: UInt32[Array, "slots 8"]) -> Int32[Array, " slots"]:
+    """Each row of `settings` is a packed `Sampling`. Rows after the last with a position of 0 or more are skipped."""
+    sampling = Sampling._make(column.view(kind) for column, kind in zip(settings.T, LAYOUT, strict=True))
+
+    def one_block(scores: Array, sampling: Sampling) -> Array:
+        greedy, random = scores.argmax(1), sampling.temperature > 0
+        return lax.cond(random.any(), lambda: jnp.where(random, _draw(scores, sampling), greedy), lambda: greedy)
+
+    return _by_blocks(one_block, (jnp.arange(1, len(scores) + 1) * (sampling.position >= 0)).max(), scores, sampling)
 
 
-@partial(jax.jit, static_argnames="top")
-def report(logits: Float[Array, "rows vocab"], tokens: Int32[Array, " rows"], top: int) -> Report:
-    ids = jnp.concatenate([tokens[:, None], lax.top_k(logits, top)[1]], 1) if top else tokens[:, None]
-    chosen = jnp.take_along_axis(logits, ids, 1)
-    return Report(ids, chosen - jax.nn.logsumexp(logits, 1, keepdims=True), (logits >= chosen[:, :1]).sum(1))
+def report(top: int, logits: Scores, tokens: Int32[Array, " slots"], count: Int32[Array, ""]) -> Report:
+    """On the first `count` rows."""
+
+    def one_block(logits: Array, tokens: Array) -> Report:
+        ids = jnp.concatenate([tokens[:, None], lax.top_k(logits, top)[1]], 1) if top else tokens[:, None]
+        chosen = jnp.take_along_axis(logits, ids, 1)
+        return Report(ids, chosen - jax.nn.logsumexp(logits, 1, keepdims=True), (logits >= chosen[:, :1]).sum(1))
+
+    return _by_blocks(one_block, count, logits, tokens)
+
+
+def _by_blocks(function: Callable[..., Any], count: Array, *args: Any) -> Any:
+    """Apply `function` to at least `count` rows, so that one program's cost follows the size of any batch."""
+    rows = len(args[0])
+    size = min(ROWS_AT_ONCE, rows)
+
+    def block(i: Array | int) -> Any:
+        return function(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * size, size), args))
+
+    def fill(i: Array, out: Any) -> Any:
+        return jax.tree.map(
+            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, i * size, 0), out, block(i)
+        )
+
+    blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), jax.eval_shape(block, 0))
+    return lax.fori_loop(0, (count + size - 1) // size, fill, blank)
 
 
 def _draw(scores: Array, sampling: Sampling) -> Array:
@@ -78,7 +108,8 @@ def _draw(scores: Array, sampling: Sampling) -> Array:
         return jax.random.gumbel(key, scores.shape[1:])
 
     allowed = (odds > 0) & (odds >= sampling.min_p[:, None])
-    return jnp.where(allowed, scores + jax.vmap(noise)(sampling.seed, sampling.position), -jnp.inf).argmax(1)
+    seeds = jnp.stack([sampling.seed_high, sampling.seed_low], 1)
+    return jnp.where(allowed, scores + jax.vmap(noise)(seeds, sampling.position), -jnp.inf).argmax(1)
 
 
 def _likeliest(odds: Array, weights: Array, target: Array, wanted: Array) -> Array:

@@ -1,63 +1,75 @@
 """The model as jitted functions. Weights are arguments, and the cache is donated."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
+from ..caching.programs import Call
+from ..kernels.paged import pad_axis
+from ..sharding.shelf import Params
 from ..wrappers.base import CausalModel
 from ..wrappers.paged import PagedModel
-from ..wrappers.weights import Params
 from .batch import Batch, Chunk, Limits
-from .sampling import Report, report
-
-_SCORED_AT_ONCE = 64
+from .choice import Sampler
+from .sampling import ROWS_AT_ONCE, Report
 
 
 class Output(NamedTuple):
-    logits: Float[Array, "slots vocab"]
+    """`logits` has a row for each slot, and then zeros."""
+
+    logits: Float[Array, "rows vocab"]
     hidden: Float[Array, "tokens hidden"]
 
 
 class Step(ABC):
     def __init__(self, model: CausalModel, limits: Limits) -> None:
-        self.model, self.limits, self._restart = model, limits, model.restart_length()
-        self.whole = NamedSharding(model.mesh, PartitionSpec())
-        self.logits = jax.jit(partial(_logits, model), out_shardings=self.whole)
+        self.model, self.limits, self.restart = model, limits, model.restart_length()
+        self.rows, self.compiler = max(limits.max_num_seqs, ROWS_AT_ONCE), model.compiler.within(limits)
+        self.sampler = Sampler(model.target.compiler, self.rows, model.vocab_size)
+        self.logits, self._take = self.compiler.jit(_logits, model, self.rows), model.target.compiler.jit(_take)
+        self._no_tokens = np.zeros(self.rows, np.int32)
+        self._cache_shardings = [array.sharding for array in model.cache_shapes(1, limits.page_size)]
 
     @abstractmethod
-    def run(self, params: Params, cache: list[Array], batch: Batch) -> tuple[Output, list[Array]]:
-        """Return the output and the new cache. The old one is consumed."""
+    def run(
+        self, params: Params, cache: list[Array], batch: Batch, newest: Int32[Array, " rows"] | None = None
+    ) -> tuple[Output, list[Array]]:
+        """Return the output and the new cache. The old one is consumed. `newest` is what the last step chose."""
 
     @abstractmethod
+    def call_for(self, tokens: int, pages: int) -> Call:
+        """The program that `run` would use for `tokens`. It needs no weights, and no real devices."""
+
+    @abstractmethod
+    def _own_calls(self, pages: int) -> list[Call]: ...
+
     def lower(self, tokens: int, pages: int) -> jax.stages.Lowered:
-        """The program that `run` would compile for `tokens`. It needs no weights, and no real devices."""
+        function, args = self.call_for(tokens, pages)
+        return function.lower(*args)
 
-    def _abstract(self, pages: int, *others: Any) -> tuple[Any, ...]:
-        """The shapes and shardings of the weights, the cache, and arrays that are whole on each device."""
-        params = {name: placement.abstract for name, placement in self.model.placements.items()}
-        others = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.whole), others)
-        return params, self.model.cache_shapes(pages, self.limits.page_size), *others
+    def calls(self, pages: int, top: int = 0) -> list[Call]:
+        """Every program that a request could need, the slowest to compile first."""
+        return [*self._own_calls(pages), *self.sampler.calls(top), self._head_call(self.rows)]
 
-    def rehearsals(self) -> list[Callable[[Params, list[Array]], list[Array]]]:
-        """Calls that change nothing, and compile the programs that a run of padding in each bucket would not."""
-        return []
+    def _hidden(self, tokens: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((tokens, self.model.hidden[0]), self.model.hidden[1])
+
+    def _head_call(self, rows: int) -> Call:
+        return Call(self.logits, (self.model.shelf.shapes, self._hidden(rows)))
 
     def prepare(
         self, params: Params, cache: list[Array], chunk: Chunk, tokens: Sequence[int], length: int
     ) -> tuple[Chunk, list[Array]]:
         """If its sequence, now of `length` `tokens`, has just outgrown the model's short context, compute it again."""
-        if self._restart is None or not chunk.horizon <= self._restart < length:
+        if self.restart is None or not chunk.horizon <= self.restart < length:
             return chunk, cache
-        chunk, most = chunk._replace(horizon=self._restart + 1), self.limits.max_num_batched_tokens
-        for past in range(0, chunk.past, most) if chunk.past == self._restart else ():
+        chunk, most = chunk._replace(horizon=self.restart + 1), self.limits.max_num_batched_tokens
+        for past in range(0, chunk.past, most) if chunk.past == self.restart else ():
             again = chunk._replace(token_ids=tokens[past : min(past + most, chunk.past)], past=past)
             _, cache = self.run(params, cache, self.limits.pack([again]))
         return chunk, cache
@@ -67,11 +79,11 @@ class Step(ABC):
 
         It takes a block of rows at a time, so a long chunk's logits are never all in memory.
         """
-        blocks = np.resize(
-            np.arange(len(targets), dtype=np.int32), (-(-len(targets) // _SCORED_AT_ONCE), _SCORED_AT_ONCE)
-        )
-        wanted = np.asarray(targets, np.int32)
-        parts = [report(self.logits(params, take(output.hidden, first + at)), wanted[at], top) for at in blocks]
+        wanted, parts = np.asarray(targets, np.int32), []
+        for start in range(0, len(targets), self.rows):
+            at = np.minimum(start + np.arange(self.rows, dtype=np.int32), len(targets) - 1)
+            logits = self.logits(params, self._take(output.hidden, first + at))
+            parts.append(self.sampler.report(logits, wanted[at], at[-1] + 1 - start, top))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(targets)], *jax.device_get(parts))
 
 
@@ -80,28 +92,40 @@ class PagedStep(Step):
 
     def __init__(self, model: PagedModel, limits: Limits) -> None:
         super().__init__(model, limits)
-        self.program = jax.jit(partial(_step, model), donate_argnums=1)
+        placed = self.compiler.whole, self._cache_shardings
+        self.program = self.compiler.jit(_step, model, limits, donate_argnums=1, out_shardings=placed)
 
-    def run(self, params: Params, cache: list[Array], batch: Batch) -> tuple[Output, list[Array]]:
-        return self.program(params, cache, self._placed(batch))
+    def run(
+        self, params: Params, cache: list[Array], batch: Batch, newest: Array | None = None
+    ) -> tuple[Output, list[Array]]:
+        return self.program(params, cache, batch.joined(), self._no_tokens if newest is None else newest)
 
-    def lower(self, tokens: int, pages: int) -> jax.stages.Lowered:
-        return self.program.lower(*self._abstract(pages, self.limits.pack([], at_least=tokens)))
+    def call_for(self, tokens: int, pages: int) -> Call:
+        cache, batch = self.model.cache_shapes(pages, self.limits.page_size), self.limits.pack([], at_least=tokens)
+        return Call(self.program, (self.model.shelf.shapes, cache, batch.joined(), self._no_tokens))
 
-    def _placed(self, batch: Batch) -> Batch:
-        """Token ids come from the host or from the sampler, and must not need a program for each."""
-        return replace(batch, token_ids=jax.device_put(batch.token_ids, self.whole))
-
-
-def _step(model: PagedModel, params: Params, cache: list[Array], batch: Batch) -> tuple[Output, list[Array]]:
-    hidden, cache = model.forward(params, cache, batch.token_ids, batch.positions, batch.sequences, batch.horizons)
-    return Output(_logits(model, params, hidden[batch.logit_rows]), hidden), cache
-
-
-def _logits(model: CausalModel, params: Params, hidden: Array) -> Array:
-    return model.compute_logits(params, hidden).astype(jnp.float32)
+    def _own_calls(self, pages: int) -> list[Call]:
+        buckets = self.limits.buckets[::-1]
+        takes = (Call(self._take, (self._hidden(tokens), self._no_tokens)) for tokens in buckets)
+        return [*(self.call_for(tokens, pages) for tokens in buckets), *takes]
 
 
-@jax.jit
-def take(hidden: Array, rows: Array) -> Array:
+def _step(
+    model: PagedModel, limits: Limits, params: Params, cache: list[Array], joined: Array, newest: Array
+) -> tuple[Output, list[Array]]:
+    batch = limits.split(joined)
+    token_ids = fill_in(batch.token_ids, newest)
+    hidden, cache = model.forward(params, cache, token_ids, batch.positions, batch.sequences, batch.horizons)
+    return Output(_logits(model, len(newest), params, hidden[batch.logit_rows]), hidden), cache
+
+
+def fill_in(token_ids: Array, newest: Array) -> Array:
+    return jnp.where(token_ids < 0, newest[jnp.maximum(-1 - token_ids, 0)], token_ids)
+
+
+def _logits(model: CausalModel, rows: int, params: Params, hidden: Array) -> Array:
+    return pad_axis(model.compute_logits(params, hidden).astype(jnp.float32), 0, max(rows, len(hidden)))
+
+
+def _take(hidden: Array, rows: Array) -> Array:
     return hidden[rows]

@@ -1,65 +1,131 @@
 """Runs one device's share of a planned program, under `shard_map`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from ..graph.axes import rebind
+from ..graph.loops import Loop
 from ..graph.program import Node, Program, Value
 from .layout import Layout, local_shape, mine, move, without_copies
 from .mesh import AXIS
 from .plan import Plan
 from .rules import Split
 
-type Attend = Callable[[Node, Sequence[Array]], Array]
+type Attend = Callable[[Node, Sequence[Array], Any], tuple[Array, Any]]
+
+
+class Stacked(NamedTuple):
+    """A weight that is one entry of a stack."""
+
+    stack: Array
+    at: Array | int
 
 
 def execute(
     program: Program,
     plan: Plan,
-    weights: Mapping[Value, Array],
+    weights: Mapping[Value, Array | Stacked],
     data: Mapping[Value, Array],
+    loops: Sequence[Loop] = (),
     attend: Attend | None = None,
-) -> list[Array]:
-    """`weights` are this device's parts. `data` and the results are whole, with any number of tokens."""
+    state: Any = None,
+) -> tuple[list[Array], Any]:
+    """`weights` are this device's parts. `data` and the results are whole, with any number of tokens.
+
+    `attend` runs each attention. It takes `state`, and returns the new one beside its result.
+    """
     first, array = next(iter(data.items()))
     assert first.token_axis is not None
-    traced, tokens = first.shape[first.token_axis], array.shape[first.token_axis]
-    arrays = {**weights, **data}
-
-    def read(value: Value, layout: Layout | None) -> Any:
-        held = None if value in data else plan.layouts.get(value)
-        return move(arrays.get(value, value.constant), held, layout)
-
+    layouts = {**plan.layouts, **dict.fromkeys(data)}
+    tokens = first.shape[first.token_axis], array.shape[first.token_axis]
+    frame = _Frame(plan.splits, layouts, {**weights, **data}, tokens, attend, state)
+    starts = {loop.rounds[0][0]: loop for loop in loops}
+    rolled = {node for loop in loops for nodes in loop.rounds for node in nodes}
     for node in program.nodes:
-        split, result = plan.splits[node], node.outputs[0]
-        operands = [read(value, layout) for value, layout in zip(node.inputs, split.operands, strict=True)]
-        shape = [
-            size * tokens // traced if axis == result.token_axis else size for axis, size in enumerate(result.shape)
-        ]
-        if attend and node.name == "attention":
-            results = [attend(node, operands)]
+        if node in starts:
+            frame.repeat(starts[node])
+        elif node not in rolled:
+            frame.apply(node)
+    return [frame.read(value, None) for value in program.outputs], frame.state
+
+
+@dataclass
+class _Frame:
+    splits: Mapping[Node, Split]
+    layouts: Mapping[Value, Layout | None]
+    arrays: dict[Value, Any]
+    tokens: tuple[int, int]  # in the trace, and now
+    attend: Attend | None
+    state: Any
+
+    def read(self, value: Value, layout: Layout | None) -> Any:
+        if isinstance(array := self.arrays.get(value, value.constant), Stacked):
+            array = lax.dynamic_index_in_dim(array.stack, array.at, keepdims=False, allow_negative_indices=False)
+        return move(array, self.layouts.get(value), layout)
+
+    def shape(self, value: Value) -> tuple[int, ...]:
+        traced, tokens = self.tokens
+        sizes = [size * tokens // traced if axis == value.token_axis else size for axis, size in enumerate(value.shape)]
+        return local_shape(sizes, self.layouts.get(value))
+
+    def apply(self, node: Node) -> None:
+        split, options = self.splits[node], {}
+        operands = [self.read(value, layout) for value, layout in zip(node.inputs, split.operands, strict=True)]
+        held = node.name == "grouped_matmul" and self.arrays.get(node.inputs[1])
+        if isinstance(held, Stacked) and self.layouts.get(node.inputs[1]) == split.operands[1]:
+            operands[1], options = held.stack, {"layer": held.at}  # XLA would copy a slice, with every expert
+        if self.attend and node.name == "attention":
+            self.arrays[node.outputs[0]], self.state = self.attend(node, operands, self.state)
         else:
-            results = _run(node, split, operands, local_shape(shape, split.result))
-        arrays.update(zip(node.outputs, results, strict=True))
-    return [read(value, None) for value in program.outputs]
+            results = _run(node, split, operands, self.shape(node.outputs[0]), options)
+            self.arrays.update(zip(node.outputs, results, strict=True))
+
+    def repeat(self, loop: Loop) -> None:
+        made = [*(made for _, made in loop.carried.values())]
+        start = [jnp.asarray(self.read(first, self.layouts.get(made))) for first, made in loop.carried.values()]
+        for value in loop.results.values():
+            if value not in made:
+                made.append(value)
+                start.append(jnp.zeros(self.shape(value), value.dtype))
+
+        def one_round(index: Array, carry: tuple[list[Array], Any]) -> tuple[list[Array], Any]:
+            arrays = self.arrays | dict(zip(loop.carried, carry[0], strict=False))
+            arrays |= {value: Stacked(self.arrays[value].stack, index) for value in loop.weights}
+            for value, column in loop.constants.items():
+                arrays[value] = Stacked(jnp.asarray(np.array([x.constant for x in column], value.dtype)), index)
+            frame = replace(self, arrays=arrays, state=carry[1])
+            for node in loop.body:
+                frame.apply(node)
+            return [arrays[value] for value in made], frame.state
+
+        with jax.named_scope(f"repeat_{len(loop.rounds)}"):  # a plan counts collectives by their scopes
+            last, self.state = lax.fori_loop(0, len(loop.rounds), one_round, (start, self.state))
+        self.arrays |= {value: last[made.index(counterpart)] for value, counterpart in loop.results.items()}
 
 
-def _run(node: Node, split: Split, operands: list[Array], shape: tuple[int, ...]) -> list[Array]:
+def _run(
+    node: Node, split: Split, operands: list[Array], shape: tuple[int, ...], options: dict[str, Any]
+) -> list[Array]:
+    apply = partial(rebind, node, operands, shape, **options)
     if split.columns and split.result:
         return [lax.slice_in_dim(operands[0], *split.columns, axis=split.result.axis)]
     if not split.summed:
-        return rebind(node, operands, shape)
+        return apply()
     # Copies must count once. They are masked in the tokens' operand, since masking a weight would copy it.
     parts = [(side, layout) for side, layout in enumerate(split.operands) if layout]
     side, layout = min(parts, key=lambda part: node.inputs[part[0]].token_axis is None)
     if node.name == "gather":
-        return [lax.psum(_own_rows(node, layout, *operands, shape=shape), AXIS)]
+        with jax.named_scope("lookup"):
+            return [lax.psum(_own_rows(node, layout, *operands, shape=shape), AXIS)]
     operands[side] = without_copies(operands[side], layout)
-    return [lax.psum(rebind(node, operands, shape)[0], AXIS)]
+    return [lax.psum(apply()[0], AXIS)]
 
 
 def _own_rows(node: Node, layout: Layout, table: Array, ids: Array, *, shape: tuple[int, ...]) -> Array:

@@ -27,6 +27,9 @@ class Layout:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self.axis == other.axis and np.array_equal(self.index, other.index)
 
+    def __hash__(self) -> int:
+        return hash((self.axis, self.index.shape))
+
     def on(self, axis: int) -> "Layout":
         return replace(self, axis=axis)
 

@@ -1,12 +1,9 @@
 """Puts a weight on the mesh. Each device is sent its own part and nothing else."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
@@ -40,15 +37,3 @@ class Placement:
 
         abstract = self.abstract
         return jax.make_array_from_callback(abstract.shape, abstract.sharding, part).block_until_ready()
-
-    def random(self, seed: int) -> Array:
-        """Small random values, each made on the device that holds it."""
-        return _random_maker(self.abstract)(np.uint32(seed))
-
-
-@cache
-def _random_maker(like: jax.ShapeDtypeStruct) -> Callable[[np.uint32], Array]:
-    def make(seed: Array) -> Array:
-        return jax.random.uniform(jax.random.key(seed), like.shape, jnp.float32, -0.03, 0.03).astype(like.dtype)
-
-    return jax.jit(make, out_shardings=like.sharding)

@@ -7,8 +7,8 @@ correctness.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,13 @@ from .rules import Split
 @dataclass(frozen=True)
 class Plan:
     layouts: Mapping[Value, Layout | None]
-    splits: Mapping[Node, Split]
+    splits: dict[Node, Split]
+
+    def trait(self, part: Node | Value) -> Hashable:
+        """Equal for nodes, or for values, that are split alike."""
+        if isinstance(part, Value):
+            return self.layouts.get(part)
+        return replace(self.splits[part], operands=tuple(self.splits[part].operands))
 
 
 class _Piece(NamedTuple):

@@ -1,11 +1,11 @@
 """vLLM's own model classes, unmodified."""
 
 import re
-from typing import cast
+from typing import Any, cast
 
 import torch
-from jax.sharding import Mesh
-from vllm.config import VllmConfig
+import vllm
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -17,8 +17,11 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ..errors import UnsupportedError
 from ..ops.tensor import to_numpy
+from ..sharding.shelf import Params
+from ..wrappers.base import Target
+from ..wrappers.fingerprint import fingerprint
 from ..wrappers.paged import PagedModel, trace_model
-from ..wrappers.weights import Params, Weights
+from ..wrappers.weights import Weights
 from .experts import lower_experts
 from .streaming import Handover
 
@@ -28,7 +31,7 @@ _STYLES = {ColumnParallelLinear: "colwise", RowParallelLinear: "rowwise", Replic
 class VllmForCausalLM(PagedModel):
     """The module is built as for one device, on the host, and its memory is not touched until it is loaded."""
 
-    def __init__(self, config: VllmConfig, mesh: Mesh) -> None:
+    def __init__(self, config: VllmConfig, target: Target) -> None:
         self._config, self._dtype = config, cast(torch.dtype, config.model_config.dtype)
         with set_default_torch_dtype(self._dtype):
             self.module = initialize_model(config).eval()
@@ -40,26 +43,29 @@ class VllmForCausalLM(PagedModel):
             for kind, style in _STYLES.items():
                 if isinstance(layer, kind):
                     tp_plan[re.sub(r"\.\d+\.", ".*.", name)] = style
-        super().__init__(self._call, Weights(self.module, {}), tp_plan, mesh)
+        settings = vllm.__version__, config.model_config.hf_config.to_json_string(), config.cache_config.sliding_window
+        super().__init__(self._call, Weights(self.module, {}), tp_plan, target, *settings)
 
     def _call(self, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        with set_forward_context(None, self._config):
+        with set_current_vllm_config(self._config), set_forward_context(None, self._config):
             hidden = self.module(input_ids=token_ids[0], positions=positions[0], intermediate_tensors=None)
             return self.module.compute_logits(hidden)
 
     def load_checkpoint(self) -> Params:
-        tensors, params = self.weights.tensors, {}
-        parameters = {name: tensors[name] for name in self.placements if isinstance(tensors[name], torch.nn.Parameter)}
+        tensors, places, params, placed = self.weights.tensors, self.shelf.placements, dict[str, Any](), set()
+        parameters = {name: tensors[name] for name in places if isinstance(tensors[name], torch.nn.Parameter)}
 
         def send(name: str, tensor: torch.Tensor) -> None:
-            params[name] = self.placements[name].put(to_numpy(tensor.clone()))  # NumPy would pin its memory
+            self.shelf.put(params, name, to_numpy(tensor.clone()))  # NumPy would pin its memory
+            placed.add(name)
 
         with Handover(parameters, send) as handover, set_default_torch_dtype(self._dtype):
             get_model_loader(self._config.load_config).load_weights(self.module, self._config.model_config)
             finalize_model_weights(self.module, torch.device("cpu"))
         now = Weights(self.module, {})
-        replaced = any(now.tensors.get(name) is not tensors[name] for name in self.placements)
-        if replaced or not trace_model(self._call, now).same_as(self.program):
+        replaced = any(now.tensors.get(name) is not tensors[name] for name in places)
+        loaded = self.compiler.store.within("loaded", fingerprint(now))
+        if replaced or loaded.remember(lambda: trace_model(self._call, self.weights).digest()) != self.outline.digest:
             raise UnsupportedError("Loading changes what it computes, so its weights cannot be sharded as they come")
         handover.finish()
-        return self.weights.with_computed(params, self.placements)
+        return self.weights.with_computed(params, self.shelf, placed)

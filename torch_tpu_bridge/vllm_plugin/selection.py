@@ -6,7 +6,6 @@ from functools import partial
 from typing import cast
 
 import torch
-from jax.sharding import Mesh
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
@@ -19,9 +18,9 @@ from ..loading.source import Source
 from ..runtime.batch import Limits
 from ..runtime.cache import check_fit
 from ..runtime.routes import wrap
-from ..wrappers.base import CausalModel
+from ..sharding.shelf import Params
+from ..wrappers.base import CausalModel, Target
 from ..wrappers.transformers import build_module
-from ..wrappers.weights import Params
 from .native import VllmForCausalLM
 from .registry import vllm_has
 
@@ -36,8 +35,10 @@ _DIFFERENT = {
 }
 
 
-def load_model(config: VllmConfig, mesh: Mesh, limits: Limits, room: int) -> tuple[CausalModel, Params]:
-    """`room` is how many bytes the weights may take on each device."""
+def load_model(
+    config: VllmConfig, target: Target, limits: Limits, room: int, weights: bool
+) -> tuple[CausalModel, Params]:
+    """`room` is how many bytes the weights may take on each device. They are loaded only if `weights` is true."""
     architecture, dummy = config.model_config.architectures[0], config.load_config.load_format == "dummy"
     impl = chosen_impl()
     if impl == "flax_nnx":
@@ -53,9 +54,9 @@ def load_model(config: VllmConfig, mesh: Mesh, limits: Limits, room: int) -> tup
     else:
         pristine = copy.deepcopy(config.model_config.hf_config)
         try:
-            native = VllmForCausalLM(config, mesh)
+            native = VllmForCausalLM(config, target)
             check_fit(native, room)
-            params = native.random_weights() if dummy else native.load_checkpoint()
+            params = {} if not weights else native.random_weights() if dummy else native.load_checkpoint()
         except InputError:
             raise
         except Exception as error:  # vLLM's classes fail in many ways off a GPU
@@ -68,10 +69,15 @@ def load_model(config: VllmConfig, mesh: Mesh, limits: Limits, room: int) -> tup
             logger.info("%s runs as vLLM's %s.%s, the default.", architecture, kind.__module__, kind.__name__)
             return native, params
     logger.info("%s runs as torch-tpu-bridge's TransformersForCausalLM, since %s.", architecture, reason)
-    return _load_generic(config, mesh, limits, room, dummy)
+    model = _generic(config, target, limits)
+    check_fit(model, room)
+    if dummy or not weights:
+        return model, model.random_weights() if weights else {}
+    saved = get_model_loader(config.load_config).get_all_weights(config.model_config, model.module)
+    return model, model.load_weights(Conversion(model.module)(saved))
 
 
-def _load_generic(config: VllmConfig, mesh: Mesh, limits: Limits, room: int, dummy: bool) -> tuple[CausalModel, Params]:
+def _generic(config: VllmConfig, target: Target, limits: Limits) -> CausalModel:
     settings, hf_config = config.model_config, config.model_config.hf_config
     source = Source(settings.hf_config_path or settings.model, settings.revision, settings.trust_remote_code)
     if not settings.hf_overrides and source.find("config.json"):  # vLLM has rewritten its copy to suit its own classes
@@ -79,11 +85,7 @@ def _load_generic(config: VllmConfig, mesh: Mesh, limits: Limits, room: int, dum
     elif type(hf_config).__module__.startswith("vllm") and type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedError(f"--hf-overrides is not supported for {hf_config.model_type}.")
     dtype, revision = cast(torch.dtype, settings.dtype), settings.code_revision or settings.revision
-    model = wrap(partial(build_module, hf_config, dtype, settings.trust_remote_code, revision=revision), mesh, limits)
+    model = wrap(partial(build_module, hf_config, dtype, settings.trust_remote_code, revision=revision), target, limits)
     if model.why_not_paged:
         logger.info("It takes the dense route. %s.", model.why_not_paged)
-    check_fit(model, room)
-    if dummy:
-        return model, model.random_weights()
-    saved = get_model_loader(config.load_config).get_all_weights(settings, model.module)
-    return model, model.load_weights(Conversion(model.module)(saved))
+    return model

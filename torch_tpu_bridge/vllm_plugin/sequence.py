@@ -6,57 +6,54 @@ import numpy as np
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData
 
-from ..runtime.choice import Choice, token_bits
+from ..runtime.choice import Edits, pack_draw, token_bits
 from ..runtime.sampling import Report
 
 
 class Sequence:
     """A request that is preempted is forgotten, and comes back as a new one with the tokens it had generated."""
 
-    def __init__(self, data: NewRequestData, vocab_size: int, spare_seed: int, state_slot: int) -> None:
+    def __init__(
+        self, data: NewRequestData, vocab_size: int, spare_seed: int, state_slot: int, table: np.ndarray
+    ) -> None:
+        """`table` is its row of the runner's page table."""
         assert data.sampling_params is not None
         self.params: SamplingParams = data.sampling_params
         self.id, self.tokens, self.prompt_length = data.req_id, list(data.prefill_token_ids), data.prompt_len
-        self.pages, self.cached, self.state_slot = list(data.block_ids[0]), data.num_computed_tokens, state_slot
-        self.flying_slot: int | None = None  # where its newest token is, while that is still on the device
+        self.cached, self.state_slot, self.table, self._pages = data.num_computed_tokens, state_slot, table, 0
+        self.add_pages(data.block_ids[0])
+        # While its newest token is on the device, that is in `flying_slot`, and counts in `length` but not in `tokens`.
+        self.flying_slot: int | None = None
+        self.length = len(self.tokens)
         resumed = len(self.tokens) > self.prompt_length
         self.prompt_reports: list[Report] | None = None if self.params.prompt_logprobs is None or resumed else []
 
-        self._vocab_size, self._counts = vocab_size, Counter(self.tokens[self.prompt_length :])
-        self._seed = spare_seed if self.params.seed is None else self.params.seed
-        self._seen = None if self.params.repetition_penalty == 1 else token_bits(self.tokens, vocab_size)
-        allowed = self.params.allowed_token_ids
-        self._disallowed = ~token_bits(allowed, vocab_size) if allowed else None
+        p, self._vocab_size, self._counts = self.params, vocab_size, Counter(self.tokens[self.prompt_length :])
+        seed = spare_seed if p.seed is None else p.seed
+        self.draw = pack_draw(p.temperature, p.top_k, p.top_p, early_min_p=p.min_p, seed=seed)
+        self._seen = None if p.repetition_penalty == 1 else token_bits(self.tokens, vocab_size)
+        self._disallowed = ~token_bits(p.allowed_token_ids, vocab_size) if p.allowed_token_ids else None
+        self._penalized = bool(p.frequency_penalty or p.presence_penalty)
+        bans = p.allowed_token_ids, p.bad_words_token_ids, p.min_tokens
+        self.edited = any((self._penalized, self._seen is not None, p.logit_bias, *bans))
 
-    @property
-    def length(self) -> int:
-        return len(self.tokens) + (self.flying_slot is not None)
+    def add_pages(self, pages: list[int]) -> None:
+        self.table[self._pages : self._pages + len(pages)] = pages
+        self._pages += len(pages)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self.flying_slot = None
-        self._counts[token] += 1
+        if self._penalized:
+            self._counts[token] += 1
         if self._seen is not None:
             token_bits([token], self._vocab_size, self._seen)
 
-    def choice(self, grammar: np.ndarray | None) -> Choice:
+    def edits(self, grammar: np.ndarray | None) -> Edits:
         """`grammar` is this request's row of vLLM's bitmask."""
-        p, penalties = self.params, {}
-        if p.frequency_penalty or p.presence_penalty:
-            penalties = {token: -p.frequency_penalty * n - p.presence_penalty for token, n in self._counts.items()}
-        return Choice(
-            temperature=p.temperature,
-            top_k=p.top_k,
-            top_p=p.top_p,
-            early_min_p=p.min_p,
-            seed=self._seed,
-            position=len(self.tokens),
-            repetition_penalty=p.repetition_penalty,
-            seen=self._seen,
-            banned=self._banned(grammar),
-            bias=p.logit_bias or {},
-            penalties=penalties,
-        )
+        p, counts = self.params, self._counts.items() if self._penalized else ()
+        penalties = {token: -p.frequency_penalty * n - p.presence_penalty for token, n in counts}
+        return Edits(p.logit_bias or {}, self._banned(grammar), self._seen, p.repetition_penalty, penalties)
 
     def _banned(self, grammar: np.ndarray | None) -> np.ndarray | None:
         generated = len(self.tokens) - self.prompt_length

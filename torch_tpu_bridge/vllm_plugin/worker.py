@@ -18,27 +18,30 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLaye
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from ..caching.programs import Compiler, compile_all
+from ..caching.store import Store
 from ..runtime.batch import Limits
-from ..runtime.cache import check_cache_fit, device_memory, page_bytes, pages_within
+from ..runtime.cache import Memory, cache_calls, check_cache_fit, device_memory, page_bytes, serving_pages
 from ..runtime.routes import make_step
 from ..sharding.mesh import make_mesh
+from ..wrappers.base import Target
 from .platform import DEVICES_KEY
 from .runner import Runner
 from .selection import load_model, logger
 
-# How many arrays the size of a step's logits may be alive at once: this step's, the last one's, and the sampler's.
-_LOGITS_COPIES = 6
-
 
 class BridgeWorker(WorkerBase):
     runner: Runner
+    _loads = True
 
     def init_device(self) -> None:
         if multiprocessing.parent_process():  # PyTorch's thread pool does not survive a fork
             torch.set_num_threads(1)
-        additional: Any = self.vllm_config.additional_config
-        self.device, self._mesh = torch.device("cpu"), make_mesh(additional.get(DEVICES_KEY, 1))
-        logger.info("Serving from %d %s device(s).", self._mesh.size, self._mesh.devices.flat[0].device_kind)
+        own: Any = self.vllm_config.additional_config
+        compiler = self._compiler(own.get(DEVICES_KEY, 1), Store.at(own.get("compile_cache", True)))
+        self.device, self._mesh = torch.device("cpu"), compiler.mesh
+        self._target = Target(compiler, layer_loop=own.get("layer_loop", True))
+        logger.info("Running on %d %s device(s).", self._mesh.size, self._mesh.devices.flat[0].device_kind)
         if backend := self.vllm_config.attention_config.backend:  # vLLM itself sets this for some models
             logger.warning("Attention runs in torch-tpu-bridge's own kernel, and not in %s.", backend.name)
         # vLLM's layers ask for their process group, even a group of one.
@@ -47,7 +50,9 @@ class BridgeWorker(WorkerBase):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with set_current_vllm_config(self.vllm_config):
-            self._model, self._params = load_model(self.vllm_config, self._mesh, self._limits(), self._room())
+            self._model, self._params = load_model(
+                self.vllm_config, self._target, self._limits(), self._room(), self._loads
+            )
         reason = self._model.why_prefixes_differ(self.model_config.max_model_len)
         if reason and self.cache_config.enable_prefix_caching:  # the scheduler is made after this, from the same config
             logger.info("Prefix caching is off for this model, since %s.", reason)
@@ -76,22 +81,25 @@ class BridgeWorker(WorkerBase):
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes:
             return self.cache_config.kv_cache_memory_bytes
-        limits = self._limits()
-        room = self._room() - _LOGITS_COPIES * limits.max_num_seqs * self._model.vocab_size * 4
-        return (pages_within(room, self._model, limits) + 1) * self._page_bytes()  # vLLM keeps one page empty
+        return serving_pages(self._room(), self._model, self._limits()) * self._page_bytes()
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        check_cache_fit(self._model, kv_cache_config.num_blocks, self.cache_config.block_size)
-        step, settings = make_step(self._model, self._limits()), self.model_config
-        self.runner = Runner(step, self._params, kv_cache_config.num_blocks, settings.max_logprobs, settings.seed)
+        pages, most, vocab_size = kv_cache_config.num_blocks, self.model_config.max_logprobs, self._model.vocab_size
+        check_cache_fit(self._model, pages, self.cache_config.block_size, self._memory().free)
+        step, top = make_step(self._model, self._limits()), vocab_size if most < 0 else min(most, vocab_size)
+        setting_up = [*cache_calls(self._model, pages, step.limits.page_size), *self._model.loading_calls()]
+        self._calls = lambda: step.calls(pages, top) + ([] if self._loads else setting_up)
+        if self._loads:
+            self.runner = Runner(step, self._params, pages, top, self.model_config.seed)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         start = time.perf_counter()
         if not self.model_config.enforce_eager:
-            self.runner.warm_up()
+            self.compiled = compile_all(self._calls())
+            logger.info("Compiled %d program(s). Any others were in the compile cache.", self.compiled)
         return CompilationTimes(time.perf_counter() - start, 0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
@@ -111,14 +119,20 @@ class BridgeWorker(WorkerBase):
         """There is no encoder."""
 
     def shutdown(self) -> None:
-        for name in "runner", "_model", "_params":
+        for name in "runner", "_model", "_params", "_calls", "_target":
             vars(self).pop(name, None)
         destroy_model_parallel()
         destroy_distributed_environment()
 
+    def _compiler(self, devices: int, store: Store) -> Compiler:
+        return Compiler.of(make_mesh(devices), store)
+
+    def _memory(self) -> Memory:
+        return device_memory(self._mesh)
+
     def _room(self) -> int:
         """The bytes still to be had on each device. On a CPU, the share is of what other programs have left."""
-        (total, free), share = device_memory(self._mesh), self.cache_config.resolved_gpu_memory_utilization
+        (total, free), share = self._memory(), self.cache_config.resolved_gpu_memory_utilization
         return int(free * share if self._mesh.devices.flat[0].platform == "cpu" else free - total * (1 - share))
 
     def _page_bytes(self) -> int:
@@ -128,4 +142,4 @@ class BridgeWorker(WorkerBase):
     def _limits(self) -> Limits:
         scheduler, length = self.scheduler_config, self.model_config.max_model_len
         tokens = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * length)
-        return Limits(length, scheduler.max_num_seqs, tokens, self.cache_config.block_size)
+        return Limits.on(self._mesh, length, scheduler.max_num_seqs, tokens, self.cache_config.block_size)

@@ -17,11 +17,12 @@ from ..graph.program import Program, Value
 from ..ops.dispatch import traced, value_of
 from ..ops.rope import use_horizons
 from ..ops.tensor import jax_dtype
+from ..sharding.shelf import Params
 from .call import shapes_of, traced_objects
 from .carry import Carry
 from .snapshot import Snapshot
 from .structure import Objects, leaves
-from .weights import Params, Weights
+from .weights import Weights
 
 _MOST_TURNS = 3
 
@@ -77,11 +78,21 @@ class Tracer:
         return self.weights.trace(call, [ids, ids, *shapes_of(leaves(state))]), found[0]
 
 
+class Stride(NamedTuple):
+    """Names an `Advance`, and is enough to make it again."""
+
+    tokens: int
+    pasts: range
+    samples: tuple[int, ...]
+    keeps_head: bool
+    digest: str
+
+
 class Advance:
     """Takes `tokens` more tokens, after any of the lengths `pasts`. It is traced at the `samples` among them."""
 
     def __init__(self, tracer: Tracer, tokens: int, pasts: range, samples: Sequence[int] = (0,)) -> None:
-        self.tokens, self.pasts, self._parts = tokens, pasts, tracer.parts
+        self.tokens, self.pasts, self._samples, self._parts = tokens, pasts, tuple(samples), tracer.parts
         self._elastic = Elastic({past: tracer.trace(tokens, past) for past in samples}, tracer.mesh)
         self.program = program = self._elastic.program
         count = len(tracer.weights.tensors)
@@ -94,6 +105,9 @@ class Advance:
         ]
         self.hidden = _before_head(program, {*self.weights.values()}, tokens)
         self.head = program.between([self.hidden], [logits])
+
+    def stride(self) -> Stride:
+        return Stride(self.tokens, self.pasts, self._samples, not self.head.nodes, self.program.digest())
 
     def has_head_of(self, other: "Advance") -> bool:
         """Whether the other's head can make our logits from our hidden states."""

@@ -1,29 +1,84 @@
 """What the runtime needs of a causal language model, whichever route it takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import torch
 from jax import Array
-from jax.sharding import Mesh
 from jaxtyping import Float
 
+from ..caching.programs import Call, Compiler
+from ..errors import BridgeError, InputError, UnsupportedError, cause_of
+from ..graph.program import Program, Value
 from ..ops.rope import thresholds
+from ..ops.tensor import jax_dtype
+from ..sharding.layout import Layout
 from ..sharding.placement import Placement
-from .weights import Params, Weights
+from ..sharding.shelf import Params, Shelf
+from .fingerprint import fingerprint
+from .weights import Weights
+
+
+class Target(NamedTuple):
+    """Where and how a model is to run."""
+
+    compiler: Compiler
+    attention: str = "auto"
+    layer_loop: bool = True
 
 
 class CausalModel(ABC):
+    """`hidden` is the width and dtype of what the head takes. `compiler` makes programs that depend on this model."""
+
     route: str
     why_not_paged: str | None = None
     why_it_reruns: str | None = None
     module: Any
-    mesh: Mesh
-    weights: Weights
-    placements: dict[str, Placement]
+    shelf: Shelf
     vocab_size: int
+    hidden: tuple[int, Any]
+
+    def __init__(self, weights: Weights, target: Target, *options: Any) -> None:
+        if not isinstance(target.layer_loop, bool):
+            raise InputError(f"layer_loop is {target.layer_loop!r}, but it must be True or False.")
+        self.weights, self.target, self.mesh = weights, target, target.compiler.mesh
+        self.compiler = target.compiler
+        if self.compiler.store.folder:
+            self.compiler = self.compiler.within(self.route, fingerprint(weights), options)
+
+    def _place(self, layouts: Mapping[str, Layout | None], stacks: Sequence[Sequence[str]] = ()) -> None:
+        tensors = self.weights.tensors
+        placements = {
+            name: Placement(tuple(tensors[name].shape), np.dtype(jax_dtype(tensors[name].dtype)), layout, self.mesh)
+            for name, layout in layouts.items()
+        }
+        self.shelf = Shelf(placements, stacks, self.target.compiler)
+
+    def _recall[T](self, survey: Callable[[], T]) -> T:
+        """What `survey` finds by tracing, or found for the same model before. It may be that it is not supported."""
+
+        def found_or_cause() -> T | str:
+            try:
+                return survey()
+            except Exception as error:  # `forward` may raise anything
+                if isinstance(error, MemoryError | OSError | BridgeError) and not isinstance(error, UnsupportedError):
+                    raise
+                return cause_of(error)
+
+        self._entry = self.compiler.store.within("survey")
+        if isinstance(found := self._entry.remember(found_or_cause), str):
+            raise UnsupportedError(found)
+        return found
+
+    def _check_recalled(self, same: bool) -> None:
+        """For a model that depends on something that its fingerprint misses."""
+        if not same:
+            self._entry.write(None)
+            name = type(self.module).__name__
+            raise InputError(f"{name} has changed since it entered the compile cache. Load it again to rebuild that.")
 
     def route_reasons(self) -> tuple[str, ...]:
         if not self.why_not_paged:
@@ -33,10 +88,18 @@ class CausalModel(ABC):
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Params:
         """Send named tensors, as in the module's `state_dict`, to their shards, one at a time."""
-        return self.weights.load(weights, self.placements)
+        return self.weights.load(weights, self.shelf)
+
+    def loading_calls(self) -> list[Call]:
+        """The programs that loading runs."""
+        return self.shelf.calls()
 
     def random_weights(self) -> Params:
-        return self.weights.random(self.placements)
+        return self.weights.random(self.shelf)
+
+    @abstractmethod
+    def token_program(self) -> tuple[Program, Mapping[Value, str]]:
+        """What a token goes through, and the names of its weights."""
 
     @abstractmethod
     def cache_shapes(self, pages: int, page_size: int) -> list[jax.ShapeDtypeStruct]: ...

@@ -7,13 +7,13 @@ from typing import Any
 
 import accelerate
 import torch
-from jax.sharding import Mesh
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ..errors import BridgeError, UnsupportedError, cause_of
 from ..ops import attention as attention_hook
 from ..ops import experts as experts_hook
+from .base import Target
 from .carry import call, numbers_its_own_positions
 from .paged import PagedModel
 from .weights import Weights
@@ -54,13 +54,13 @@ def build_module(
 class TransformersForCausalLM(PagedModel):
     """Holds a module from `build_module`, and offers `forward`, `compute_logits` and `load_weights`."""
 
-    def __init__(self, module: PreTrainedModel, mesh: Mesh, attention: str = "auto") -> None:
+    def __init__(self, module: PreTrainedModel, target: Target) -> None:
         self.module = module
         try:
             if numbers_its_own_positions(module):
                 raise UnsupportedError("It numbers its positions from the padding token, and skips those that are one")
             weights = Weights(module, module.all_tied_weights_keys)
-            super().__init__(self._call, weights, module.tp_plan or {}, mesh, attention)
+            super().__init__(self._call, weights, module.tp_plan or {}, target)
         except Exception as error:  # and so may `forward`
             if isinstance(error, BridgeError) and not isinstance(error, UnsupportedError):
                 raise

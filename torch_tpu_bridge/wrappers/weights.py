@@ -1,13 +1,15 @@
 """A module's parameters and buffers as named arguments."""
 
 import threading
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array
 
@@ -15,10 +17,8 @@ from ..errors import CheckpointError, UnsupportedError
 from ..graph.program import Program, trace
 from ..ops.dispatch import traced, tracing
 from ..ops.tensor import jax_dtype, to_numpy
-from ..sharding.placement import Placement
+from ..sharding.shelf import Params, Shelf
 from .snapshot import Address, Snapshot
-
-type Params = dict[str, Array]
 
 _ONE_TRACE_AT_A_TIME = threading.RLock()
 
@@ -81,33 +81,39 @@ class Weights:
             with tracing():
                 yield Snapshot(self.module)
 
-    def load(self, stream: Iterable[tuple[str, torch.Tensor]], placements: Mapping[str, Placement]) -> Params:
-        """Place each tensor as it arrives. Those without a placement have no effect on the output, and are skipped."""
+    def load(self, stream: Iterable[tuple[str, torch.Tensor]], shelf: Shelf) -> Params:
+        """Place each tensor as it arrives. Those with no place have no effect on the output, and are skipped."""
         params: Params = {}
+        checksums, aliases = dict[str, int](), Counter(self._names.values())
         for given, tensor in stream:
             if (name := self._names.get(given)) is None:
                 raise CheckpointError(f"{type(self.module).__name__} has no weight named {given}.")
             if tensor.shape != (shape := self.tensors[name].shape):
                 raise CheckpointError(f"The weight {given} has shape {tuple(tensor.shape)}, not {tuple(shape)}.")
-            if name in placements:
+            if name in shelf.placements:
                 if self.tensors[name].is_floating_point() and (not tensor.is_floating_point() or tensor.itemsize < 2):
                     kind = str(tensor.dtype).removeprefix("torch.")
                     raise CheckpointError(f"The weight {given} is stored as {kind}, which means nothing unscaled.")
-                array = placements[name].put(to_numpy(tensor.to(self.tensors[name].dtype)))
-                if params.setdefault(name, array) is not array and not jnp.array_equal(params[name], array):
+                array = to_numpy(tensor.to(self.tensors[name].dtype))
+                checksum = zlib.crc32(array.ravel().view(np.uint8)) if aliases[name] > 1 else 0
+                if checksums.setdefault(name, checksum) != checksum:
                     raise CheckpointError(f"The weight {given} is tied to another, but their values differ.")
+                shelf.put(params, name, array)
         stored = self.module.state_dict().keys()
-        if missing := [name for name in placements if name not in params and name in stored]:
+        if missing := [name for name in shelf.placements if name not in checksums and name in stored]:
             more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
             raise CheckpointError(f"Weights are missing: {', '.join(missing[:5])}{more}.")
-        return self.with_computed(params, placements)
+        return self.with_computed(params, shelf, checksums)
 
-    def random(self, placements: Mapping[str, Placement]) -> Params:
-        empty = [name for name in placements if isinstance(self.tensors[name], torch.nn.Parameter)]
-        params = {name: placements[name].random(seed) for seed, name in enumerate(empty)}
-        return self.with_computed(jax.block_until_ready(params), placements)
+    def random(self, shelf: Shelf) -> Params:
+        params: Params = {}
+        empty = [name for name in shelf.placements if isinstance(self.tensors[name], torch.nn.Parameter)]
+        for seed, name in enumerate(empty):
+            shelf.put_random(params, name, seed)
+        return self.with_computed(params, shelf, empty)
 
-    def with_computed(self, params: Params, placements: Mapping[str, Placement]) -> Params:
+    def with_computed(self, params: Params, shelf: Shelf, placed: Iterable[str]) -> Params:
         """Add the buffers that the module computed for itself, such as rotary frequencies."""
-        rest = (name for name in placements if name not in params)
-        return params | {name: placements[name].put(to_numpy(self.tensors[name])) for name in rest}
+        for name in sorted(shelf.placements.keys() - placed):
+            shelf.put(params, name, to_numpy(self.tensors[name]))
+        return params

@@ -1,0 +1,1 @@
+"""Compiled programs, and what tracing found out, kept on disk."""

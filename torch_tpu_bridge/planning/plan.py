@@ -1,0 +1,158 @@
+"""Says what a model needs of a TPU, from its config alone."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import jax
+import torch
+
+from ..caching.programs import Compiler
+from ..errors import InputError
+from ..loading.source import Source
+from ..runtime.batch import Limits
+from ..runtime.cache import in_units, logits_bytes, page_bytes, serving_pages, state_bytes, weight_bytes
+from ..runtime.recipe import Recipe, check_size, refuse_unsupported
+from ..runtime.routes import make_step
+from ..sharding.mesh import make_mesh
+from ..wrappers.base import CausalModel, Target
+from .costs import Roofline, collectives
+from .report import Plan, PlannedStep
+from .slices import Slice
+
+_SHARE = 0.92  # vLLM's default `gpu_memory_utilization`. Temporaries live in the rest.
+
+
+def plan(
+    name: str | os.PathLike[str],
+    *,
+    tpu: str,
+    tokens: int | Iterable[int] | None = None,
+    max_model_len: int | None = None,
+    max_num_seqs: int | None = None,
+    dtype: str | torch.dtype = "auto",
+    tensor_parallel: int | None = None,
+    attention: str = "auto",
+    layer_loop: bool = True,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    quantization: str | None = None,
+    kv_cache_dtype: str | None = None,
+) -> Plan:
+    """Compile a model for a TPU that need not be here, with the sizes that `vllm serve` would give it.
+
+    Args:
+        tpu: A Cloud TPU name, such as "v6e-8".
+        tokens: The sizes of the steps to compile. 64 and 2,048 by default.
+        max_num_seqs: The most sequences in one step. 256 by default.
+
+    The rest are as for `load`.
+    """
+    source, chosen = Source.at(name, revision, trust_remote_code), Slice.named(tpu)
+    refuse_unsupported(quantization=quantization, kv_cache_dtype=kv_cache_dtype)
+    counts = [64, 2048] if tokens is None else list(tokens) if isinstance(tokens, Iterable) else [tokens]
+    for count in counts:
+        check_size("tokens", count)
+    if not counts:
+        raise InputError("tokens is empty, but it must have the size of at least one step.")
+    recipe = Recipe(source, dtype, max_model_len, 256 if max_num_seqs is None else max_num_seqs, max(2048, *counts))
+    config = source.config()
+
+    def build(where: Slice, devices: int | None = None) -> tuple[CausalModel, Limits]:
+        return recipe.build(config, Target(Compiler(make_mesh(devices, where.devices)), attention, layer_loop))
+
+    model, limits = build(chosen, tensor_parallel)
+    pages, weights = _pages(chosen, model, limits), weight_bytes(model)
+    cache = state_bytes(model) + pages * page_bytes(model, limits.page_size)
+    steps = [PlannedStep(int(count), len(limits.pack([], count).token_ids)) for count in counts]
+    if not (problem := _shortfall(chosen, model, limits)):
+        try:
+            steps = _compile(steps, model, limits, pages, getattr(config.get_text_config(), "num_hidden_layers", 1))
+        except jax.errors.JaxRuntimeError as error:
+            if "Ran out of memory on HBM" not in str(error):
+                raise
+            problem = f"The compiler refuses a step: {str(error).splitlines()[0]}"
+    temporaries = logits_bytes(model, limits) + max(step.temporary_bytes for step in steps)
+    if not problem and (excess := weights + cache + temporaries - chosen.memory) > 0:
+        problem = f"A step's temporaries need {in_units(excess)} more than the cache leaves."
+
+    smallest, advice = None, [problem] if problem else []
+    if problem:
+        needed = weights * model.mesh.size / 2  # some of it may be copies
+        others = (s for s in Slice.all_of(chosen.generation) if len(s.devices) > model.mesh.size)
+        fitting = (s for s in others if len(s.devices) * s.memory > needed and not _shortfall(s, *build(s)))
+        advice += _ways_out(chosen, smallest := next(fitting, None), model, limits)
+    if (smallest or chosen).hosts > 1:
+        advice.append(f"{(smallest or chosen).name} spans several hosts, and a model can be run on only one.")
+    speed, most, sequences = Roofline.of(model).tokens_per_second, limits.max_num_batched_tokens, limits.max_num_seqs
+    return Plan(
+        model=source.name,
+        tpu=chosen.name,
+        devices=model.mesh.size,
+        route=model.route,
+        fits=not problem,
+        max_model_len=limits.max_model_len,
+        max_num_seqs=sequences,
+        max_num_batched_tokens=most,
+        memory_bytes=chosen.memory,
+        weight_bytes=weights,
+        cache_bytes=cache,
+        temporary_bytes=temporaries,
+        cache_tokens=max(pages - 1, 0) * limits.page_size,
+        decode_bound=speed(chosen.chip, 1, 1),
+        batch_decode_bound=speed(chosen.chip, sequences, sequences),
+        prefill_bound=speed(chosen.chip, most, 1),
+        steps=tuple(steps),
+        smallest_slice=smallest and smallest.name,
+        advice=tuple(advice),
+    )
+
+
+def _pages(where: Slice, model: CausalModel, limits: Limits) -> int:
+    room = int(where.memory * _SHARE) - weight_bytes(model)
+    return serving_pages(room, model, limits) if room > logits_bytes(model, limits) + state_bytes(model) else 0
+
+
+def _least_bytes(model: CausalModel, limits: Limits) -> int:
+    """Beside the weights, for one sequence of the greatest length."""
+    cache = (limits.pages_for(limits.max_model_len) + 1) * page_bytes(model, limits.page_size)
+    return cache + state_bytes(model) + logits_bytes(model, limits)
+
+
+def _shortfall(where: Slice, model: CausalModel, limits: Limits) -> str | None:
+    needed, room = weight_bytes(model) + _least_bytes(model, limits), int(where.memory * _SHARE)
+    what = "The weights, the logits and one sequence's cache"
+    return (
+        f"{what} need {in_units(needed)} on each device, where {in_units(room)} may be used." if needed > room else None
+    )
+
+
+def _ways_out(chosen: Slice, smallest: Slice | None, model: CausalModel, limits: Limits) -> Iterator[str]:
+    yield f"The smallest slice that fits is {smallest.name}." if smallest else f"No {chosen.generation} slice fits."
+    if 0 < (length := (_pages(chosen, model, limits) - 1) * limits.page_size) < limits.max_model_len:
+        yield f"It fits on {chosen.name} with a max_model_len of at most {length:,}."
+    count = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in model.shelf.shapes.values())
+    room = chosen.memory * _SHARE - _least_bytes(model, limits)
+    if weight_bytes(model) > room >= 2 * count:
+        yield f"It fits on {chosen.name} in bfloat16."
+    elif weight_bytes(model) > room and (bits := next((bits for bits in (8, 4) if count * bits / 8 <= room), None)):
+        yield f"The weights would fit on {chosen.name} as int{bits}, but quantization is not supported."
+
+
+def _compile(
+    steps: list[PlannedStep], model: CausalModel, limits: Limits, pages: int, layers: int
+) -> list[PlannedStep]:
+    step, done = make_step(model, limits), []
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        # The largest goes first, since it takes the longest.
+        sizes = sorted({each.bucket if model.route == "paged" else each.tokens for each in steps}, reverse=True)
+        futures = {size: pool.submit(step.lower(size, pages).compile) for size in sizes}
+    for each in steps:
+        compiled = futures[each.bucket if model.route == "paged" else each.tokens].result()
+        within, around = collectives(compiled.as_text() or "")
+        each = replace(each, compiled=compiled, temporary_bytes=compiled.memory_analysis().temp_size_in_bytes)
+        per_layer = {kind: count / layers for kind, count in within.items()}
+        done.append(replace(each, collectives_per_layer=per_layer, other_collectives=dict(around)))
+    return done

@@ -1,0 +1,93 @@
+"""A user's choices for a model, and the model, limits and cache that follow from them."""
+
+import warnings
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..errors import InputError, UnsupportedError
+from ..loading.checkpoint import Checkpoint
+from ..loading.source import Source, context_length
+from ..wrappers.base import CausalModel, Target
+from ..wrappers.transformers import build_module
+from .batch import Limits
+from .cache import check_cache_fit, pages_within
+from .routes import wrap
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "float16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The fields are as the arguments of `load`."""
+
+    source: Source
+    dtype: str | torch.dtype = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int | None = None
+    cache_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in ("auto", *_DTYPES, *_DTYPES.values()):
+            raise InputError(f"dtype is {self.dtype!r}, but it must be auto, bfloat16 or float32.")
+        check_size("max_num_seqs", self.max_num_seqs)
+        for name in "max_model_len", "max_num_batched_tokens", "cache_tokens":
+            if getattr(self, name) is not None:
+                check_size(name, getattr(self, name))
+
+    def build(
+        self, config: PreTrainedConfig, target: Target, checkpoint: Checkpoint | None = None
+    ) -> tuple[CausalModel, Limits]:
+        """The model has no weights yet."""
+        length, source = context_length(config, self.max_model_len), self.source
+        limits = Limits.on(target.compiler.mesh, length, self.max_num_seqs, self.max_num_batched_tokens)
+        dtype = self._choose_dtype(config, checkpoint)
+
+        def build(paged: bool) -> PreTrainedModel:
+            module = build_module(config, dtype, source.trust_remote_code, paged, source.revision)
+            return checkpoint.untie(module) if checkpoint else module
+
+        return wrap(build, target, limits), limits
+
+    def size_cache(self, model: CausalModel, limits: Limits, free: int) -> tuple[Limits, int]:
+        """The limits that the cache allows, and its pages. `free` is what the weights have left on each device."""
+        if self.cache_tokens:
+            pages = limits.pages_for(int(self.cache_tokens))
+        else:
+            pages = min(
+                limits.pages_for(limits.max_model_len) * limits.max_num_seqs, pages_within(free // 2, model, limits)
+            )
+        check_cache_fit(model, pages, limits.page_size, free)
+        if (room := pages * limits.page_size) < limits.max_model_len:
+            if self.max_model_len or not room:
+                raise InputError(f"The cache holds {room} tokens, fewer than max_model_len ({limits.max_model_len}).")
+            warnings.warn(
+                f"The cache holds {room} tokens, so max_model_len is {room} and not {limits.max_model_len}.",
+                stacklevel=3,
+            )
+            limits = replace(limits, max_model_len=room)
+        return limits, pages
+
+    def _choose_dtype(self, config: PreTrainedConfig, checkpoint: Checkpoint | None) -> torch.dtype:
+        chosen = self.dtype
+        if chosen == "auto":
+            chosen = config.dtype or (checkpoint.dtype() if checkpoint else torch.float32)
+        chosen = _DTYPES.get(chosen, chosen) if isinstance(chosen, str) else chosen
+        if chosen == torch.float16:
+            warnings.warn("TPUs do not compute in float16, so the model runs in bfloat16.", stacklevel=4)
+        return torch.bfloat16 if chosen in (torch.float16, torch.bfloat16) else torch.float32
+
+
+def check_size(name: str, size: Any) -> None:
+    if not isinstance(size, Integral) or isinstance(size, bool) or int(size) < 1:
+        raise InputError(f"{name} is {size!r}, but it must be a whole number of at least 1.")
+
+
+def refuse_unsupported(**options: Any) -> None:
+    for option, value in options.items():
+        if value not in (None, "auto"):
+            raise UnsupportedError(f"{option}={value!r} is not supported.")

@@ -1,0 +1,51 @@
+"""Fills the compile cache for `vllm serve`, by starting vLLM's own engine on a worker that has no weights."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, ClassVar
+from unittest import mock
+
+from vllm import AsyncEngineArgs, LLMEngine
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from .. import compat
+from ..caching.programs import Compiler
+from ..caching.store import Store
+from ..planning.precompile import target_devices
+from ..planning.slices import Slice
+from ..runtime.cache import Memory, weight_bytes
+from .worker import BridgeWorker
+
+
+class CompilingWorker(BridgeWorker):
+    tpu: ClassVar[str | None] = None
+    _loads = False
+
+    def _compiler(self, devices: int, store: Store) -> Compiler:
+        compiler, self._empty = target_devices(self.tpu, devices, store)
+        return compiler
+
+    def _memory(self) -> Memory:
+        return self._empty._replace(
+            free=self._empty.free - (weight_bytes(self._model) if hasattr(self, "_model") else 0)
+        )
+
+
+def precompile(model: str, tpu: str | None, flags: Sequence[str], own: dict[str, Any]) -> int:
+    """`flags` are the engine's, and `own` goes into its additional config. Return how many programs were new."""
+    if tpu:
+        Slice.named(tpu).devices  # noqa: B018  (this sets libtpu's variables, which it would not on a TPU)
+    with (
+        mock.patch.object(compat, "expects_tpu", (lambda: True) if tpu else compat.expects_tpu),
+        mock.patch.object(CompilingWorker, "tpu", tpu),
+        mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1"),
+    ):
+        parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="torch-tpu-bridge precompile --vllm"))
+        args = AsyncEngineArgs.from_cli_args(parser.parse_args(["--model", model, *flags]))
+        args.worker_cls, args.enforce_eager = f"{__name__}.{CompilingWorker.__name__}", False
+        args.skip_tokenizer_init, args.additional_config = True, own | args.additional_config
+        engine = LLMEngine.from_engine_args(args, UsageContext.OPENAI_API_SERVER)
+        (compiled,) = engine.collective_rpc(lambda worker: worker.compiled)
+        engine.engine_core.shutdown()
+    return compiled

@@ -1,0 +1,154 @@
+"""A traced model as sharded functions over a flat batch and a paged cache."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Float, Int32
+
+from ..errors import UnsupportedError
+from ..graph.loops import find_loops
+from ..graph.program import Node, Program, Value
+from ..kernels import attention_tpu, attention_xla
+from ..kernels.paged import Cache, Sequences, row_width
+from ..sharding.execute import Stacked, execute
+from ..sharding.layout import Layout, local_shape, partition_spec
+from ..sharding.mesh import AXIS
+from ..sharding.plan import Plan, make_plan
+from ..sharding.roles import Role, role_of
+from ..sharding.shelf import Params
+from .weights import Weights
+
+KERNELS = {"pallas": attention_tpu.ragged_paged_attention, "xla": attention_xla.ragged_paged_attention}
+BY_KV_HEAD = PartitionSpec(None, None, AXIS)
+_WHOLE = PartitionSpec()
+
+
+class Pool(NamedTuple):
+    """Layers whose rows are alike share one array, so that a loop over layers need never slice a cache."""
+
+    kv_heads: int
+    width: int
+    dtype: Any
+
+
+class Outline(NamedTuple):
+    """All that loading and serving need to know of a trace. `rounds` has the length of each loop."""
+
+    digest: str
+    vocab_size: int
+    hidden: tuple[int, Any]
+    layouts: dict[str, Layout | None]
+    stacks: list[list[str]]
+    pools: dict[Pool, int]
+    rounds: list[int]
+
+
+class Staged:
+    def __init__(
+        self, program: Program, weights: Weights, tp_plan: Mapping[str, str], mesh: Mesh, attention: str, loop: bool
+    ) -> None:
+        self.program, self._mesh, self._kernel, digest = program, mesh, KERNELS[attention], program.digest()
+        *inputs, self._token_ids, self._positions, self._horizons = program.inputs
+        self.body, self.head = _cut_at_head(program)
+        self._hidden = hidden = self.body.outputs[0]
+        used = {*self.body.inputs, *self.head.inputs}
+        self.names = {value: name for name, value in zip(weights.tensors, inputs, strict=True) if value in used}
+        roles = {
+            value: role_of(name, tp_plan) if isinstance(weights.tensors[name], torch.nn.Parameter) else Role.WHOLE
+            for value, name in self.names.items()
+        }
+        self.plan = plan = make_plan(program, roles, mesh.size)
+        pools = _assign_pools(program, plan, mesh.size)
+        self._loops = find_loops(self.body, self.names, plan.trait) if loop else []
+        stacks = dict.fromkeys(column for each in self._loops for column in each.weights.values())
+        self._stacked = {value: (self.names[stack[0]], at) for stack in stacks for at, value in enumerate(stack)}
+        self.outline = Outline(
+            digest,
+            program.outputs[0].shape[-1],
+            (int(np.prod(hidden.shape[(hidden.token_axis or 0) + 1 :])), hidden.dtype),
+            {name: plan.layouts.get(value) for value, name in self.names.items()},
+            [[self.names[value] for value in stack] for stack in stacks],
+            dict(pools),
+            [len(each.rounds) for each in self._loops],
+        )
+
+    def forward(
+        self, params: Params, cache: list[Cache], tokens: Sequence[Int32[Array, " tokens"]], sequences: Sequences
+    ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
+        """`tokens` are the ids, the positions and the horizons."""
+
+        @partial(self._on_each_device, inputs=(BY_KV_HEAD, _WHOLE, _WHOLE), outputs=(_WHOLE, BY_KV_HEAD))
+        def run(weights: Any, cache: list[Cache], tokens: list[Array], sequences: Sequences) -> Any:
+            def attend(node: Node, operands: Sequence[Array], cache: list[Cache]) -> tuple[Array, list[Cache]]:
+                (q, k, v, *others, layer), pool, cache = operands, node.params["pool"], list(cache)
+                options = dict(zip(node.params["per_head"], others, strict=True), scoring=node.params["scoring"])
+                out, cache[pool] = self._kernel(q, k, v, cache[pool], layer, sequences, **options)
+                return out, cache
+
+            data = dict(zip((self._token_ids, self._positions, self._horizons), tokens, strict=True))
+            (hidden,), cache = execute(self.body, self.plan, weights, data, self._loops, attend, cache)
+            return hidden.reshape(len(tokens[0]), -1), cache
+
+        return run(params, cache, tokens, sequences)
+
+    def compute_logits(self, params: Params, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
+        @partial(self._on_each_device, inputs=(_WHOLE,), outputs=_WHOLE)
+        def run(weights: Any, hidden: Array) -> Array:
+            shape = [-1 if axis == self._hidden.token_axis else size for axis, size in enumerate(self._hidden.shape)]
+            (logits,), _ = execute(self.head, self.plan, weights, {self._hidden: hidden.reshape(shape)})
+            return logits.reshape(len(hidden), -1)
+
+        with jax.named_scope("head"):
+            return run(params, hidden)
+
+    def _on_each_device(self, function: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Any:
+        def local(params: Params, *args: Any) -> Any:
+            weights: dict[Value, Any] = {
+                value: Stacked(params[first], at) for value, (first, at) in self._stacked.items()
+            }
+            return function(
+                {value: params[name] for value, name in self.names.items() if name in params} | weights, *args
+            )
+
+        specs = {}
+        for value, name in self.names.items():
+            spec = partition_spec(self.plan.layouts.get(value))
+            key, at = self._stacked.get(value, (name, None))
+            specs[key] = spec if at is None else PartitionSpec(None, *spec)
+        return jax.shard_map(local, mesh=self._mesh, in_specs=(specs, *inputs), out_specs=outputs, check_vma=False)
+
+
+def _assign_pools(program: Program, plan: Plan, devices: int) -> Counter[Pool]:
+    """Give each attention its pool, and its layer there as a last operand. Count each pool's layers."""
+    pools, origins, by_origin = Counter[Pool](), program.origins(), {}
+    for node in program.nodes:
+        if node.name == "attention":
+            (_, k, v), split = node.inputs[:3], plan.splits[node]
+            pool = Pool(
+                local_shape(k.shape, split.operands[1])[1] * devices, row_width(k.shape[2], v.shape[2]), k.dtype
+            )
+            if (origin := (origins.get(k, k), origins.get(v, v))) not in by_origin:  # else layers share their keys
+                pools[pool] += 1
+                by_origin[origin] = list(pools).index(pool), np.int32(pools[pool] - 1)
+            node.params = node.params | {"pool": by_origin[origin][0]}
+            node.inputs = [*node.inputs, Value((), np.dtype(np.int32), by_origin[origin][1])]
+            plan.splits[node] = replace(split, operands=[*split.operands, None])
+    return pools
+
+
+def _cut_at_head(program: Program) -> tuple[Program, Program]:
+    """The head begins at the last matrix product."""
+    hidden = max(program.last_product().inputs, key=lambda value: value.token_axis is not None)
+    head = program.between([hidden], program.outputs)
+    alone = [value for value in head.inputs if value.token_axis is not None] == [hidden]
+    if not alone or set(hidden.shape[: hidden.token_axis]) - {1}:
+        raise UnsupportedError("The model's logits are not a function of each token's last hidden state")
+    return program.between([], [hidden]), head
