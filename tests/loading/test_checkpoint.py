@@ -123,7 +123,7 @@ def test_remote_code_does_not_run_unasked(tmp_path):
     tiny.save(tmp_path)
     edit_config(tmp_path, model_type="homemade", auto_map={"AutoConfig": "code.Config"})
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(ttb.CheckpointError, match="trust_remote_code"):
+    with pytest.raises(ttb.InputError, match="trust_remote_code"):
         load(tmp_path)
     assert not (tmp_path / "ran").exists()
 

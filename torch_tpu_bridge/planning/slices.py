@@ -15,7 +15,7 @@ from ..errors import InputError, UnsupportedError
 _FLAT = "1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"
 _SOLID = "2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8"
 # Without these, libtpu asks a metadata server what it is running on, and takes a lock that only one process may hold.
-_ABSENT = {
+ABSENT = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_WORKER_ID": "0",
@@ -86,7 +86,7 @@ class Slice:
         if not find_spec("libtpu"):
             raise UnsupportedError('Compiling for a TPU needs its compiler: pip install "torch-tpu-bridge[tpu]".')
         if not compat.expects_tpu():
-            os.environ.update({name: value for name, value in _ABSENT.items() if name not in os.environ})
+            os.environ.update({name: value for name, value in ABSENT.items() if name not in os.environ})
         options: dict[str, Any] = {"chip_config_name": "megacore"} if self.chip.megacore else {}
         if self.topology in _FLAT[:3]:
             options["chips_per_host_bounds"] = (*map(int, self.topology.split("x")), 1)

@@ -64,15 +64,18 @@ class Limits:
     def on(
         mesh: Mesh, length: int, sequences: int, tokens: int | None = None, page_size: int | None = None
     ) -> "Limits":
-        """With the defaults for these devices. A CPU pays for padding, so it has a bucket for a single token."""
+        """With the defaults for these devices.
+
+        A CPU pays for padding, so its buckets start at 2. With a single token, XLA would convert each weight to float32.
+        """
         platform = mesh.devices.flat[0].platform
         step, page = (2048, 128) if platform == "tpu" else (512, 32)
-        return Limits(length, int(sequences), int(tokens or step), page_size or page, 1 if platform == "cpu" else 16)
+        return Limits(length, int(sequences), int(tokens or step), page_size or page, 2 if platform == "cpu" else 16)
 
     @cached_property
     def buckets(self) -> list[int]:
         """Small steps are bound by reading the weights, so padding costs little and their buckets are far apart."""
-        sizes = [1, 16, 64, *(2**power for power in range(8, self.max_num_batched_tokens.bit_length()))]
+        sizes = [2, 16, 64, *(2**power for power in range(8, self.max_num_batched_tokens.bit_length()))]
         return [
             *(n for n in sizes if self.least_tokens <= n < self.max_num_batched_tokens),
             self.max_num_batched_tokens,

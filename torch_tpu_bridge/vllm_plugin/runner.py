@@ -25,7 +25,7 @@ type _Work = list[tuple[Sequence, int]]
 
 
 @dataclass
-class _Sampled(AsyncModelRunnerOutput):
+class Sampled(AsyncModelRunnerOutput):
     """A step's results, on the device until they are first asked for. `ready` are the slots that made a token."""
 
     ids: list[str]
@@ -36,16 +36,18 @@ class _Sampled(AsyncModelRunnerOutput):
     _output: ModelRunnerOutput | None = field(default=None, init=False)
 
     def get_output(self) -> ModelRunnerOutput:
-        if self._output is None:
-            tokens, logprobs = jax.device_get((self.tokens, self.logprobs))
-            chosen = tokens.tolist()
-            sampled: list[list[int]] = [[] for _ in self.ids]
-            for slot, sequence in self.ready.items():
-                sampled[slot].append(chosen[slot])
-                sequence.append(chosen[slot])
-            lists = None if logprobs is None else LogprobsLists(logprobs.token_ids, logprobs.logprobs, logprobs.ranks)
-            self._output, self.ready = ModelRunnerOutput(self.ids, sampled, lists, self.prompt_logprobs), {}
+        self._output = self._output or self.collect()
         return self._output
+
+    def collect(self) -> ModelRunnerOutput:
+        """The one place where the host waits for the devices."""
+        tokens, logprobs = jax.device_get((self.tokens, self.logprobs))
+        chosen, ready, self.ready = tokens.tolist(), self.ready, {}
+        for slot, sequence in ready.items():
+            sequence.append(chosen[slot])
+        sampled = [[chosen[slot]] if slot in ready else [] for slot in range(len(self.ids))]
+        lists = None if logprobs is None else LogprobsLists(logprobs.token_ids, logprobs.logprobs, logprobs.ranks)
+        return ModelRunnerOutput(self.ids, sampled, lists, self.prompt_logprobs)
 
     def get_kv_connector_output(self) -> None:
         return None
@@ -61,7 +63,7 @@ class Runner:
         self._free_slots = list(range(limits.max_num_seqs))
         self._newest: Array | None = None
         self._running: tuple[_Work, Output] | None = None
-        self._sampled: _Sampled | None = None
+        self._sampled: Sampled | None = None
 
     def execute(self, schedule: SchedulerOutput) -> ModelRunnerOutput | None:
         """Start the step. vLLM then calls `sample`, unless there was nothing to run."""
@@ -72,7 +74,7 @@ class Runner:
         self._running = work, self._forward(self._pack(work))
         return None
 
-    def sample(self, grammar: GrammarOutput | None) -> _Sampled:
+    def sample(self, grammar: GrammarOutput | None) -> Sampled:
         assert self._running
         (work, output), self._running = self._running, None
         if self._sampled:
@@ -86,7 +88,7 @@ class Runner:
         self._newest = tokens = self.step.sampler.choose(output.logits, list(ready), draws, positions, edits)
         wanted = [slot for slot, s in ready.items() if s.params.logprobs is not None]
         logprobs = self.step.sampler.report(output.logits, tokens, wanted[-1] + 1, self._top) if wanted else None
-        self._sampled = _Sampled([s.id for s, _ in work], ready, tokens, logprobs, self._score_prompts(work, output))
+        self._sampled = Sampled([s.id for s, _ in work], ready, tokens, logprobs, self._score_prompts(work, output))
         for slot, sequence in ready.items():
             sequence.flying_slot, sequence.length = slot, sequence.length + 1
         return self._sampled

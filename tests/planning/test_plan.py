@@ -1,0 +1,85 @@
+"""Full-size shapes through the TPU compiler."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+import tiny
+from typer.testing import CliRunner
+
+import torch_tpu_bridge as ttb
+from torch_tpu_bridge import cli
+
+pytest.importorskip("libtpu", reason="The TPU compiler is built for x86-64 Linux only.")
+CONFIGS = Path(__file__).parents[1] / "configs"
+PARAMETERS = {"llama-8b": 8.03e9, "llama-70b": 70.6e9, "qwen2-7b": 7.62e9, "gemma2-9b": 9.24e9, "qwen3-moe-30b": 30.5e9}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("config", "tpu", "devices"),
+    [
+        ("llama-8b", "v6e-4", 4),
+        slow("llama-8b", "v4-8", 4),
+        slow("llama-8b", "tpu7x-8", 8),
+        slow("llama-70b", "v6e-8", 8),
+        slow("qwen2-7b", "v5e-8", 8),
+        slow("gemma2-9b", "v5e-4", 4),
+        ("qwen3-moe-30b", "v5p-8", 4),
+    ],
+)
+def test_compiles_with_two_sums_a_layer_and_no_copy_of_weights_or_cache(config, tpu, devices):
+    plan = ttb.plan(CONFIGS / config, tpu=tpu, tokens=[64])
+    (step,) = plan.steps
+    text, memory = step.compiled.as_text(), step.compiled.memory_analysis()
+    assert (plan.fits, plan.devices, plan.max_num_seqs) == (True, devices, 256)
+    assert re.search(r"ragged_paged_attention[.\d]* = .*tpu_custom_call", text)
+    assert (step.collectives_per_layer, step.other_collectives) == ({"all-reduce": 2}, {"all-reduce": 1, "all-gather": 1})
+    assert plan.weight_bytes == pytest.approx(PARAMETERS[config] * 2 / devices, rel=0.04)
+    assert memory.alias_size_in_bytes == plan.cache_bytes
+    assert memory.argument_size_in_bytes == pytest.approx(plan.weight_bytes + plan.cache_bytes, rel=0.002)
+    assert step.temporary_bytes == memory.temp_size_in_bytes < 2**26
+    copied = [[*map(int, shape.split(","))] for shape in re.findall(r"\[([\d,]+)\]\S* (?:copy|transpose)\(", text)]
+    assert copied
+    assert all(math.prod(shape) < 2**20 or 64 in shape for shape in copied)  # only activations have an axis of 64
+
+    active = 3.04e9 if "moe" in config else PARAMETERS[config]
+    bandwidth = {"v4": 1200, "v5e": 819, "v5p": 2765, "v6e": 1638, "tpu7x": 3690}[tpu.split("-")[0]] * 1e9
+    assert plan.decode_bound == pytest.approx(bandwidth * devices / (2 * active), rel=0.1)
+
+
+def test_a_model_that_does_not_fit_is_told_what_would():
+    plan = ttb.plan(CONFIGS / "llama-8b", tpu="v5e-1", tokens=[64, 100])
+    assert (plan.fits, plan.smallest_slice) == (False, "v5e-4")
+    assert [(step.tokens, step.bucket, step.compiled) for step in plan.steps] == [(64, 64, None), (100, 256, None)]
+    assert re.search(r"does not fit on v5e-1.*need 16\.\d+ GiB.*v5e-4.*as int8", str(plan), re.S)
+
+
+def test_the_command_prints_json_for_a_model_on_the_dense_route(tmp_path):
+    tiny.make_module("bloom").config.save_pretrained(tmp_path)
+    result = CliRunner().invoke(cli._app, ["plan", str(tmp_path), "--tpu", "v5e-1", "--tokens", "1", "--json"])
+    found = json.loads(result.stdout)
+    assert (found["fits"], found["route"], found["steps"][0]["collectives_per_layer"]) == (True, "dense", {})
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"tpu": "v7-3"}, "v7-3.*v6e-8"), ({"tokens": [0]}, "tokens is 0"), ({"max_model_len": 9000}, "only 8192")],
+)
+def test_a_bad_option_is_named(options, cause):
+    with pytest.raises(ttb.InputError, match=cause):
+        ttb.plan(CONFIGS / "llama-8b", **{"tpu": "v6e-4"} | options)
+
+
+def test_precompile_keeps_the_programs_for_an_absent_tpu(tmp_path):
+    tiny.make_module().config.save_pretrained(tmp_path)
+    args = ["precompile", str(tmp_path), "--tpu=v5e-4", "--max-num-batched-tokens=16", f"--compile-cache={tmp_path}/kept"]
+    first, second = (CliRunner().invoke(cli._app, args, catch_exceptions=False).stdout for _ in range(2))
+    assert re.match(r"Compiled [1-9]", first)
+    assert second.startswith("Compiled 0 ")
+    assert any(b"ragged_paged_attention" in path.read_bytes() for path in (tmp_path / "kept").iterdir())
