@@ -39,7 +39,10 @@ def test_compiles_with_two_sums_a_layer_and_no_copy_of_weights_or_cache(config, 
     text, memory = step.compiled.as_text(), step.compiled.memory_analysis()
     assert (plan.fits, plan.devices, plan.max_num_seqs) == (True, devices, 256)
     assert re.search(r"ragged_paged_attention[.\d]* = .*tpu_custom_call", text)
-    assert (step.collectives_per_layer, step.other_collectives) == ({"all-reduce": 2}, {"all-reduce": 1, "all-gather": 1})
+    assert (step.collectives_per_layer, step.other_collectives) == (
+        {"all-reduce": 2},
+        {"all-reduce": 1, "all-gather": 1},
+    )
     assert plan.weight_bytes == pytest.approx(PARAMETERS[config] * 2 / devices, rel=0.04)
     assert memory.alias_size_in_bytes == plan.cache_bytes
     assert memory.argument_size_in_bytes == pytest.approx(plan.weight_bytes + plan.cache_bytes, rel=0.002)
@@ -78,7 +81,13 @@ def test_a_bad_option_is_named(options, cause):
 
 def test_precompile_keeps_the_programs_for_an_absent_tpu(tmp_path):
     tiny.make_module().config.save_pretrained(tmp_path)
-    args = ["precompile", str(tmp_path), "--tpu=v5e-4", "--max-num-batched-tokens=16", f"--compile-cache={tmp_path}/kept"]
+    args = [
+        "precompile",
+        str(tmp_path),
+        "--tpu=v5e-4",
+        "--max-num-batched-tokens=16",
+        f"--compile-cache={tmp_path}/kept",
+    ]
     first, second = (CliRunner().invoke(cli._app, args, catch_exceptions=False).stdout for _ in range(2))
     assert re.match(r"Compiled [1-9]", first)
     assert second.startswith("Compiled 0 ")
