@@ -12,7 +12,6 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 SEQUENCES, STEPS = 256, 200
@@ -40,7 +39,9 @@ def main() -> None:
     spent: dict[str, list[float]] = defaultdict(list)
 
     def clock(owner: Any, name: str) -> None:
-        def timed(*args: Any, call: Callable[..., Any] = getattr(owner, name), **kwargs: Any) -> Any:
+        call = getattr(owner, name)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
             result = call(*args, **kwargs)
             spent[name].append(time.perf_counter() - start)

@@ -58,9 +58,7 @@ def main() -> None:
         print(f"The checkpoint is {sum(sizes):.0f} MB, and its largest file {max(sizes):.0f} MB.")
         for title, cache in ("Cold", f"{folder}/cache"), ("Warm", f"{folder}/cache"), ("Transformers", None):
             seconds, traces, compiles, excess = pool.apply(start, (folder, cache))
-            print(
-                f"{title}: {seconds:.1f} s, {traces} traces, {compiles} compiles, {excess / 1e6:.0f} MB beside the weights"
-            )
+            print(f"{title}: {seconds:.1f} s, {traces} traces, {compiles} compiles, {excess / 1e6:.0f} MB over weights")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import importlib
 import os
 from contextlib import ExitStack
+from contextvars import ContextVar
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -25,6 +26,7 @@ REMOVED_OVERLOADS = {
     "std_mean": "correction_names names_dim",
     "unbind": "Dimname",
 }
+_AFRESH = ContextVar("afresh", default=False)
 
 
 @cache
@@ -117,6 +119,27 @@ def constant_value(x: Any) -> Any:
                 zip(map(id, eqn.outvars), results if eqn.primitive.multiple_results else [results], strict=True)
             )
     return values[id(x.val)]
+
+
+def compile_afresh(lowered: Any) -> Any:
+    """Compile past JAX's own disk cache. A CPU executable read from there loses its code when it is serialized again.
+
+    Drop this when it does not, or when `jax_enable_compilation_cache` can be turned off for one call.
+    """
+    _heed_afresh()
+    token = _AFRESH.set(True)
+    try:
+        return lowered.compile()
+    finally:
+        _AFRESH.reset(token)
+
+
+@cache
+def _heed_afresh() -> None:
+    from jax._src import compilation_cache
+
+    is_used = compilation_cache.is_cache_used
+    compilation_cache.is_cache_used = lambda backend: not _AFRESH.get() and is_used(backend)
 
 
 def expects_tpu() -> bool:

@@ -58,7 +58,7 @@ CASES = {
     "a constant for each layer": (lambda xs, ws, i: layer(xs[-1], ws[i]) * (1 + i / 7), [8]),
     "the first value is also read by all": (lambda xs, ws, i: layer(xs[-1], ws[i]) + xs[0], [8]),
     "alternating": (lambda xs, ws, i: layer(xs[-1], ws[i], 1 + i % 2), [4]),
-    "two kinds in turn": (lambda xs, ws, i: layer(xs[-1], ws[i], 1 + (i < 3)), [3, 5]),
+    "two kinds in turn": (lambda xs, ws, i: layer(xs[-1], ws[i], 1 + (i < 3)), [2, 5]),  # the 5 begin inside the third
     "one layer is different": (lambda xs, ws, i: -layer(xs[-1], ws[i]) if i == 2 else layer(xs[-1], ws[i]), [3, 5]),
     "all are different": (lambda xs, ws, i: layer(xs[-1], ws[i], 1 / (i + 1)), []),
     "the first and last weights are one": (lambda xs, ws, i: layer(xs[-1], ws[i % 7]), [7]),

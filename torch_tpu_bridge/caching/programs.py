@@ -15,6 +15,7 @@ from jax.experimental import serialize_executable
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm.auto import tqdm
 
+from ..compat import compile_afresh
 from .store import CacheWarning, Store
 
 _SETTINGS = (
@@ -97,7 +98,7 @@ class Jitted:
         lowered = self._jitted.lower(*args)
 
         def finish() -> None:
-            self.executables[key] = compiled = lowered.compile()
+            self.executables[key] = compiled = compile_afresh(lowered) if entry.folder else lowered.compile()
             if entry.folder:
                 entry.write(serialize_executable.serialize(compiled))
 

@@ -66,7 +66,7 @@ class Limits:
     ) -> "Limits":
         """With the defaults for these devices.
 
-        A CPU pays for padding, so its buckets start at 2. With a single token, XLA would convert each weight to float32.
+        A CPU pays for padding, so its buckets start at 2. With one token, XLA would convert each weight to float32.
         """
         platform = mesh.devices.flat[0].platform
         step, page = (2048, 128) if platform == "tpu" else (512, 32)
