@@ -134,7 +134,8 @@ def _plan(
     """Say whether a model fits a TPU, with its memory and bounds on its speed. Needs its config, and no TPU."""
     options = {name: value for name, value in locals().items() if name not in ("model", "as_json")}
     os.environ["JAX_PLATFORMS"] = "cpu"  # a TPU that is here stays free
-    found = ttb.plan(model, **options | {"tokens": tokens or None})
+    options["tokens"] = tokens or None
+    found = ttb.plan(model, **options)
     print(json.dumps(found.as_dict(), indent=2) if as_json else found)
 
 

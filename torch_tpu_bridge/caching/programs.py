@@ -63,7 +63,7 @@ class Compiler:
 
         Results are whole on each device unless `out_shardings` says otherwise.
         """
-        options = {"out_shardings": self.whole, "static_argnums": range(static)} | options
+        options = {"out_shardings": self.whole, "static_argnums": range(static), **options}
         key = function.__module__, function.__qualname__, jax.tree.map(_spec, options["out_shardings"])
         return Jitted(self.within(key), jax.jit(partial(function, *bound), **options), static)
 
@@ -90,7 +90,8 @@ class Jitted:
             return None
         if kept:
             try:
-                self.executables[key] = serialize_executable.deserialize_and_load(*kept, devices[0].client, devices)
+                where = {"backend": devices[0].client, "execution_devices": devices}
+                self.executables[key] = serialize_executable.deserialize_and_load(*kept, **where)
             except Exception as error:  # each back end has its own
                 warnings.warn(f"A kept program cannot be loaded, and is compiled again: {error}", CacheWarning, 1)
             else:

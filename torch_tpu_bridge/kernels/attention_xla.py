@@ -35,28 +35,27 @@ def ragged_paged_attention(
     _, pages, kv_heads, page_size, _ = cache.shape
     value_size = v.shape[2]
     tokens = locate(sequences, count, page_size)
-    index = jnp.arange(count)
-    real = index < tokens.end
-    target = jnp.where(real, tokens.page, pages)
+    target = jnp.where(jnp.arange(count) < tokens.end, tokens.page, pages)
     cache = cache.at[layer, target, :, tokens.position % page_size].set(cache_rows(q, k, v, cache), mode="drop")
 
     einsum = partial(jnp.einsum, precision=precision_for(q.dtype), preferred_element_type=jnp.float32)
     span = max(_KEYS // page_size, 1)
-    q = pad_axis(q, 0, count + _PREFILL_QUERIES).reshape(-1, kv_heads, heads // kv_heads, key_size)
+    block = min(_PREFILL_QUERIES, count)
+    q = pad_axis(q, 0, count + block).reshape(-1, kv_heads, heads // kv_heads, key_size)
 
-    def attend(size: int, starts: Array, i: Array, out: Array) -> Array:
+    def attend(size: int, slot: Array, i: Array, out: Array) -> Array:
         """Fill in up to `size` tokens of one sequence, reading only the pages that they can see."""
-        start = starts[i]
+        start, end = sequences.query_starts[slot] + i * size, sequences.query_starts[slot + 1]
         queries = lax.dynamic_slice_in_dim(q, start, size).astype(jnp.float32)
-        length = jnp.minimum(tokens.end[start] - start, size)
-        positions = tokens.position[start] + jnp.arange(size)
+        length = jnp.minimum(end - start, size)
+        positions = sequences.kv_lens[slot] - (end - start) + jnp.arange(size)
         first_page = scoring.first_visible(positions[0]) // page_size
         kv_end = positions[0] + length
 
         def step(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             top, total, weighted = state
             wanted = first_page + j * span + jnp.arange(span)
-            ids = sequences.page_table[tokens.slot[start], jnp.minimum(wanted, (kv_end - 1) // page_size)]
+            ids = sequences.page_table[slot, jnp.minimum(wanted, (kv_end - 1) // page_size)]
             rows = cache[layer, ids].swapaxes(0, 1).reshape(kv_heads, span * page_size, -1)
             at = wanted[0] * page_size + jnp.arange(span * page_size)
             rows = jnp.where((at < kv_end)[:, None], rows, 0).astype(jnp.float32)  # a weight of 0 would not stop NaN
@@ -80,10 +79,11 @@ def ragged_paged_attention(
         kept = jnp.where((jnp.arange(size) < length)[:, None, None], result, lax.dynamic_slice_in_dim(out, start, size))
         return lax.dynamic_update_slice_in_dim(out, kept, start, 0)
 
-    first = sequences.query_starts[tokens.slot]
-    decodes = tokens.end - first == 1
-    out = jnp.zeros((len(q), heads, value_size), jnp.float32)
-    for size, begins in (1, decodes), (_PREFILL_QUERIES, ~decodes & ((index - first) % _PREFILL_QUERIES == 0)):
-        (starts,) = jnp.nonzero(begins & real, size=count)
-        out = lax.fori_loop(0, (begins & real).sum(), partial(attend, size, starts), out)
+    def one_slot(slot: Array, out: Array) -> Array:
+        length = sequences.query_starts[slot + 1] - sequences.query_starts[slot]
+        out = lax.fori_loop(0, jnp.where(length == 1, 1, 0), partial(attend, 1, slot), out)
+        return lax.fori_loop(0, jnp.where(length == 1, 0, -(-length // block)), partial(attend, block, slot), out)
+
+    used = (sequences.query_starts < sequences.query_starts[-1]).sum()
+    out = lax.fori_loop(0, used, one_slot, jnp.zeros((len(q), heads, value_size), jnp.float32))
     return out[:count].astype(q.dtype), cache

@@ -9,7 +9,7 @@ import jax
 from ..runtime.batch import free_slot
 from ..runtime.cache import make_cache
 from ..runtime.step import Output, Step
-from ..sharding.shelf import Params
+from ..wrappers.shelf import Params
 from .request import Request
 
 type _Work = list[tuple[Request, int]]

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import jax
 import torch
@@ -105,7 +106,7 @@ def plan(
         batch_decode_bound=speed(chosen.chip, sequences, sequences),
         prefill_bound=speed(chosen.chip, most, 1),
         steps=tuple(steps),
-        smallest_slice=smallest and smallest.name,
+        smallest_slice=smallest.name if smallest else None,
         advice=tuple(advice),
     )
 
@@ -150,7 +151,7 @@ def _compile(
         sizes = sorted({each.bucket if model.route == "paged" else each.tokens for each in steps}, reverse=True)
         futures = {size: pool.submit(step.lower(size, pages).compile) for size in sizes}
     for each in steps:
-        compiled = futures[each.bucket if model.route == "paged" else each.tokens].result()
+        compiled: Any = futures[each.bucket if model.route == "paged" else each.tokens].result()
         within, around = collectives(compiled.as_text() or "")
         each = replace(each, compiled=compiled, temporary_bytes=compiled.memory_analysis().temp_size_in_bytes)
         per_layer = {kind: count / layers for kind, count in within.items()}

@@ -110,7 +110,7 @@ class Limits:
         blank = next(batch for batch in map(self._blank, self.buckets) if batch.joined().size == joined.size)
         likes, tree = jax.tree.flatten(blank)
         parts = lax.split(joined, [like.size for like in likes])
-        return tree.unflatten(part.reshape(like.shape) for part, like in zip(parts, likes, strict=True))
+        return jax.tree.unflatten(tree, (part.reshape(like.shape) for part, like in zip(parts, likes, strict=True)))
 
     def _blank(self, tokens: int) -> Batch:
         slots = min(tokens, self.max_num_seqs)

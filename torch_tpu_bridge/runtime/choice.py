@@ -49,10 +49,10 @@ class Edits(NamedTuple):
 class Sampler:
     """Every bucket's logits have `rows` rows, so each stage is compiled once."""
 
-    def __init__(self, compiler: Compiler, rows: int, vocab_size: int) -> None:
+    def __init__(self, compiler: Compiler, rows: int, vocab_size: int, rows_at_once: int = 16) -> None:
         self._scores, self._none = jax.ShapeDtypeStruct((rows, vocab_size), np.float32), token_bits((), vocab_size)
-        self._add, self._restrict, self._pick = map(compiler.jit, (add, restrict, pick))
-        self._report = compiler.jit(report, static=1)
+        self._add, self._restrict, compiler = compiler.jit(add), compiler.jit(restrict), compiler.within(rows_at_once)
+        self._pick, self._report = compiler.jit(pick, rows_at_once), compiler.jit(report, rows_at_once, static=1)
 
     def choose(
         self,

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from ..caching.programs import Call
-from ..sharding.shelf import Params
 from ..wrappers.advance import Stride
 from ..wrappers.dense import DenseModel
+from ..wrappers.shelf import Params
 from .batch import Batch, Limits
 from .step import Output, Step, fill_in
 

@@ -10,8 +10,6 @@ from jaxtyping import Array, Float, Int32, UInt8, UInt32
 
 type Scores = Float[Array, "slots vocab"]
 
-ROWS_AT_ONCE = 16
-
 
 class Sampling(NamedTuple):
     """A temperature of 0 is greedy, and a `top_k` of 0 is no limit. `early_min_p` comes before `top_p`.
@@ -56,18 +54,21 @@ def restrict(
     return jnp.where(banned, -jnp.inf, jnp.where(seen, penalized, scores))
 
 
-def pick(scores: Scores, settings: UInt32[Array, "slots 8"]) -> Int32[Array, " slots"]:
+def pick(rows_at_once: int, scores: Scores, settings: UInt32[Array, "slots 8"]) -> Int32[Array, " slots"]:
     """Each row of `settings` is a packed `Sampling`. Rows after the last with a position of 0 or more are skipped."""
     sampling = Sampling._make(column.view(kind) for column, kind in zip(settings.T, LAYOUT, strict=True))
 
     def one_block(scores: Array, sampling: Sampling) -> Array:
-        greedy, random = scores.argmax(1), sampling.temperature > 0
+        greedy, random = _argmax(scores), sampling.temperature > 0
         return lax.cond(random.any(), lambda: jnp.where(random, _draw(scores, sampling), greedy), lambda: greedy)
 
-    return _by_blocks(one_block, (jnp.arange(1, len(scores) + 1) * (sampling.position >= 0)).max(), scores, sampling)
+    count = (jnp.arange(1, len(scores) + 1) * (sampling.position >= 0)).max()
+    return _by_blocks(one_block, rows_at_once, count, scores, sampling)
 
 
-def report(top: int, logits: Scores, tokens: Int32[Array, " slots"], count: Int32[Array, ""]) -> Report:
+def report(
+    rows_at_once: int, top: int, logits: Scores, tokens: Int32[Array, " slots"], count: Int32[Array, ""]
+) -> Report:
     """On the first `count` rows."""
 
     def one_block(logits: Array, tokens: Array) -> Report:
@@ -75,13 +76,13 @@ def report(top: int, logits: Scores, tokens: Int32[Array, " slots"], count: Int3
         chosen = jnp.take_along_axis(logits, ids, 1)
         return Report(ids, chosen - jax.nn.logsumexp(logits, 1, keepdims=True), (logits >= chosen[:, :1]).sum(1))
 
-    return _by_blocks(one_block, count, logits, tokens)
+    return _by_blocks(one_block, rows_at_once, count, logits, tokens)
 
 
-def _by_blocks(function: Callable[..., Any], count: Array, *args: Any) -> Any:
+def _by_blocks(function: Callable[..., Any], rows_at_once: int, count: Array, *args: Any) -> Any:
     """Apply `function` to at least `count` rows, so that one program's cost follows the size of any batch."""
     rows = len(args[0])
-    size = min(ROWS_AT_ONCE, rows)
+    size = min(rows_at_once, rows)
 
     def block(i: Array | int) -> Any:
         return function(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * size, size), args))
@@ -109,7 +110,12 @@ def _draw(scores: Array, sampling: Sampling) -> Array:
 
     allowed = (odds > 0) & (odds >= sampling.min_p[:, None])
     seeds = jnp.stack([sampling.seed_high, sampling.seed_low], 1)
-    return jnp.where(allowed, scores + jax.vmap(noise)(seeds, sampling.position), -jnp.inf).argmax(1)
+    return _argmax(jnp.where(allowed, scores + jax.vmap(noise)(seeds, sampling.position), -jnp.inf))
+
+
+def _argmax(scores: Array) -> Array:
+    """XLA does not vectorize its own on a CPU."""
+    return jnp.where(scores < scores.max(1, keepdims=True), scores.shape[1], jnp.arange(scores.shape[1])).min(1)
 
 
 def _likeliest(odds: Array, weights: Array, target: Array, wanted: Array) -> Array:

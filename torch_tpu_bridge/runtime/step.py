@@ -11,12 +11,14 @@ from jaxtyping import Array, Float, Int32
 
 from ..caching.programs import Call
 from ..kernels.paged import pad_axis
-from ..sharding.shelf import Params
 from ..wrappers.base import CausalModel
 from ..wrappers.paged import PagedModel
+from ..wrappers.shelf import Params
 from .batch import Batch, Chunk, Limits
 from .choice import Sampler
-from .sampling import ROWS_AT_ONCE, Report
+from .sampling import Report
+
+_LEAST_ROWS = 16
 
 
 class Output(NamedTuple):
@@ -29,8 +31,8 @@ class Output(NamedTuple):
 class Step(ABC):
     def __init__(self, model: CausalModel, limits: Limits) -> None:
         self.model, self.limits, self.restart = model, limits, model.restart_length()
-        self.rows, self.compiler = max(limits.max_num_seqs, ROWS_AT_ONCE), model.compiler.within(limits)
-        self.sampler = Sampler(model.target.compiler, self.rows, model.vocab_size)
+        self.rows, self.compiler = max(limits.max_num_seqs, _LEAST_ROWS), model.compiler.within(limits)
+        self.sampler = Sampler(model.target.compiler, self.rows, model.vocab_size, limits.least_tokens)
         self.logits, self._take = self.compiler.jit(_logits, model, self.rows), model.target.compiler.jit(_take)
         self._no_tokens = np.zeros(self.rows, np.int32)
         self._cache_shardings = [array.sharding for array in model.cache_shapes(1, limits.page_size)]

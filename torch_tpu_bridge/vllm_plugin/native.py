@@ -17,10 +17,10 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ..errors import UnsupportedError
 from ..ops.tensor import to_numpy
-from ..sharding.shelf import Params
 from ..wrappers.base import Target
 from ..wrappers.fingerprint import fingerprint
 from ..wrappers.paged import PagedModel, trace_model
+from ..wrappers.shelf import Params
 from ..wrappers.weights import Weights
 from .experts import lower_experts
 from .streaming import Handover

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, ClassVar
 from unittest import mock
 
@@ -46,6 +47,6 @@ def precompile(model: str, tpu: str | None, flags: Sequence[str], own: dict[str,
         args.worker_cls, args.enforce_eager = f"{__name__}.{CompilingWorker.__name__}", False
         args.skip_tokenizer_init, args.additional_config = True, own | args.additional_config
         engine = LLMEngine.from_engine_args(args, UsageContext.OPENAI_API_SERVER)
-        (compiled,) = engine.collective_rpc(lambda worker: worker.compiled)
+        (compiled,) = engine.collective_rpc(attrgetter("compiled"))
         engine.engine_core.shutdown()
     return compiled

@@ -18,7 +18,7 @@ from ..runtime.batch import Batch, Chunk
 from ..runtime.cache import make_cache
 from ..runtime.sampling import Report
 from ..runtime.step import Output, Step
-from ..sharding.shelf import Params
+from ..wrappers.shelf import Params
 from .sequence import Sequence
 
 type _Work = list[tuple[Sequence, int]]

@@ -18,8 +18,8 @@ from ..loading.source import Source
 from ..runtime.batch import Limits
 from ..runtime.cache import check_fit
 from ..runtime.routes import wrap
-from ..sharding.shelf import Params
 from ..wrappers.base import CausalModel, Target
+from ..wrappers.shelf import Params
 from ..wrappers.transformers import build_module
 from .native import VllmForCausalLM
 from .registry import vllm_has

@@ -17,9 +17,9 @@ from ..graph.program import Program, Value
 from ..ops.dispatch import traced, value_of
 from ..ops.rope import use_horizons
 from ..ops.tensor import jax_dtype
-from ..sharding.shelf import Params
 from .call import shapes_of, traced_objects
 from .carry import Carry
+from .shelf import Params
 from .snapshot import Snapshot
 from .structure import Objects, leaves
 from .weights import Weights

@@ -17,8 +17,8 @@ from ..ops.rope import thresholds
 from ..ops.tensor import jax_dtype
 from ..sharding.layout import Layout
 from ..sharding.placement import Placement
-from ..sharding.shelf import Params, Shelf
 from .fingerprint import fingerprint
+from .shelf import Params, Shelf
 from .weights import Weights
 
 

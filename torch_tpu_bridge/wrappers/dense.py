@@ -17,10 +17,10 @@ from ..errors import UnsupportedError, cause_of
 from ..graph.program import Program, Value
 from ..sharding.automatic import dividing, weight_layouts
 from ..sharding.layout import Layout, partition_spec
-from ..sharding.shelf import Params
 from .advance import Advance, Part, Stride, Tracer, cover
 from .base import CausalModel, Target
 from .carry import by_rerunning, cache_argument, with_own_cache
+from .shelf import Params
 from .weights import Weights
 
 _CHUNKS = 16, 128, 1024

@@ -16,8 +16,8 @@ from ..graph.tokens import mark_token_axes, number_by_position, telltale_count, 
 from ..kernels.paged import Cache, Sequences
 from ..ops.dispatch import traced, value_of
 from ..ops.rope import use_horizons
-from ..sharding.shelf import Params
 from .base import CausalModel, Target
+from .shelf import Params
 from .staged import BY_KV_HEAD, KERNELS, Staged
 from .weights import Weights
 

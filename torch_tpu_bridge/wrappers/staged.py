@@ -23,7 +23,7 @@ from ..sharding.layout import Layout, local_shape, partition_spec
 from ..sharding.mesh import AXIS
 from ..sharding.plan import Plan, make_plan
 from ..sharding.roles import Role, role_of
-from ..sharding.shelf import Params
+from .shelf import Params
 from .weights import Weights
 
 KERNELS = {"pallas": attention_tpu.ragged_paged_attention, "xla": attention_xla.ragged_paged_attention}

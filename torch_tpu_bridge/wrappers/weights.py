@@ -17,7 +17,7 @@ from ..errors import CheckpointError, UnsupportedError
 from ..graph.program import Program, trace
 from ..ops.dispatch import traced, tracing
 from ..ops.tensor import jax_dtype, to_numpy
-from ..sharding.shelf import Params, Shelf
+from .shelf import Params, Shelf
 from .snapshot import Address, Snapshot
 
 _ONE_TRACE_AT_A_TIME = threading.RLock()

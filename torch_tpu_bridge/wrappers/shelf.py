@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ..caching.programs import Call, Compiler, Jitted, compile_all
-from .placement import Placement
+from ..sharding.placement import Placement
 
 type Params = dict[str, Array]
 
