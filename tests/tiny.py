@@ -3,7 +3,9 @@
 import re
 import shutil
 from collections import Counter
+from contextlib import contextmanager
 
+import jax
 import pytest
 import remote_model
 import torch
@@ -151,3 +153,18 @@ def save_remote(folder, style):
     module.save_pretrained(folder)
     shutil.copy(remote_model.__file__, folder / "own.py")
     return module
+
+
+@contextmanager
+def counted():
+    """How often JAX traces and compiles."""
+    events = Counter()
+
+    def listen(event, *_, **__):
+        events.update(name for name in ("jaxpr_trace", "backend_compile") if name in event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

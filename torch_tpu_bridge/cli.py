@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from typing import Annotated, Any
 
@@ -190,6 +191,30 @@ def _precompile(
         compiler, memory = target_devices(tpu, tensor_parallel, store)
         count = precompile(recipe, Target(compiler, layer_loop=layer_loop), memory)
     print(f"Compiled {count} program(s) that were not yet in {store.folder}.")
+
+
+@_app.command("bench")
+def _bench(
+    model: _Name = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    sequences: Annotated[int | None, Option(min=1, help="The size of a batch. 64 on a TPU, and 2 elsewhere.")] = None,
+    context: Annotated[
+        int | None, Option(min=1, help="Tokens in each of the kernel's sequences. 4,096 on a TPU, and 64 elsewhere.")
+    ] = None,
+    prompt_tokens: Annotated[int, Option(min=1, help="Tokens in each of the model's prompts.")] = 32,
+    new_tokens: Annotated[int, Option(min=1, help="Tokens that the model generates for each.")] = 64,
+    tensor_parallel: _Devices = None,
+    load_format: Annotated[str, Option(help="auto, or dummy for random weights.")] = "auto",
+    trust_remote_code: _Trust = False,
+) -> None:
+    """On the devices here: check the kernel against its twin, then measure its bandwidth and a model's speed."""
+    from .checking.hardware import measure
+    from .loading.source import Source
+    from .sharding.mesh import make_mesh
+
+    Source.at(model, None, trust_remote_code).config()
+    load = partial(ttb.load, model, load_format=load_format, trust_remote_code=trust_remote_code)
+    for line in measure(load, make_mesh(tensor_parallel).size, sequences, context, prompt_tokens, new_tokens):
+        print(line, flush=True)
 
 
 def _answer(model: "ttb.Model", history: list[dict[str, str]], options: dict[str, Any]) -> Iterator[str]:

@@ -1,12 +1,10 @@
 """The compile cache, on CPU devices."""
 
 import json
+import os
 import subprocess
 import sys
-from collections import Counter
-from contextlib import contextmanager
 
-import jax
 import pytest
 import tiny
 import torch
@@ -26,25 +24,18 @@ model.generate(prompts, max_new_tokens=2, repetition_penalty=1.2, temperature=1)
 model.score(prompts[1:])
 print(json.dumps([events, [vars(each) for each in model.generate(prompts, max_new_tokens=4, temperature=0)]]))
 """
-
-
-@contextmanager
-def counted():
-    events = Counter()
-
-    def listen(event, *_, **__):
-        events.update(name for name in ("jaxpr_trace", "backend_compile") if name in event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+TWICE = """
+import jax
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+for _ in range(2):
+    kept = serialize(jax.jit(lambda x: x * x + 1).lower(2.0).compile())
+print(deserialize_and_load(*kept, execution_devices=jax.devices()[:1])(2.0))
+"""
 
 
 def start(folder, cache, module, **options):
     """What JAX did, once the answers are seen to be right."""
-    with counted() as events:
+    with tiny.counted() as events:
         tiny.assert_matches(ttb.load(folder, compile_cache=cache, **SMALL | options), module, lengths=[20], count=2)
     return events
 
@@ -108,6 +99,13 @@ def test_damaged_entries_are_rebuilt(tmp_path):
         path.write_bytes([data[: len(data) // 2], flipped, b"", paths[index - 1].read_bytes()][index % 4])
     assert start(tmp_path, cache, module)["backend_compile"]
     assert not start(tmp_path, cache, module)
+
+
+def test_jax_still_loses_the_code_of_what_its_own_cache_gave(tmp_path):
+    """Once this fails, `compat.compile_afresh` can go."""
+    options = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    result = subprocess.run([sys.executable, "-c", TWICE], env=os.environ | options, capture_output=True, text=True)
+    assert "not found" in result.stderr
 
 
 def test_a_folder_that_cannot_be_written_is_a_warning(tmp_path):

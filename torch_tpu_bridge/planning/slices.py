@@ -28,6 +28,7 @@ ABSENT = {
 class Chip(NamedTuple):
     """Google's peak figures for one JAX device, which on 7x is half a chip. A slice's name counts `cores`."""
 
+    kind: str
     bytes_per_second: float
     flops: float
     cores: int
@@ -36,11 +37,11 @@ class Chip(NamedTuple):
 
 
 CHIPS = {
-    "v4": Chip(1200e9, 275e12, 2, _SOLID, megacore=True),
-    "v5e": Chip(819e9, 197e12, 1, _FLAT),
-    "v5p": Chip(2765e9, 459e12, 2, _SOLID, megacore=True),
-    "v6e": Chip(1638e9, 918e12, 1, _FLAT),
-    "tpu7x": Chip(7380e9 / 2, 2307e12 / 2, 2, _SOLID),
+    "v4": Chip("TPU v4", 1200e9, 275e12, 2, _SOLID, megacore=True),
+    "v5e": Chip("TPU v5 lite", 819e9, 197e12, 1, _FLAT),
+    "v5p": Chip("TPU v5", 2765e9, 459e12, 2, _SOLID, megacore=True),
+    "v6e": Chip("TPU v6 lite", 1638e9, 918e12, 1, _FLAT),
+    "tpu7x": Chip("TPU7x", 7380e9 / 2, 2307e12 / 2, 2, _SOLID),
 }
 
 

@@ -1,0 +1,34 @@
+import pytest
+import serving
+import tiny
+from typer.testing import CliRunner
+
+from torch_tpu_bridge import cli
+
+
+def answers(llm, module):
+    batch = tiny.prompts(5, 20)
+    tiny.assert_greedy(module, batch, serving.completions(serving.generate(llm, batch, serving.greedy(3))), 3)
+
+
+@pytest.mark.parametrize(("loop", "rounds"), [(True, [5]), (False, [])])
+def test_the_layers_of_vllms_own_class_run_as_a_loop_unless_told_not_to(loop, rounds, tmp_path):
+    module = tiny.save(tmp_path, "qwen3", num_hidden_layers=5)
+    with serving.serve(tmp_path, additional_config={"layer_loop": loop}, **serving.QUICK) as llm:
+        model = serving.runner(llm).step.model
+        assert type(model.module).__module__.startswith("vllm.")
+        assert model.outline.rounds == rounds
+        answers(llm, module)
+
+
+def test_after_precompile_the_engine_compiles_nothing_and_its_next_start_traces_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("MODEL_IMPL_TYPE", "vllm")
+    module, cache = tiny.save(tmp_path, "qwen3"), str(tmp_path / "cache")
+    flags = "--dtype=float32", "--max-num-seqs=8", "--max-model-len=64", "--max-num-batched-tokens=16"
+    args = ["precompile", str(tmp_path), "--vllm", f"--compile-cache={cache}", *flags]
+    assert "Compiled 0" not in CliRunner().invoke(cli._app, args, catch_exceptions=False).stdout
+    options = serving.QUICK | {"enforce_eager": False, "additional_config": {"compile_cache": cache}}
+    for unwanted in "backend_compile", "jaxpr_trace":
+        with tiny.counted() as events, serving.serve(tmp_path, **options) as llm:
+            answers(llm, module)
+        assert not events[unwanted]
