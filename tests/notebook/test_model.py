@@ -115,7 +115,7 @@ def test_is_usable_after_an_interrupt(model, module, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "choose", interrupt)
+        patch.setattr(engine.Engine, "_sample", interrupt)
         with pytest.raises(KeyboardInterrupt):
             model.generate(tiny.prompts(50, 60, 70))
     tiny.assert_matches(model, module, lengths=(90, 90))

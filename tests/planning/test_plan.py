@@ -49,7 +49,10 @@ def test_compiles_with_two_sums_a_layer_and_no_copy_of_weights_or_cache(config, 
     assert step.temporary_bytes == memory.temp_size_in_bytes < 2**26
     copied = [[*map(int, shape.split(","))] for shape in re.findall(r"\[([\d,]+)\]\S* (?:copy|transpose)\(", text)]
     assert copied
-    assert all(math.prod(shape) < 2**20 or 64 in shape for shape in copied)  # only activations have an axis of 64
+    # Only activations have an axis of 64 tokens, or of the 8 experts that each of them chooses.
+    assert all(
+        math.prod(shape) < 2**20 or 64 in shape or ("moe" in config and shape == [64 * 8, 2048]) for shape in copied
+    )
 
     active = 3.04e9 if "moe" in config else PARAMETERS[config]
     bandwidth = {"v4": 1200, "v5e": 819, "v5p": 2765, "v6e": 1638, "tpu7x": 3690}[tpu.split("-")[0]] * 1e9
@@ -63,11 +66,12 @@ def test_a_model_that_does_not_fit_is_told_what_would():
     assert re.search(r"does not fit on v5e-1.*need 16\.\d+ GiB.*v5e-4.*as int8", str(plan), re.S)
 
 
-def test_the_command_prints_json_for_a_model_on_the_dense_route(tmp_path):
+def test_the_command_prints_json_for_a_model_on_the_dense_route_whose_cache_is_not_copied(tmp_path):
     tiny.make_module("bloom").config.save_pretrained(tmp_path)
-    result = CliRunner().invoke(cli._app, ["plan", str(tmp_path), "--tpu", "v5e-1", "--tokens", "1", "--json"])
+    result = CliRunner().invoke(cli._app, ["plan", str(tmp_path), "--tpu", "v5e-4", "--tokens", "1", "--json"])
     found = json.loads(result.stdout)
-    assert (found["fits"], found["route"], found["steps"][0]["collectives_per_layer"]) == (True, "dense", {})
+    assert (found["fits"], found["route"]) == (True, "dense")
+    assert found["steps"][0]["temporary_bytes"] < found["cache_bytes"] / 20
 
 
 @pytest.mark.parametrize(

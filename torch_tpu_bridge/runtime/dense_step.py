@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 
 from ..caching.programs import Call
-from ..wrappers.advance import Stride
+from ..wrappers.advance import Part, Stride
 from ..wrappers.dense import DenseModel
+from ..wrappers.rows import RowForm
 from ..wrappers.shelf import Params
 from .batch import Batch, Limits
 from .step import Output, Step, fill_in
@@ -139,20 +140,21 @@ def _advance(
     """The model sees each sequence alone, as a batch of one, and `vmap` makes its products serve them all."""
     rows, positions = (start[:, None] + jnp.arange(stride.tokens) for start in (pieces.rows, pieces.pasts))
 
-    def read(array: Array, axis: int | None) -> Array:
-        if axis is None:
+    def read(array: Array, part: Part) -> Array:
+        if part.axis is None:
             return array.at[pieces.slots].get(mode="clip")
         pages = array.at[pieces.tables[:, : -(-capacity // array.shape[1])]].get(mode="clip")
-        return jnp.moveaxis(jax.lax.collapse(pages, 1, 3)[:, :capacity], 1, axis + 1)
+        entries = RowForm.of(part.shape, model.mesh.size).unpack(jax.lax.collapse(pages, 1, 3)[:, :capacity])
+        return jnp.moveaxis(entries, 1, part.axis + 1)
 
-    def write(array: Array, axis: int | None, new: Array) -> Array:
-        if axis is None:
+    def write(array: Array, part: Part, new: Array) -> Array:
+        if part.axis is None:
             return array.at[pieces.slots].set(new, mode="drop")
         pages = jnp.take_along_axis(pieces.tables, positions // array.shape[1], 1)
-        return array.at[pages, positions % array.shape[1]].set(jnp.moveaxis(new, axis + 1, 1), mode="drop")
+        packed = RowForm.of(part.shape, model.mesh.size).pack(jnp.moveaxis(new, part.axis + 1, 1))
+        return array.at[pages, positions % array.shape[1]].set(packed, mode="drop")
 
-    axes = [part.axis for part in model.parts]
-    state = [] if stride == model.first else list(map(read, cache, axes))
+    state = [] if stride == model.first else list(map(read, cache, model.parts))
     run = jax.vmap(partial(model.traced(stride).run, params, capacity))
     new_hidden, kept = run(token_ids[rows], horizons[rows], state, pieces.pasts)
-    return list(map(write, cache, axes, kept)), hidden.at[rows].set(new_hidden, mode="drop")
+    return list(map(write, cache, model.parts, kept)), hidden.at[rows].set(new_hidden, mode="drop")

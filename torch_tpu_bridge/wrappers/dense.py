@@ -10,16 +10,18 @@ import jax
 import numpy as np
 import torch
 from jax import Array
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from ..caching.programs import Call
 from ..errors import UnsupportedError, cause_of
 from ..graph.program import Program, Value
 from ..sharding.automatic import dividing, weight_layouts
 from ..sharding.layout import Layout, partition_spec
+from ..sharding.mesh import AXIS
 from .advance import Advance, Part, Stride, Tracer, cover
 from .base import CausalModel, Target
 from .carry import by_rerunning, cache_argument, with_own_cache
+from .rows import RowForm
 from .shelf import Params
 from .weights import Weights
 
@@ -180,10 +182,16 @@ class DenseModel(CausalModel):
 
     def cache_shapes(self, pages: int, page_size: int) -> list[jax.ShapeDtypeStruct]:
         def shape_of(part: Part) -> jax.ShapeDtypeStruct:
-            leading = (self.slots,) if part.axis is None else (pages, page_size)
-            layout = dividing(part.shape, self.mesh.size, range(len(part.shape) - 1))
-            spec = partition_spec(layout and layout.on(layout.axis + len(leading)))
-            return jax.ShapeDtypeStruct((*leading, *part.shape), part.dtype, sharding=NamedSharding(self.mesh, spec))
+            if part.axis is None:
+                layout = dividing(part.shape, self.mesh.size, range(len(part.shape) - 1))
+                shape, spec = (self.slots, *part.shape), partition_spec(layout and layout.on(layout.axis + 1))
+            else:
+                form = RowForm.of(part.shape, self.mesh.size)
+                shape, spec = (
+                    (pages, page_size, form.width),
+                    PartitionSpec(None, None, AXIS if form.shares > 1 else None),
+                )
+            return jax.ShapeDtypeStruct(shape, part.dtype, sharding=NamedSharding(self.mesh, spec))
 
         return [shape_of(part) for part in self.parts]
 
