@@ -9,6 +9,7 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
     JAX_COMPILATION_CACHE_DIR=_SCRATCH.name,  # tests neither read nor fill the user's compile cache
+    XLA_FLAGS="--xla_backend_optimization_level=0",  # LLVM's, for the CPU: tests compile for longer than they run
     TPU_SKIP_MDS_QUERY="1",
     TPU_WORKER_HOSTNAMES="localhost",
     TPU_WORKER_ID="0",

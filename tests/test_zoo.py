@@ -32,7 +32,7 @@ KINDS = {
 @pytest.mark.parametrize("family", KINDS)
 def test_matches_eager_on_its_route(family, tmp_path):
     torch.manual_seed(1)
-    make_zoo.build(family, tmp_path, {"rescale_every": 2} if family == "rwkv" else {})
+    make_zoo.build(family, tmp_path, {"rescale_every": 1, "num_hidden_layers": 2} if family == "rwkv" else {})
     assert zoo.verdict(tmp_path, devices=2)[:2] == (KINDS[family], "matches")
 
 

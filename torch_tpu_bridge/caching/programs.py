@@ -4,8 +4,10 @@ import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pickle import PicklingError
 from typing import Any, NamedTuple
 
 import jax
@@ -101,7 +103,8 @@ class Jitted:
         def finish() -> None:
             self.executables[key] = compiled = compile_afresh(lowered) if entry.folder else lowered.compile()
             if entry.folder:
-                entry.write(serialize_executable.serialize(compiled))
+                with suppress(AttributeError, PicklingError):  # it calls back into Python, as Pallas's interpreter does
+                    entry.write(serialize_executable.serialize(compiled))
 
         return finish
 
