@@ -12,7 +12,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from torch_tpu_bridge.kernels import attention_tpu, attention_xla
+from torch_tpu_bridge.kernels.decode import DecodeBlocks
 from torch_tpu_bridge.kernels.paged import Scoring, Sequences, row_width
+from torch_tpu_bridge.kernels.prefill import PrefillBlocks
 
 KERNELS = {"xla": attention_xla.ragged_paged_attention, "pallas": attention_tpu.ragged_paged_attention}
 LAYER = 1
@@ -135,7 +137,11 @@ def test_matches_plain_attention_on_random_batches(kernel, seed):
         alibi=bool(rng.integers(2)),
     )
     # Small blocks, so that sequences cross token blocks, chunks and buffers.
-    blocks = attention_tpu.Blocks(heads=min(kv_heads, 2), tokens=32, chunk=128, buffer=256)
+    heads = min(kv_heads, 2)
+    blocks = attention_tpu.Blocks(
+        DecodeBlocks(heads, sequences=2, chunk=128, chunks=2),
+        PrefillBlocks(heads, tokens=32, item=16, buffer=256, chunk=128),
+    )
     check(partial(KERNELS[kernel], blocks=blocks) if kernel == "pallas" else KERNELS[kernel], case, seed)
 
 
@@ -194,6 +200,6 @@ def test_compiles_for_tpus_and_updates_the_cache_in_place(topology, shape):
     with jax.set_mesh(mesh):
         compiled = jax.jit(step, donate_argnums=3).lower(*args).compile()
     memory, cache_bytes = compiled.memory_analysis(), cache.size * cache.dtype.itemsize // 4
-    assert compiled.as_text().count('custom_call_target="tpu_custom_call"') == 2
+    assert compiled.as_text().count('custom_call_target="tpu_custom_call"') == 3
     assert memory.alias_size_in_bytes == cache_bytes
     assert memory.temp_size_in_bytes < cache_bytes // 8

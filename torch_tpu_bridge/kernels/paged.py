@@ -46,10 +46,11 @@ class Scoring:
     soft_cap: float | None = None
     chunk: int | None = None
 
-    def logits(self, products: Array) -> Array:
+    def logits(self, products: Array, factor: float = 1.0) -> Array:
+        """The logits times `factor`, which costs no further multiplication."""
         if self.soft_cap is None:
-            return products * self.scale
-        return jnp.tanh(products * (self.scale / self.soft_cap)) * self.soft_cap
+            return products * (self.scale * factor)
+        return jnp.tanh(products * (self.scale / self.soft_cap)) * (self.soft_cap * factor)
 
     def first_visible(self, position: Array) -> Array:
         first = jnp.zeros_like(position) if self.chunk is None else position - jax.lax.rem(position, self.chunk)

@@ -1,0 +1,176 @@
+"""The Pallas kernel for sequences that have one new token.
+
+A product takes hundreds of cycles to come out of the matrix unit, and one token's chunk of keys is too little work to
+hide that. So the sequences' chunks are laid end to end, and each step takes several, whoever they belong to, while the
+next step's pages arrive.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax import pallas as pl
+from jax.pallas import tpu as pltpu
+from jaxtyping import Array, Float, Int32
+
+from .paged import LANES, Cache, Scoring, pad_axis, round_up
+from .streaming import (
+    Softmax,
+    Target,
+    across,
+    await_copies,
+    clear_rows,
+    for_each_row,
+    logits,
+    page_buffers,
+    start_copies,
+)
+
+
+@dataclass(frozen=True)
+class DecodeBlocks:
+    """KV heads and sequences in a grid step, keys in a chunk, and chunks in a step of the loop."""
+
+    heads: int
+    sequences: int
+    chunk: int
+    chunks: int
+
+
+class _Cursor(NamedTuple):
+    """The next chunk to fetch, and how many pages are on their way."""
+
+    sequence: Array
+    key: Array
+    pages: Array
+
+
+def _kernel(
+    scalars: Any,
+    lengths: Any,
+    table: Any,
+    q: Any,
+    sinks: Any,
+    slopes: Any,
+    cache: Any,
+    out: Any,
+    buffers: Any,
+    semaphores: Any,
+    plan: Any,
+    softmax: Softmax,
+    *,
+    blocks: DecodeBlocks,
+    scoring: Scoring,
+) -> None:
+    page_size, base = cache.shape[3], pl.program_id(1) * blocks.sequences
+    layer = cache.at[scalars[0], :, pl.ds(pl.program_id(0) * blocks.heads, blocks.heads)]
+    last = jnp.minimum(scalars[1] - base, blocks.sequences) - 1
+
+    def first_key(sequence: Array) -> Array:
+        visible = scoring.first_visible(lengths[base + sequence] - 1)
+        return visible - lax.rem(visible, page_size)
+
+    def chunk_in(buffer: Array | int, i: Array | int) -> Any:
+        return buffers.at[buffer, :, pl.ds(pl.multiple_of(i * blocks.chunk, blocks.chunk), blocks.chunk)]
+
+    def fetch(buffer: Array, i: Array | int, cursor: _Cursor, *, unroll: bool) -> _Cursor:
+        """Chunks past the end of the last sequence have no pages, and change nothing."""
+        sequence, key, pages = cursor
+        left, page = lengths[base + sequence] - key, lax.div(key, page_size)
+        pages += start_copies(
+            layer, lambda j: table[sequence, page + j], left, chunk_in(buffer, i), semaphores.at[buffer], unroll=unroll
+        )
+        plan[buffer, i], plan[buffer, blocks.chunks + i], plan[buffer, 2 * blocks.chunks] = sequence, key, pages
+        following = jnp.minimum(sequence + (left <= blocks.chunk), last)
+        return _Cursor(following, jnp.where(following > sequence, first_key(following), key + blocks.chunk), pages)
+
+    def attend(state: Softmax, sequence: Array, key: Array, scores: Array, chunk: Any) -> Softmax:
+        position = lengths[base + sequence] - 1
+        distance = key - position + lax.broadcasted_iota(jnp.int32, scores.shape[1:], 1)
+        visible = distance <= 0
+        if scoring.window or scoring.chunk:
+            visible &= distance >= scoring.first_visible(position) - position
+        if slopes is not None:
+            scores += across(slopes[...], blocks.chunk) * distance.astype(jnp.float32)
+        state = jax.tree.map(partial(jnp.where, key == first_key(sequence)), softmax.initial(sinks), state)
+        state = state.update(jnp.where(visible, scores, -jnp.inf), chunk[:, :, -out.shape[3] :])
+        out[sequence] = state.result().astype(out.dtype)  # storing every time is cheaper than a branch
+        return state
+
+    def step(turn: tuple[Array, _Cursor]) -> tuple[Array, _Cursor]:
+        buffer, cursor = turn[0], turn[1]._replace(pages=zero)
+        work = [(plan[buffer, i], plan[buffer, blocks.chunks + i], chunk_in(buffer, i)) for i in range(blocks.chunks)]
+        await_copies(plan[buffer, 2 * blocks.chunks], page_size, buffers.at[buffer], semaphores.at[buffer])
+        for sequence, key, chunk in work:
+            clear_rows(chunk.at[:, :, -out.shape[3] :], lengths[base + sequence] - key)
+        # The matrix unit works in the order written, so every score is asked for before the first is needed.
+        scores = [logits(q[sequence], chunk, scoring) for sequence, _, chunk in work]
+        state = softmax.load()
+        for i, (sequence, key, chunk) in enumerate(work):
+            state = attend(state, sequence, key, scores[i], chunk)
+            cursor = fetch(buffer, i, cursor, unroll=True)
+        softmax.store(state)
+        return 1 - buffer, cursor
+
+    def fill(buffer: Array, cursor: _Cursor) -> _Cursor:
+        return lax.fori_loop(0, blocks.chunks, partial(fetch, buffer, unroll=False), cursor._replace(pages=zero))
+
+    zero = jnp.int32(0)
+
+    @pl.when(last >= 0)
+    def _() -> None:
+        cursor = lax.fori_loop(0, 2, fill, _Cursor(zero, first_key(zero), zero))
+        lax.while_loop(lambda turn: plan[turn[0], 2 * blocks.chunks] > 0, step, (zero, cursor))
+
+
+def decode(
+    q: Float[Array, "sequences kv_heads group key_lanes"],
+    cache: Cache,
+    scalars: Int32[Array, "2"],
+    lengths: Int32[Array, " sequences"],
+    table: Int32[Array, "sequences pages"],
+    sinks: Array | None,
+    slopes: Array | None,
+    *,
+    value_lanes: int,
+    scoring: Scoring,
+    blocks: DecodeBlocks,
+    target: Target,
+) -> Float[Array, "sequences kv_heads group value_lanes"]:
+    """`scalars` holds the layer and the number of sequences. The results of those past that number are not written."""
+    count, kv_heads, group, key_lanes = q.shape
+    rows = round_up(group, 8)
+    sinks, slopes = for_each_row(sinks, kv_heads, rows), for_each_row(slopes, kv_heads, rows)
+
+    def by_sequence(lanes: int) -> pl.BlockSpec:
+        return pl.BlockSpec((blocks.sequences, blocks.heads, rows, lanes), lambda head, block, *_: (block, head, 0, 0))
+
+    by_head = pl.BlockSpec((blocks.heads, rows, LANES), lambda head, *_: (head, 0, 0))
+    out = pl.pallas_call(
+        partial(_kernel, blocks=blocks, scoring=scoring),
+        jax.ShapeDtypeStruct((count, kv_heads, rows, value_lanes), q.dtype),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=2,
+            grid=(kv_heads // blocks.heads, count // blocks.sequences),
+            in_specs=[
+                pl.BlockSpec(
+                    (blocks.sequences, table.shape[1]), lambda _, block, *__: (block, 0), memory_space=pltpu.SMEM
+                ),
+                by_sequence(key_lanes),
+                *(None if array is None else by_head for array in (sinks, slopes)),
+                pl.BlockSpec(memory_space=pl.ANY),
+            ],
+            out_specs=by_sequence(value_lanes),
+            scratch_shapes=[
+                page_buffers(cache, blocks.heads, blocks.chunks * blocks.chunk),
+                pltpu.SemaphoreType.DMA((2,)),
+                pltpu.SMEM((2, 2 * blocks.chunks + 1), jnp.int32),
+                Softmax.scratch(blocks.heads, rows, value_lanes),
+            ],
+        ),
+        **target.options("paged_decode"),
+    )(scalars, lengths, table, pad_axis(q, 2, rows), sinks, slopes, cache)
+    return out[:, :, :group]
