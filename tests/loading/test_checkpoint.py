@@ -115,7 +115,7 @@ def test_runs_a_float16_checkpoint_in_bfloat16(tmp_path):
     module.half().save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="runs in bfloat16"):
         model = load(tmp_path)
-    assert model._engine.params[UP].dtype == "bfloat16"
+    assert {array.dtype.name for array in model._engine.params.values() if array.ndim > 1} == {"bfloat16"}
     assert model.score(prompt) == [pytest.approx(want.tolist(), abs=0.1)]
 
 
@@ -123,7 +123,7 @@ def test_remote_code_does_not_run_unasked(tmp_path):
     tiny.save(tmp_path)
     edit_config(tmp_path, model_type="homemade", auto_map={"AutoConfig": "code.Config"})
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(ttb.CheckpointError, match="trust_remote_code"):
+    with pytest.raises(ttb.InputError, match="trust_remote_code"):
         load(tmp_path)
     assert not (tmp_path / "ran").exists()
 
