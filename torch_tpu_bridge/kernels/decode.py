@@ -41,11 +41,21 @@ class DecodeBlocks:
 
 
 class _Cursor(NamedTuple):
-    """The next chunk to fetch, and how many pages are on their way."""
+    """The next chunk to fetch. Then the pages on their way to this buffer, and the chunks that they leave short."""
 
     sequence: Array
     key: Array
     pages: Array
+    shorts: Array
+
+
+class _Plan(NamedTuple):
+    """For each buffer: its chunks' sequences and first keys, which chunks are short, and the cursor's two counts."""
+
+    sequence: Any
+    key: Any
+    short: Any
+    counts: Any
 
 
 def _kernel(
@@ -59,7 +69,7 @@ def _kernel(
     out: Any,
     buffers: Any,
     semaphores: Any,
-    plan: Any,
+    plan: _Plan,
     softmax: Softmax,
     *,
     blocks: DecodeBlocks,
@@ -78,14 +88,19 @@ def _kernel(
 
     def fetch(buffer: Array, i: Array | int, cursor: _Cursor, *, unroll: bool) -> _Cursor:
         """Chunks past the end of the last sequence have no pages, and change nothing."""
-        sequence, key, pages = cursor
+        sequence, key, pages, shorts = cursor
         left, page = lengths[base + sequence] - key, lax.div(key, page_size)
         pages += start_copies(
             layer, lambda j: table[sequence, page + j], left, chunk_in(buffer, i), semaphores.at[buffer], unroll=unroll
         )
-        plan[buffer, i], plan[buffer, blocks.chunks + i], plan[buffer, 2 * blocks.chunks] = sequence, key, pages
+        plan.sequence[buffer, i], plan.key[buffer, i], plan.short[buffer, shorts] = sequence, key, i
         following = jnp.minimum(sequence + (left <= blocks.chunk), last)
-        return _Cursor(following, jnp.where(following > sequence, first_key(following), key + blocks.chunk), pages)
+        key = jnp.where(following > sequence, first_key(following), key + blocks.chunk)
+        return _Cursor(following, key, pages, shorts + (left < blocks.chunk))
+
+    def close(buffer: Array, cursor: _Cursor) -> _Cursor:
+        plan.counts[buffer, 0], plan.counts[buffer, 1] = cursor.pages, cursor.shorts
+        return cursor._replace(pages=zero, shorts=zero)
 
     def attend(state: Softmax, sequence: Array, key: Array, scores: Array, chunk: Any) -> Softmax:
         position = lengths[base + sequence] - 1
@@ -101,11 +116,16 @@ def _kernel(
         return state
 
     def step(turn: tuple[Array, _Cursor]) -> tuple[Array, _Cursor]:
-        buffer, cursor = turn[0], turn[1]._replace(pages=zero)
-        work = [(plan[buffer, i], plan[buffer, blocks.chunks + i], chunk_in(buffer, i)) for i in range(blocks.chunks)]
-        await_copies(plan[buffer, 2 * blocks.chunks], page_size, buffers.at[buffer], semaphores.at[buffer])
-        for sequence, key, chunk in work:
-            clear_rows(chunk.at[:, :, -out.shape[3] :], lengths[base + sequence] - key)
+        buffer, cursor = turn
+        await_copies(plan.counts[buffer, 0], page_size, buffers.at[buffer], semaphores.at[buffer])
+
+        @pl.loop(0, plan.counts[buffer, 1])
+        def _(n: Array) -> None:
+            i = plan.short[buffer, n]
+            keys = lengths[base + plan.sequence[buffer, i]] - plan.key[buffer, i]
+            clear_rows(chunk_in(buffer, i).at[:, :, -out.shape[3] :], keys)
+
+        work = [(plan.sequence[buffer, i], plan.key[buffer, i], chunk_in(buffer, i)) for i in range(blocks.chunks)]
         # The matrix unit works in the order written, so every score is asked for before the first is needed.
         scores = [logits(q[sequence], chunk, scoring) for sequence, _, chunk in work]
         state = softmax.load()
@@ -113,17 +133,17 @@ def _kernel(
             state = attend(state, sequence, key, scores[i], chunk)
             cursor = fetch(buffer, i, cursor, unroll=True)
         softmax.store(state)
-        return 1 - buffer, cursor
+        return 1 - buffer, close(buffer, cursor)
 
     def fill(buffer: Array, cursor: _Cursor) -> _Cursor:
-        return lax.fori_loop(0, blocks.chunks, partial(fetch, buffer, unroll=False), cursor._replace(pages=zero))
+        return close(buffer, lax.fori_loop(0, blocks.chunks, partial(fetch, buffer, unroll=False), cursor))
 
     zero = jnp.int32(0)
 
     @pl.when(last >= 0)
     def _() -> None:
-        cursor = lax.fori_loop(0, 2, fill, _Cursor(zero, first_key(zero), zero))
-        lax.while_loop(lambda turn: plan[turn[0], 2 * blocks.chunks] > 0, step, (zero, cursor))
+        cursor = lax.fori_loop(0, 2, fill, _Cursor(zero, first_key(zero), zero, zero))
+        lax.while_loop(lambda turn: plan.counts[turn[0], 0] > 0, step, (zero, cursor))
 
 
 def decode(
@@ -167,7 +187,7 @@ def decode(
             scratch_shapes=[
                 page_buffers(cache, blocks.heads, blocks.chunks * blocks.chunk),
                 pltpu.SemaphoreType.DMA((2,)),
-                pltpu.SMEM((2, 2 * blocks.chunks + 1), jnp.int32),
+                _Plan(*(pltpu.SMEM((2, size), jnp.int32) for size in (*[blocks.chunks] * 3, 2))),
                 Softmax.scratch(blocks.heads, rows, value_lanes),
             ],
         ),

@@ -75,10 +75,13 @@ class Tokens(NamedTuple):
 def locate(sequences: Sequences, count: int, page_size: int) -> Tokens:
     """Describe the first `count` tokens. The entries of padding are in range, and mean nothing."""
     index = jnp.arange(count, dtype=jnp.int32)
-    ends = sequences.query_starts[1:]
-    slot = jnp.minimum((index[:, None] >= ends).sum(1, dtype=jnp.int32), len(ends) - 1)
-    end = ends[slot]
-    position = jnp.where(index < end, sequences.kv_lens[slot] - (end - index), 0)
+    starts, ends = sequences.query_starts[:-1], sequences.query_starts[1:]
+    reached = (index >= starts[:, None]) & ((index < ends[:, None]) | (jnp.arange(len(ends)) == len(ends) - 1)[:, None])
+    # A gather from a short array becomes a long chain of selects, which takes a second to compile.
+    slot, end, length = (
+        jnp.where(reached, each[:, None], 0).sum(0) for each in (jnp.arange(len(ends)), ends, sequences.kv_lens)
+    )
+    position = jnp.where(index < end, length - (end - index), 0)
     return Tokens(slot, position, end, sequences.page_table[slot, position // page_size])
 
 
