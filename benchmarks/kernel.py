@@ -123,7 +123,7 @@ def from_jax(heads: int, kv_heads: int, pages: int | None = None) -> Kernel:
 
     chip, dtype = pltpu.get_tpu_info(), jax.numpy.dtype("bfloat16")
     block_heads, rows = kernel.get_min_heads_per_blk(heads, 2 * kv_heads, dtype, dtype)
-    with mock.patch.object(jax, "devices", lambda: jax.sharding.get_mesh().devices.flat):
+    with mock.patch.object(jax, "devices", return_value=list(jax.sharding.get_mesh().devices.flat)):
         key = dtype, dtype, block_heads, rows // 2, SIZE, PAGE, TOKENS, CONTEXT // PAGE
         default_pages, queries = tuned_block_sizes.get_tuned_block_sizes(*key)
     keys = (pages or default_pages) * PAGE

@@ -1,5 +1,6 @@
 """The kernel and its twin against attention written out in NumPy."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from jax._src.pallas.mosaic.interpret import interpret_pallas_call, utils
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -16,8 +18,22 @@ from torch_tpu_bridge.kernels.decode import DecodeBlocks
 from torch_tpu_bridge.kernels.paged import Scoring, Sequences, row_width
 from torch_tpu_bridge.kernels.prefill import PrefillBlocks
 
-KERNELS = {"xla": attention_xla.ragged_paged_attention, "pallas": attention_tpu.ragged_paged_attention}
+# These programs run once, so optimising their machine code would take longer than it saves.
+run_once = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+KERNELS = {
+    "xla": run_once(attention_xla.ragged_paged_attention, static_argnames="scoring"),
+    "pallas": run_once(attention_tpu.ragged_paged_attention, static_argnames=("scoring", "blocks")),
+}
 LAYER = 1
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+def small_blocks(heads):
+    """So that sequences cross blocks of tokens, chunks and buffers."""
+    return attention_tpu.Blocks(
+        DecodeBlocks(heads, sequences=2, chunk=128, chunks=2),
+        PrefillBlocks(heads, tokens=32, item=16, buffer=256, chunk=128),
+    )
 
 
 @dataclass
@@ -92,6 +108,7 @@ def check(kernel, case, seed=0, poisoned=None):
     assert out.dtype == case.dtype
     np.testing.assert_array_equal(np.asarray(cache, np.float32), after)
     np.testing.assert_allclose(np.asarray(out, np.float32), want, atol=2e-5 if case.dtype == "float32" else 2e-2)
+    return table
 
 
 CASES = {
@@ -116,7 +133,7 @@ def test_matches_plain_attention(kernel, case):
     check(KERNELS[kernel], CASES[case])
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, 2, *map(slow, range(3, 12))])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_matches_plain_attention_on_random_batches(kernel, seed):
     rng = np.random.default_rng(seed)
@@ -136,12 +153,7 @@ def test_matches_plain_attention_on_random_batches(kernel, seed):
         chunk=rng.choice([None, None, int(rng.integers(1, 300))]),
         alibi=bool(rng.integers(2)),
     )
-    # Small blocks, so that sequences cross token blocks, chunks and buffers.
-    heads = min(kv_heads, 2)
-    blocks = attention_tpu.Blocks(
-        DecodeBlocks(heads, sequences=2, chunk=128, chunks=2),
-        PrefillBlocks(heads, tokens=32, item=16, buffer=256, chunk=128),
-    )
+    blocks = small_blocks(min(kv_heads, 2))
     check(partial(KERNELS[kernel], blocks=blocks) if kernel == "pallas" else KERNELS[kernel], case, seed)
 
 
@@ -150,12 +162,35 @@ def test_nan_in_one_sequence_stays_there(kernel):
     check(KERNELS[kernel], Case(), poisoned=2)
 
 
+@pytest.mark.parametrize(("window", "chunk"), [(None, None), (300, 400)])
+def test_decode_reads_each_page_that_it_needs_once_and_no_other(window, chunk, monkeypatch):
+    lengths, page_size, reads = (1, 32, 33, 0, 128, 129, 331, 332, 400, 401, 790), 32, Counter()
+
+    class Counted(interpret_pallas_call.DMA):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            source = utils.to_range(self.src_transforms)
+            if len(source) == 5 and source[3].stop - source[3].start == page_size:  # storing a row reads half a page
+                reads.update((source[1], head) for head in range(source[2].start, source[2].stop))
+
+    monkeypatch.setattr(interpret_pallas_call, "DMA", Counted)
+    case = Case(tuple((min(n, 1), n) for n in lengths), kv_heads=4, page_size=page_size, window=window, chunk=chunk)
+    table = check(partial(KERNELS["pallas"], blocks=small_blocks(2)), case)
+    needed = {
+        table[slot, key // page_size]
+        for slot, n in enumerate(lengths)
+        for key in range(n)
+        if not window or (n - key <= window and key // chunk == (n - 1) // chunk)
+    }
+    assert reads == {(page, head): 1 for page in needed for head in range(4)}
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_twin_does_no_work_in_proportion_to_the_cache(dtype):
     def cost(pages):
         new = jax.ShapeDtypeStruct((16, 2, 64), dtype)
         sequences = Sequences(jnp.zeros((4, pages // 4), "int32"), jnp.zeros(4, "int32"), jnp.zeros(5, "int32"))
-        step = jax.jit(partial(KERNELS["xla"], scoring=Scoring(1.0)), donate_argnums=3)
+        step = jax.jit(partial(attention_xla.ragged_paged_attention, scoring=Scoring(1.0)), donate_argnums=3)
         cache = jax.ShapeDtypeStruct((2, pages, 2, 16, 128), dtype)
         compiled = step.lower(new, new, new, cache, LAYER, sequences).compile()
         return compiled.memory_analysis().temp_size_in_bytes, compiled.cost_analysis()["flops"]
@@ -168,14 +203,20 @@ TPU_SHAPES = {
     "gemma": Case(heads=16, kv_heads=8, key_size=256, page_size=64, dtype="bfloat16", window=4096, soft_cap=50.0),
     "odd": Case(heads=21, kv_heads=3, key_size=80, sinks=True, alibi=True, chunk=1000),
     "small heads": Case(heads=32, kv_heads=32, key_size=64, dtype="bfloat16"),
+    "long": Case(heads=8, kv_heads=1, key_size=128, dtype="bfloat16"),
 }
+# Every chip and every shape. The other pairs are marked slow.
+QUICK = {"v4:2x2x1": "gemma", "v5e:2x2": "odd", "v5p:2x2x1": "small heads", "v6e:2x2": "long", "tpu7x:2x2x1": "llama"}
 
 
-@pytest.mark.parametrize("shape", TPU_SHAPES)
-@pytest.mark.parametrize("topology", ["v4:2x2x1", "v5e:2x2", "v5p:2x2x1", "v6e:2x2", "tpu7x:2x2x1"])
+@pytest.mark.parametrize(
+    ("topology", "shape"),
+    [(chip, shape) if QUICK[chip] == shape else slow(chip, shape) for chip in QUICK for shape in TPU_SHAPES],
+)
 def test_compiles_for_tpus_and_updates_the_cache_in_place(topology, shape):
-    """256 sequences of 131,072 tokens: a page table larger than any chip's SMEM."""
-    case, tokens, slots = TPU_SHAPES[shape], 512, 256
+    """256 sequences of 131,072 tokens, or 16 of a million: a page table larger than any chip's SMEM."""
+    case, tokens = TPU_SHAPES[shape], 512
+    slots, context = (16, 2**20) if shape == "long" else (256, 2**17)
     devices = tiny.tpu_devices(topology)[:4]
     mesh = jax.sharding.Mesh(np.array(devices), ("model",))
 
@@ -186,12 +227,12 @@ def test_compiles_for_tpus_and_updates_the_cache_in_place(topology, shape):
     q, kv = (array((tokens, 4 * heads, case.key_size), axis=1) for heads in (case.heads, case.kv_heads))
     width = row_width(case.key_size, case.key_size)
     cache = array((8, 65_536 // case.page_size, 4 * case.kv_heads, case.page_size, width), axis=2)
-    table = array((slots, 131_072 // case.page_size), "int32")
+    table = array((slots, context // case.page_size), "int32")
     sequences = Sequences(table, array((slots,), "int32"), array((slots + 1,), "int32"))
     sinks = array((4 * case.heads,), axis=0) if case.sinks else None
     args = q, kv, kv, cache, array((), "int32"), sequences, sinks, sinks if case.alibi else None
     step = jax.shard_map(
-        partial(KERNELS["pallas"], scoring=Scoring(0.1, case.window, case.soft_cap, case.chunk)),
+        partial(attention_tpu.ragged_paged_attention, scoring=Scoring(0.1, case.window, case.soft_cap, case.chunk)),
         mesh=mesh,
         in_specs=jax.tree.map(lambda a: a.sharding.spec, args),
         out_specs=(q.sharding.spec, cache.sharding.spec),

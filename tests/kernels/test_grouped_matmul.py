@@ -15,6 +15,7 @@ from torch_tpu_bridge.kernels.grouped_matmul import batchable_grouped_matmul, gr
 from torch_tpu_bridge.sharding.mesh import AXIS, make_mesh
 
 MOSAIC = 'custom_call_target="tpu_custom_call"'
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -31,8 +32,9 @@ def test_matches_a_product_for_each_choice_and_reads_no_other_expert(seed):
     np.testing.assert_allclose(got, (want * gates[..., None]).sum(1), atol=1e-5)
 
 
-@pytest.mark.parametrize("width", [192, 256])
-@pytest.mark.parametrize("topology", ["v4:2x2x1", "v6e:2x2"])
+@pytest.mark.parametrize(
+    ("topology", "width"), [("v4:2x2x1", 256), slow("v4:2x2x1", 192), slow("v6e:2x2", 256), slow("v6e:2x2", 192)]
+)
 def test_on_a_tpu_it_neither_copies_the_experts_nor_uses_them_all(topology, width):
     mesh = make_mesh(1, tiny.tpu_devices(topology))
     shapes = ((64, 8, width), "bfloat16"), ((128, 2048, width), "bfloat16"), ((64, 8), "int32")
@@ -82,8 +84,9 @@ def test_knows_which_way_round_a_tpu_stores_a_matrix():
 @pytest.mark.parametrize(
     ("topology", "tokens", "width", "dtype"),
     [
-        *((chip, 64, 192, "bfloat16") for chip in ("v5e:2x2", "v5p:2x2x1", "v6e:2x2", "tpu7x:2x2x1")),
-        ("v4:2x2x1", 2048, 384, "float32"),  # the largest blocks, in the least VMEM
+        ("v6e:2x2", 64, 192, "bfloat16"),
+        *(slow(chip, 64, 192, "bfloat16") for chip in ("v5e:2x2", "v5p:2x2x1", "tpu7x:2x2x1")),
+        slow("v4:2x2x1", 2048, 384, "float32"),  # the largest blocks, in the least VMEM
     ],
 )
 def test_a_loop_over_layers_reads_stacked_experts_where_they_lie(topology, tokens, width, dtype):

@@ -49,7 +49,7 @@ def choose_blocks(tokens: int, group: int, cache: Cache, table: tuple[int, ...],
     chunks = min(vmem // 4, _MOST_DECODE_BYTES) // (chunk * row_bytes)
     heads = heads_up_to(min(chunks, 8))
     query_bytes = 2 * heads * round_up(group, 16) * row_bytes
-    sequences = whole(min(_TABLE_BYTES // (4 * round_up(table[1], LANES)), vmem // 8 // query_bytes), 8)
+    sequences = max(min(_TABLE_BYTES // (4 * round_up(table[1], LANES)), vmem // 8 // query_bytes), 1)
     count = min(slots, tokens)
     chunks = max(min(chunks // heads, 16, count * -(-context // chunk)), 1)
     for_decode = DecodeBlocks(heads, min(sequences, count), chunk, chunks)

@@ -90,9 +90,8 @@ def _kernel(
         """Chunks past the end of the last sequence have no pages, and change nothing."""
         sequence, key, pages, shorts = cursor
         left, page = lengths[base + sequence] - key, lax.div(key, page_size)
-        pages += start_copies(
-            layer, lambda j: table[sequence, page + j], left, chunk_in(buffer, i), semaphores.at[buffer], unroll=unroll
-        )
+        place, semaphore = chunk_in(buffer, i), semaphores.at[buffer]
+        pages += start_copies(layer, lambda j: table[sequence, 0, page + j], left, place, semaphore, unroll=unroll)
         plan.sequence[buffer, i], plan.key[buffer, i], plan.short[buffer, shorts] = sequence, key, i
         following = jnp.minimum(sequence + (left <= blocks.chunk), last)
         key = jnp.where(following > sequence, first_key(following), key + blocks.chunk)
@@ -177,7 +176,7 @@ def decode(
             grid=(kv_heads // blocks.heads, count // blocks.sequences),
             in_specs=[
                 pl.BlockSpec(
-                    (blocks.sequences, table.shape[1]), lambda _, block, *__: (block, 0), memory_space=pltpu.SMEM
+                    (blocks.sequences, 1, table.shape[1]), lambda _, block, *__: (block, 0, 0), memory_space=pltpu.SMEM
                 ),
                 by_sequence(key_lanes),
                 *(None if array is None else by_head for array in (sinks, slopes)),
@@ -192,5 +191,5 @@ def decode(
             ],
         ),
         **target.options("paged_decode"),
-    )(scalars, lengths, table, pad_axis(q, 2, rows), sinks, slopes, cache)
+    )(scalars, lengths, table[:, None], pad_axis(q, 2, rows), sinks, slopes, cache)
     return out[:, :, :group]
