@@ -118,22 +118,27 @@ def _kernel(
     def own_rows(item: _Item) -> Any:
         return pl.ds(pl.multiple_of((item.first - base) * group, TILE), rows)
 
-    def ceiling(first_row: Array) -> Array:
+    def ceiling(part: slice, first_row: Array) -> Array:
         """Far below any logit before each key's `first_row`, and far above from it on. A true mask spills badly."""
-        row = lax.broadcasted_iota(jnp.int32, (rows, LANES), 0).astype(jnp.float32)
-        return across(row * _FAR, first_row.shape[1]) - (lax.clamp(0, first_row, rows).astype(jnp.float32) - 0.5) * _FAR
+        row = lax.broadcasted_iota(jnp.int32, (part.stop - part.start, LANES), 0).astype(jnp.float32)
+        edge = lax.clamp(0, first_row - part.start, rows).astype(jnp.float32) - 0.5
+        return across(row * _FAR, first_row.shape[1]) - edge * _FAR
 
     def attend(item: _Item, chunk: Any, key: Array, *, masked: bool) -> None:
-        scores = logits(q[:, own_rows(item)], chunk, scoring)
+        """One head's softmax runs during another's product. A lone head's rows go in two parts, to the same end."""
+        size = rows if blocks.heads > 1 else round_up(rows // 2, TILE)
+        parts = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
         distance = key - item.position + lax.broadcasted_iota(jnp.int32, (1, chunk.shape[1]), 1)
-        if alibi:
-            slopes, places = (across(ref[...], chunk.shape[1]) for ref in alibi)
-            scores += slopes * (distance.astype(jnp.float32) - places)
-        if masked:  # a range of rows for each key, which spares a vector division by `group`
-            scores = jnp.minimum(scores, ceiling(distance * group))
-            if (reach := scoring.reach(distance + item.position)) is not None:
-                scores = jnp.minimum(scores, -ceiling((distance + reach) * group))
-        s.softmax.store(s.softmax.load().update(scores, chunk[:, :, -value_lanes:]))
+        for part, scores in [(part, logits(q.at[:, own_rows(item)][:, part], chunk, scoring)) for part in parts]:
+            if alibi:
+                slopes, places = (across(ref[..., part, :], chunk.shape[1]) for ref in alibi)
+                scores += slopes * (distance.astype(jnp.float32) - places)
+            if masked:  # a range of rows for each key, which spares a vector division by `group`
+                scores = jnp.minimum(scores, ceiling(part, distance * group))
+                if (reach := scoring.reach(distance + item.position)) is not None:
+                    scores = jnp.minimum(scores, -ceiling(part, (distance + reach) * group))
+            softmax = Softmax(*(ref.at[:, part] for ref in s.softmax))
+            softmax.store(softmax.load().update(scores, chunk[:, :, -value_lanes:]))
 
     def attend_to_buffer(item: _Item, buffer: Any, key: Array) -> None:
         def in_chunks() -> None:
