@@ -114,17 +114,17 @@ def _launch(
     blocks = blocks or choose_blocks(count, group, cache, sequences.page_table.shape, target.vmem, target.cores)
     sequences = replace(sequences, page_table=jnp.clip(sequences.page_table, 0, pages - 1))
     # The zeros cancel the lanes of a row that are not its key.
-    q = pad_axis(q, 2, round_up(key_size, LANES)).reshape(count, kv_heads, group, -1)
+    q = pad_axis(q, 2, round_up(key_size, LANES))
     options = {"value_lanes": round_up(value_size, LANES), "scoring": scoring, "target": target}
     new, most = jnp.diff(starts), min(len(sequences.kv_lens), count)
 
     slots, number = indices_of(new > 1, most)
     out = prefill(q, cache, with_layer(number), slots, sequences, sinks, slopes, blocks=blocks.prefill, **options)
-    out = jnp.where((jnp.arange(count) < starts[-1])[:, None, None, None], out, 0)
+    out = jnp.where((jnp.arange(count) < starts[-1])[:, None, None], out, 0)
 
     slots, number = indices_of(new == 1, round_up(most, blocks.decode.sequences))
     at = jnp.where(jnp.arange(len(slots)) < number, starts[slots], count)
     pasts = sequences.kv_lens[slots], sequences.page_table[slots]
     decoded = decode(q[at], cache, with_layer(number), *pasts, sinks, slopes, blocks=blocks.decode, **options)
     out = out.at[at].set(decoded, mode="drop")
-    return out[..., -value_size:].reshape(count, heads, value_size), cache
+    return out[..., -value_size:], cache

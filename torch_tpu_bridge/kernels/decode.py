@@ -146,7 +146,7 @@ def _kernel(
 
 
 def decode(
-    q: Float[Array, "sequences kv_heads group key_lanes"],
+    q: Float[Array, "sequences heads key_lanes"],
     cache: Cache,
     scalars: Int32[Array, "2"],
     lengths: Int32[Array, " sequences"],
@@ -158,10 +158,11 @@ def decode(
     scoring: Scoring,
     blocks: DecodeBlocks,
     target: Target,
-) -> Float[Array, "sequences kv_heads group value_lanes"]:
+) -> Float[Array, "sequences heads value_lanes"]:
     """`scalars` holds the layer and the number of sequences. The results of those past that number are not written."""
-    count, kv_heads, group, key_lanes = q.shape
-    rows = round_up(group, 8)
+    (count, heads, key_lanes), kv_heads = q.shape, cache.shape[2]
+    group = heads // kv_heads
+    q, rows = q.reshape(count, kv_heads, group, key_lanes), round_up(group, 8)
     sinks, slopes = for_each_row(sinks, kv_heads, rows), for_each_row(slopes, kv_heads, rows)
 
     def by_sequence(lanes: int) -> pl.BlockSpec:
@@ -192,4 +193,4 @@ def decode(
         ),
         **target.options("paged_decode"),
     )(scalars, lengths, table[:, None], pad_axis(q, 2, rows), sinks, slopes, cache)
-    return out[:, :, :group]
+    return out[:, :, :group].reshape(count, heads, value_lanes)

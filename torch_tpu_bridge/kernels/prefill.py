@@ -195,7 +195,7 @@ def _kernel(
 
 
 def prefill(
-    q: Float[Array, "tokens kv_heads group key_lanes"],
+    q: Float[Array, "tokens heads key_lanes"],
     cache: Cache,
     scalars: Int32[Array, "2"],
     slots: Int32[Array, " prefills"],
@@ -207,11 +207,12 @@ def prefill(
     scoring: Scoring,
     blocks: PrefillBlocks,
     target: Target,
-) -> Float[Array, "tokens kv_heads group value_lanes"]:
+) -> Float[Array, "tokens heads value_lanes"]:
     """`scalars` holds the layer and how many of `slots` to attend in. Other tokens' results mean nothing."""
-    count, kv_heads, group, key_lanes = q.shape
+    (count, heads, key_lanes), kv_heads = q.shape, cache.shape[2]
+    group = heads // kv_heads
     padded, rows = round_up(count, blocks.tokens), blocks.item * group
-    q = pad_axis(q, 0, padded).swapaxes(0, 1).reshape(kv_heads, -1, key_lanes)
+    q = pad_axis(q, 0, padded).reshape(padded, kv_heads, group, -1).swapaxes(0, 1).reshape(kv_heads, -1, key_lanes)
     page_table = pad_axis(sequences.page_table, 1, round_up(sequences.page_table.shape[1], LANES))[:, None]
 
     by_head = pl.BlockSpec((blocks.heads, rows, LANES), lambda head, *_: (head, 0, 0))
@@ -245,4 +246,4 @@ def prefill(
         ),
         **target.options("ragged_paged_attention"),
     )(scalars, slots, sequences.query_starts, sequences.kv_lens, q, sinks, alibi, page_table, cache)
-    return out.reshape(kv_heads, padded, group, value_lanes)[:, :count].swapaxes(0, 1)
+    return out.reshape(kv_heads, padded, group, value_lanes)[:, :count].swapaxes(0, 1).reshape(count, heads, -1)
