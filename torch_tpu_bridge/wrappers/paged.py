@@ -9,6 +9,8 @@ import torch
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Float, Int32
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from ..errors import InputError, UnsupportedError
 from ..graph.program import Program, Value
@@ -20,6 +22,8 @@ from .base import CausalModel, Target
 from .shelf import Params
 from .staged import BY_KV_HEAD, KERNELS, Staged
 from .weights import Weights
+
+_MOST_PICKS = 8  # a model may look at its first and last tokens, and do nothing with them
 
 
 def choose_attention(name: str, mesh: Mesh) -> str:
@@ -89,9 +93,25 @@ class PagedModel(CausalModel):
         return self.staged.compute_logits(params, hidden)
 
 
+class _NoLoopOver(TorchFunctionMode):
+    """A Python loop over the tokens would fail the proof, but only after a very long trace. This ends it at once."""
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__()
+        self._tokens, self._picks = tokens, set[tuple[int, ...]]()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function is torch.Tensor.__getitem__ and self._tokens in {*args[0].shape} - {*result.shape}:
+            self._picks.add(tuple(i for i in tree_leaves(args[1]) if isinstance(i, int)))
+            if len(self._picks) > _MOST_PICKS:
+                raise UnsupportedError("The model takes its tokens one at a time")
+        return result
+
+
 def trace_model(call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], weights: Weights) -> Program:
     def logits(arrays: Sequence[Array], _: Any) -> Array:
-        with use_horizons(weights.module, arrays[2]):
+        with use_horizons(weights.module, arrays[2]), _NoLoopOver(len(arrays[0])):
             return value_of(call(*(traced(array[None], torch.int64) for array in arrays[:2])))
 
     def traced_at(count: int) -> Program:
