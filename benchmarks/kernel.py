@@ -186,17 +186,17 @@ def from_tokamax(heads: int, kv_heads: int) -> Kernel:
 KERNELS = {"ours": ours, "jax": from_jax, "jax-16": partial(from_jax, pages=16), "tokamax": from_tokamax}
 
 
-def build(name: str, chip: str, heads: list[int]) -> tuple[Kernel, list[str]]:
-    """Trace and compile a kernel, and say how many seconds it took."""
+def build(name: str, chip: str, heads: list[int]) -> tuple[Kernel, tuple[float, float]]:
+    """Trace and compile a kernel, and say how many seconds it took, of the CPU and of the clock."""
     with jax.set_mesh(Mesh(Slice.named(CHIPS[chip]).devices[:1], ("device",))):
         jax.jit(jax.numpy.exp).lower(array(8, LANES)).compile()  # the compiler's start-up is not the kernel's
         kernel = KERNELS[name](*heads)
         cpu, wall = time.process_time(), time.perf_counter()
         jax.jit(kernel.function, donate_argnums=0).lower(*kernel.arguments).compile()
-    return kernel, [f"{time.process_time() - cpu:.1f}", f"{time.perf_counter() - wall:.1f}"]
+    return kernel, (time.process_time() - cpu, time.perf_counter() - wall)
 
 
-def seconds_of(name: str, chip: str, heads: list[int]) -> list[str]:
+def seconds_of(name: str, chip: str, heads: list[int]) -> tuple[float, float]:
     return build(name, chip, heads)[1]
 
 
@@ -226,7 +226,8 @@ def main() -> None:
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         for chip, name in product(args.chips, args.kernels):
             figures = pool.submit(figures_of, name, chip, args.heads, args.cases).result()
-            times = pool.submit(seconds_of, name, chip, args.heads).result()
+            runs = [pool.submit(seconds_of, name, chip, args.heads) for _ in range(1 if name == "tokamax" else 3)]
+            times = [f"{seconds:.1f}" for seconds in min(run.result() for run in runs)]
             print("|", " | ".join([chip, name, *figures, *times]), "|", flush=True)
 
 
