@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int32
 from .paged import LOWEST_SCORE, Cache, Scoring, Sequences, cache_rows, locate, pad_axis, precision_for
 
 _PREFILL_QUERIES = 32
-_KEYS = 128
+_KEYS = 32  # more would be handed to a CPU's other threads, which costs more than it saves
 
 
 @partial(jax.jit, static_argnames="scoring")
