@@ -2,10 +2,11 @@
 
     uv run benchmarks/generate.py [MODEL]
 
-The contenders take turns, and each figure is the best of its rounds.
+The contenders take turns, and each figure is the median of its rounds.
 """
 
 import argparse
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,17 +17,17 @@ from transformers import AutoModelForCausalLM
 
 import torch_tpu_bridge as ttb
 
-PROMPT, NEW, ROUNDS = 32, 64, 3
+PROMPT, NEW, ROUNDS = 32, 64, 7
 
 
-def best_seconds(contenders: list[Callable[[], Any]]) -> list[float]:
+def median_seconds(contenders: list[Callable[[], Any]]) -> list[float]:
     def seconds(run: Callable[[], Any]) -> float:
         start = time.perf_counter()
         run()
         return time.perf_counter() - start
 
     _warm_up, *rounds = [list(map(seconds, contenders)) for _ in range(1 + ROUNDS)]
-    return [min(column) for column in zip(*rounds, strict=True)]
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
 
 def main() -> None:
@@ -42,7 +43,7 @@ def main() -> None:
         contenders = [partial(eager.generate, ids, attention_mask=torch.ones_like(ids), **options)]
         options = {"max_new_tokens": NEW, "temperature": 0, "ignore_eos": True}
         contenders += [partial(model.generate, ids.tolist(), **options) for model in (long, short)]
-        theirs, ours, shorter = (batch * NEW / seconds for seconds in best_seconds(contenders))
+        theirs, ours, shorter = (batch * NEW / seconds for seconds in median_seconds(contenders))
         print(f"Batch {batch}: {ours:.1f} tokens/s, and Transformers {theirs:.1f}: {ours / theirs:.2f}x.", end=" ")
         print(f"A tenfold max_model_len changes the time by {shorter / ours - 1:+.1%}.")
 

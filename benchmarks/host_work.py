@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from itertools import batched
 from typing import Any
 
 SEQUENCES, STEPS = 256, 200
@@ -37,15 +38,17 @@ def main() -> None:
         options = {"max_num_seqs": SEQUENCES, "block_size": 128, "num_gpu_blocks_override": 3 * SEQUENCES}
         llm = vllm.LLM(folder, load_format="dummy", skip_tokenizer_init=True, tensor_parallel_size=devices, **options)
     spent: dict[str, list[float]] = defaultdict(list)
+    counted = [0.0]
 
     def clock(owner: Any, name: str) -> None:
         call = getattr(owner, name)
 
         def timed(*args: Any, **kwargs: Any) -> Any:
-            start = time.perf_counter()
+            start, before = time.perf_counter(), counted[0]
             result = call(*args, **kwargs)
-            spent[name].append(time.perf_counter() - start)
-            jax.block_until_ready(jax.live_arrays())
+            spent[name].append(time.perf_counter() - start - (counted[0] - before))  # less the clocked calls within it
+            jax.block_until_ready(jax.live_arrays() if name != "__call__" else ())
+            counted[0] = before + time.perf_counter() - start
             return result
 
         setattr(owner, name, timed)
@@ -54,6 +57,7 @@ def main() -> None:
     stages = {
         runner.Runner: ["execute", "sample"],
         runner.Sampled: ["collect"],
+        jax.stages.Compiled: ["__call__"],
         scheduler: ["schedule", "update_from_output"],
     }
     for owner, names in stages.items():
@@ -63,6 +67,7 @@ def main() -> None:
     llm.generate([{"prompt_token_ids": [index + 1] * 8} for index in range(SEQUENCES)], params, use_tqdm=False)
     ms = {name: 1000 * statistics.median(times) for name, times in spent.items()}
     parts = {name: ms[name] for name in ("execute", "sample", "collect")}
+    parts["JAX's two launches"] = 1000 * statistics.median(map(sum, batched(spent["__call__"], 2)))
     print(f"The runner: {sum(parts.values()):.2f} ms a step ({', '.join(f'{k} {v:.2f}' for k, v in parts.items())})")
     print(f"vLLM's scheduler: {ms['schedule'] + ms['update_from_output']:.2f} ms a step")
 

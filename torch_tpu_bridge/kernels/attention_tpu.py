@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -116,7 +116,7 @@ def _launch(
     sequences = replace(sequences, page_table=jnp.clip(sequences.page_table, 0, pages - 1))
     # The zeros cancel the lanes of a row that are not its key.
     q = pad_axis(q, 2, round_up(key_size, LANES))
-    options = {"value_lanes": round_up(value_size, LANES), "scoring": scoring, "target": target}
+    options: dict[str, Any] = {"value_lanes": round_up(value_size, LANES), "scoring": scoring, "target": target}
     new, most = jnp.diff(starts), min(len(sequences.kv_lens), count)
 
     slots, number = indices_of(new > 1, most)

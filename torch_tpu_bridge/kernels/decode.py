@@ -83,7 +83,7 @@ def _kernel(
         visible = scoring.first_visible(lengths[base + sequence] - 1)
         return visible - lax.rem(visible, page_size)
 
-    def chunk_in(buffer: Array | int, i: Array | int) -> Any:
+    def chunk_in(buffer: Array, i: Any) -> Any:
         return buffers.at[buffer, :, pl.ds(pl.multiple_of(i * blocks.chunk, blocks.chunk), blocks.chunk)]
 
     def fetch(buffer: Array, i: Array | int, cursor: _Cursor, *, unroll: bool) -> _Cursor:

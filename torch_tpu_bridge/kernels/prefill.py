@@ -52,12 +52,12 @@ def aligned_tokens(group: int) -> int:
 
 
 class _Item(NamedTuple):
-    """Tokens `start:stop` of the `index`th prefill, which see keys `kv_start:kv_end`.
+    """Tokens `start:stop` of the `number`th prefill, which see keys `kv_start:kv_end`.
 
     Its product begins at token `first`, on the edge of a tile, and that token would be at `position`.
     """
 
-    index: Array
+    number: Array
     start: Array
     stop: Array
     first: Array
@@ -107,7 +107,7 @@ def _kernel(
         return _Item(index, start, stop, first, offset + first, visible - lax.rem(visible, page_size), kv_end)
 
     def table_copy(item: _Item, table: Array | int) -> Any:
-        return pltpu.make_async_copy(page_table.at[slots[item.index]], s.tables.at[table], s.semaphores.at[2])
+        return pltpu.make_async_copy(page_table.at[slots[item.number]], s.tables.at[table], s.semaphores.at[2])
 
     def fetch(table: Array | int, buffer: Array | int, key: Array, kv_end: Array, *, unroll: bool) -> Array:
         page, place, semaphore = lax.div(key, page_size), buffers.at[buffer], s.semaphores.at[buffer]
@@ -156,7 +156,7 @@ def _kernel(
         index, start, table, buffer, pages = turn
         item = item_at(index, start)
         following = item_at(index + (item.stop == query_starts[slots[index] + 1]), item.stop)
-        more = following.index < count
+        more = following.number < count
         pl.when(more)(lambda: table_copy(following, 1 - table).start())
 
         def run_buffer(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -177,7 +177,7 @@ def _kernel(
         results = jnp.where(ours, s.softmax.load().result(), out[:, own_rows(item)].astype(jnp.float32))
         out[:, own_rows(item)] = results.astype(out.dtype)
         s.softmax.store(s.softmax.initial(sinks))
-        return following.index, following.start, 1 - table, buffer, pages
+        return following.number, following.start, 1 - table, buffer, pages
 
     @pl.when(base == 0)
     def _() -> None:

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, cast
 
-import jax
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Int32
 
@@ -46,8 +45,8 @@ class Batch(NamedTuple):
     sequences: Sequences
 
     def joined(self) -> np.ndarray:
-        """As one array, which reaches a device in one transfer."""
-        return np.concatenate(jax.tree.leaves(self), axis=None)
+        """The one array of which all these are parts. It reaches a device in one transfer."""
+        return cast(np.ndarray, self.token_ids).base  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -89,31 +88,34 @@ class Limits:
         tables = np.zeros((len(chunks), self.pages_for(self.max_model_len)), np.int32)
         for table, chunk in zip(tables, chunks, strict=True):
             table[: len(chunk.pages)] = chunk.pages
-        facts = [(len(chunk.token_ids), chunk.past, chunk.horizon, chunk.state_slot) for chunk in chunks]
-        return self.lay_out([token for chunk in chunks for token in chunk.token_ids], facts, tables, at_least)
+        facts = np.array([(len(c.token_ids), c.past, c.horizon, c.state_slot) for c in chunks], np.int32).reshape(-1, 4)
+        return self.lay_out([token for chunk in chunks for token in chunk.token_ids], facts.T, tables, at_least)
 
-    def lay_out(self, token_ids: Sequence[int], facts: Any, tables: np.ndarray, at_least: int = 0) -> Batch:
-        """As `pack`. `facts` are each chunk's length, past, horizon and state slot, and `tables` are its pages."""
-        lengths, pasts, horizons, state_slots = np.asarray(facts, np.int32).reshape(-1, 4).T
-        count, used, ends = len(token_ids), len(lengths), lengths.cumsum()
-        batch: Any = self._blank(next(size for size in self.buckets if size >= max(count, at_least)))
-        positions = np.arange(count) + (pasts + lengths - ends).repeat(lengths)
+    def lay_out(self, token_ids: Any, facts: Iterable[np.ndarray], tables: np.ndarray, at_least: int = 0) -> Batch:
+        """As `pack`. `facts` are the chunks' lengths, pasts, horizons and state slots, and `tables` their pages."""
+        lengths, pasts, horizons, state_slots = facts
+        count, used, ends, kv_lens = len(token_ids), len(lengths), lengths.cumsum(), pasts + lengths
+        size = next(size for size, parts in self._parts.items() if parts[0].stop >= max(count, at_least))
+        batch: Any = self.split(np.zeros(size, np.int32))
+        positions = np.arange(count) + (kv_lens - ends).repeat(lengths)
         batch.token_ids[:count], batch.positions[:count] = token_ids, positions
         batch.horizons[:count] = np.maximum(positions + 1, horizons.repeat(lengths))
         batch.logit_rows[:used], batch.state_slots[:used] = np.maximum(ends - 1, 0), state_slots
-        batch.sequences.page_table[:used], batch.sequences.kv_lens[:used] = tables, pasts + lengths
+        batch.sequences.page_table[:used], batch.sequences.kv_lens[:used] = tables, kv_lens
         batch.sequences.query_starts[1:], batch.sequences.query_starts[1 : used + 1] = count, ends
         return batch
 
-    def split(self, joined: Array) -> Batch:
-        """Undo `Batch.joined`."""
-        blank = next(batch for batch in map(self._blank, self.buckets) if batch.joined().size == joined.size)
-        likes, tree = jax.tree.flatten(blank)
-        parts = lax.split(joined, [like.size for like in likes])
-        return jax.tree.unflatten(tree, (part.reshape(like.shape) for part, like in zip(parts, likes, strict=True)))
+    def split(self, joined: Any) -> Batch:
+        """Undo `Batch.joined`, on the host or on a device."""
+        *arrays, table, kv_lens, starts = (joined[part] for part in self._parts[joined.size])
+        return Batch._make([*arrays, Sequences(table.reshape(len(kv_lens), -1), kv_lens, starts)])
 
-    def _blank(self, tokens: int) -> Batch:
-        slots = min(tokens, self.max_num_seqs)
-        shapes = tokens, tokens, tokens, slots, slots, (slots, self.pages_for(self.max_model_len)), slots, slots + 1
-        arrays: Any = [np.zeros(shape, np.int32) for shape in shapes]
-        return Batch._make([*arrays[:5], Sequences(*arrays[5:])])
+    @cached_property
+    def _parts(self) -> dict[int, list[slice]]:
+        """Where each bucket's arrays lie when they are joined, by the size that they then have."""
+        found = {}
+        for tokens in self.buckets:
+            slots = min(tokens, self.max_num_seqs)
+            sizes = tokens, tokens, tokens, slots, slots, slots * self.pages_for(self.max_model_len), slots, slots + 1
+            found[sum(sizes)] = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+        return found

@@ -57,13 +57,13 @@ class Sampler:
     def choose(
         self,
         logits: Scores,
-        slots: Sequence[int],
-        draws: Sequence[bytes],
-        positions: Sequence[int],
+        slots: Sequence[int] | np.ndarray,
+        draws: Iterable[bytes],
+        positions: Sequence[int] | np.ndarray,
         edits: Mapping[int, Edits],
     ) -> Int32[Array, " rows"]:
         """The next token for each of `slots`, some of which have `edits`. A stage that none needs is not run."""
-        for function, *args in self._stages(edits):
+        for function, *args in self._stages(edits) if edits else ():
             logits = function(logits, *args)
         return self._pick(logits, self._settings(slots, draws, positions))
 
@@ -79,7 +79,7 @@ class Sampler:
             *(Call(function, (self._scores, *args)) for function, *args in stages),
         ]
 
-    def _settings(self, slots: Sequence[int], draws: Sequence[bytes], positions: Sequence[int]) -> np.ndarray:
+    def _settings(self, slots: Any, draws: Iterable[bytes], positions: Any) -> np.ndarray:
         settings, at = np.zeros((self._scores.shape[0], len(LAYOUT)), np.int32), np.asarray(slots, int)
         settings[:, -1] = -1
         settings[at] = np.frombuffer(b"".join(draws), np.int32).reshape(-1, len(LAYOUT))

@@ -1,17 +1,20 @@
 """Turns vLLM's schedule into a `Batch`, runs the step, and samples.
 
 Nothing here waits for the step that it has just started. The newest tokens go into the next batch on the device, and
-reach the host only once that batch is under way.
+reach the host only once that batch is under way. What every sequence needs is kept in arrays, so an ordinary decode
+costs no Python of its own.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import torch
 from jax import Array
-from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from ..runtime.batch import Batch, Chunk
@@ -21,15 +24,24 @@ from ..runtime.step import Output, Step
 from ..wrappers.shelf import Params
 from .sequence import Sequence
 
-type _Work = list[tuple[Sequence, int]]
+
+class _Work(NamedTuple):
+    """For each row of a batch: its request, that request's slot, and its tokens in the cache and in this step."""
+
+    names: list[str]
+    slots: np.ndarray
+    pasts: np.ndarray
+    counts: np.ndarray
 
 
 @dataclass
 class Sampled(AsyncModelRunnerOutput):
-    """A step's results, on the device until they are first asked for. `ready` are the slots that made a token."""
+    """A step's results, on the device until they are first asked for. `ready` says which rows made a token."""
 
-    ids: list[str]
-    ready: dict[int, Sequence]
+    work: _Work
+    ready: np.ndarray
+    watched: dict[int, Sequence]
+    last_tokens: np.ndarray
     tokens: Array
     logprobs: Report | None
     prompt_logprobs: dict[str, Any]
@@ -41,26 +53,36 @@ class Sampled(AsyncModelRunnerOutput):
 
     def collect(self) -> ModelRunnerOutput:
         """The one place where the host waits for the devices."""
-        tokens, logprobs = jax.device_get((self.tokens, self.logprobs))
-        chosen, ready, self.ready = tokens.tolist(), self.ready, {}
-        for slot, sequence in ready.items():
-            sequence.append(chosen[slot])
-        sampled = [[chosen[slot]] if slot in ready else [] for slot in range(len(self.ids))]
-        lists = None if logprobs is None else LogprobsLists(logprobs.token_ids, logprobs.logprobs, logprobs.ranks)
-        return ModelRunnerOutput(self.ids, sampled, lists, self.prompt_logprobs)
+        report = self.logprobs and jax.device_get(self.logprobs)
+        self.last_tokens[self.work.slots] = tokens = np.asarray(self.tokens)[: len(self.ready)]
+        sampled = tokens[:, None].tolist()
+        for row in (~self.ready).nonzero()[0]:
+            sampled[row] = []
+        for row, sequence in self.watched.items():
+            sequence.append(*sampled[row])
+        self.watched = {}
+        lists = None if report is None else LogprobsLists(report.token_ids, report.logprobs, report.ranks)
+        return ModelRunnerOutput(self.work.names, sampled, lists, self.prompt_logprobs)
 
     def get_kv_connector_output(self) -> None:
         return None
 
 
 class Runner:
+    """A sequence has a slot, which is its entry in the arrays here and in the model's recurrent state."""
+
     def __init__(self, step: Step, params: Params, pages: int, top: int, seed: int) -> None:
         """`top` is how many of the likeliest tokens a request may ask to be told of."""
         self.step, self.params, self.sequences, self._top = step, params, dict[str, Sequence](), top
         self._seeds, limits = np.random.default_rng(seed), step.limits
         self._cache = make_cache(step.model, pages, limits.page_size)
+        self._slots, self._free_slots = dict[str, int](), list(range(limits.max_num_seqs))
+        self._watched = set[str]()  # the requests that need more than the arrays hold
         self._tables = np.zeros((limits.max_num_seqs, limits.pages_for(limits.max_model_len)), np.int32)
-        self._free_slots = list(range(limits.max_num_seqs))
+        self._draws = np.zeros(limits.max_num_seqs, object)
+        # A length counts a token that is still on the device, and the last token is then `-1 - row`.
+        facts = np.zeros((5, limits.max_num_seqs), np.int32)
+        self._cached, self._lengths, self._given_lengths, self._horizons, self._last_tokens = facts
         self._newest: Array | None = None
         self._running: tuple[_Work, Output] | None = None
         self._sampled: Sampled | None = None
@@ -68,9 +90,10 @@ class Runner:
     def execute(self, schedule: SchedulerOutput) -> ModelRunnerOutput | None:
         """Start the step. vLLM then calls `sample`, unless there was nothing to run."""
         self._update(schedule)
-        work = [(self.sequences[name], count) for name, count in schedule.num_scheduled_tokens.items()]
-        if not work:
+        if not (counts := schedule.num_scheduled_tokens):
             return ModelRunnerOutput([])
+        slots = self._slots_of(counts)
+        work = _Work(list(counts), slots, self._cached[slots], np.fromiter(counts.values(), np.int32, len(counts)))
         self._running = work, self._forward(self._pack(work))
         return None
 
@@ -82,63 +105,82 @@ class Runner:
         masks = (
             dict(zip(grammar.structured_output_request_ids, grammar.grammar_bitmask, strict=True)) if grammar else {}
         )
-        ready = {slot: s for slot, (s, count) in enumerate(work) if s.cached + count == s.length}
-        edits = {slot: s.edits(masks.get(s.id)) for slot, s in ready.items() if s.edited or s.id in masks}
-        draws, positions = [s.draw for s in ready.values()], [s.length for s in ready.values()]
-        self._newest = tokens = self.step.sampler.choose(output.logits, list(ready), draws, positions, edits)
-        wanted = [slot for slot, s in ready.items() if s.params.logprobs is not None]
-        logprobs = self.step.sampler.report(output.logits, tokens, wanted[-1] + 1, self._top) if wanted else None
-        self._sampled = Sampled([s.id for s, _ in work], ready, tokens, logprobs, self._score_prompts(work, output))
-        for slot, sequence in ready.items():
-            sequence.flying_slot, sequence.length = slot, sequence.length + 1
+        ready = work.pasts + work.counts == self._lengths[work.slots]
+        rows, slots = ready.nonzero()[0], work.slots[ready]
+        watched = self._among(work, self._watched | masks.keys())
+        scores = self._score_prompts(work, watched, output)
+        watched = {row: s for row, s in watched.items() if ready[row]}
+        edits = {row: s.edits(masks.get(s.id)) for row, s in watched.items() if s.edited or s.id in masks}
+        sampler = self.step.sampler
+        self._newest = tokens = sampler.choose(output.logits, rows, self._draws[slots], self._lengths[slots], edits)
+        wanted = [row for row, s in watched.items() if s.params.logprobs is not None]
+        logprobs = sampler.report(output.logits, tokens, wanted[-1] + 1, self._top) if wanted else None
+        self._last_tokens[slots] = -1 - rows
+        self._lengths[slots] += 1
+        self._sampled = Sampled(work, ready, watched, self._last_tokens, tokens, logprobs, scores)
         return self._sampled
 
     def probe(self) -> None:
         """Run a step that changes nothing."""
         jax.block_until_ready(self._forward(self.step.limits.pack([])))
 
+    def _slots_of(self, names: Collection[str]) -> np.ndarray:
+        return np.fromiter(map(self._slots.__getitem__, names), int, len(names))
+
+    def _among(self, work: _Work, names: set[str]) -> dict[int, Sequence]:
+        return {row: self.sequences[name] for row, name in enumerate(work.names) if name in names} if names else {}
+
     def _update(self, schedule: SchedulerOutput) -> None:
         assert not schedule.kv_cache_block_copies
         new, old = schedule.scheduled_new_reqs, schedule.scheduled_cached_reqs
         for name in (*schedule.finished_req_ids, *(schedule.preempted_req_ids or ()), *(data.req_id for data in new)):
-            if name in self.sequences:
-                self._free_slots.append(self.sequences.pop(name).state_slot)
+            if self.sequences.pop(name, None):
+                self._free_slots.append(self._slots.pop(name))
+                self._watched.discard(name)
         for data in new:
-            slot, seed = self._free_slots.pop(), int(self._seeds.integers(2**63))
-            self.sequences[data.req_id] = Sequence(data, self.step.model.vocab_size, seed, slot, self._tables[slot])
-        for name, cached, pages in zip(old.req_ids, old.num_computed_tokens, old.new_block_ids, strict=True):
-            self.sequences[name].cached = cached
-            if pages:
-                self.sequences[name].add_pages(pages[0])
+            self._admit(data)
+        self._cached[self._slots_of(old.req_ids)] = old.num_computed_tokens
+        for name, pages in zip(compress(old.req_ids, old.new_block_ids), filter(None, old.new_block_ids), strict=True):
+            self.sequences[name].add_pages(pages[0])
+
+    def _admit(self, data: NewRequestData) -> None:
+        slot, seed = self._free_slots.pop(), int(self._seeds.integers(2**63))
+        s = Sequence(data, self.step.model.vocab_size, seed, self._tables[slot])
+        self.sequences[s.id], self._slots[s.id], self._draws[slot] = s, slot, s.draw
+        self._cached[slot], self._horizons[slot] = data.num_computed_tokens, s.prompt_length
+        self._lengths[slot] = self._given_lengths[slot] = len(s.tokens)
+        if s.edited or s.params.logprobs is not None or s.prompt_reports is not None or self.step.restart:
+            self._watched.add(s.id)
 
     def _pack(self, work: _Work) -> Batch:
-        token_ids, facts = list[int](), list[int]()
-        for s, count in work:
-            token_ids += s.tokens[s.cached : s.cached + count] if s.flying_slot is None else (-1 - s.flying_slot,)
-            horizon = s.prompt_length
-            if self.step.restart:
-                chunk = Chunk((), s.cached, s.table, horizon, s.state_slot)
-                chunk, self._cache = self.step.prepare(self.params, self._cache, chunk, s.tokens, s.length)
-                horizon = chunk.horizon
-            facts += count, s.cached, horizon, s.state_slot
-        return self.step.limits.lay_out(token_ids, facts, self._tables[facts[3::4]])
+        names, slots, pasts, counts = work
+        token_ids, horizons = self._last_tokens[slots].repeat(counts), self._horizons[slots]
+        for row in (pasts < self._given_lengths[slots]).nonzero()[0]:
+            first, past, count = counts[:row].sum(), pasts[row], counts[row]
+            token_ids[first : first + count] = self.sequences[names[row]].tokens[past : past + count]
+        for row, name in enumerate(names) if self.step.restart else ():
+            s, slot = self.sequences[name], slots[row]
+            chunk = Chunk((), pasts[row], s.table, horizons[row], slot)
+            chunk, self._cache = self.step.prepare(self.params, self._cache, chunk, s.tokens, self._lengths[slot])
+            horizons[row] = chunk.horizon
+        return self.step.limits.lay_out(token_ids, (counts, pasts, horizons, slots), self._tables.take(slots, 0))
 
     def _forward(self, batch: Batch) -> Output:
         output, self._cache = self.step.run(self.params, self._cache, batch, self._newest)
         return output
 
-    def _score_prompts(self, work: _Work, output: Output) -> dict[str, LogprobsTensors]:
+    def _score_prompts(self, work: _Work, sequences: dict[int, Sequence], output: Output) -> dict[str, LogprobsTensors]:
         """vLLM takes a prompt's log-probabilities all at once, with its last chunk."""
-        finished, first = {}, 0
-        for s, count in work:
+        finished = {}
+        for row, s in sequences.items():
             if s.prompt_reports is not None:
-                if targets := s.tokens[s.cached + 1 : s.cached + 1 + count]:
+                first, past, count = int(work.counts[:row].sum()), work.pasts[row], work.counts[row]
+                if targets := s.tokens[past + 1 : past + 1 + count]:
                     s.prompt_reports.append(self.step.score(self.params, output, first, targets, self._top))
-                if s.cached + count == s.prompt_length:
+                if past + count == s.prompt_length:
                     if s.prompt_reports:
                         finished[s.id] = _joined(s.prompt_reports, s.params.prompt_logprobs)
                     s.prompt_reports = None
-            first += count
         return finished
 
 

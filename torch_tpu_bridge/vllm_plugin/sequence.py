@@ -13,18 +13,13 @@ from ..runtime.sampling import Report
 class Sequence:
     """A request that is preempted is forgotten, and comes back as a new one with the tokens it had generated."""
 
-    def __init__(
-        self, data: NewRequestData, vocab_size: int, spare_seed: int, state_slot: int, table: np.ndarray
-    ) -> None:
+    def __init__(self, data: NewRequestData, vocab_size: int, spare_seed: int, table: np.ndarray) -> None:
         """`table` is its row of the runner's page table."""
         assert data.sampling_params is not None
         self.params: SamplingParams = data.sampling_params
         self.id, self.tokens, self.prompt_length = data.req_id, list(data.prefill_token_ids), data.prompt_len
-        self.cached, self.state_slot, self.table, self._pages = data.num_computed_tokens, state_slot, table, 0
+        self.table, self._pages = table, 0
         self.add_pages(data.block_ids[0])
-        # While its newest token is on the device, that is in `flying_slot`, and counts in `length` but not in `tokens`.
-        self.flying_slot: int | None = None
-        self.length = len(self.tokens)
         resumed = len(self.tokens) > self.prompt_length
         self.prompt_reports: list[Report] | None = None if self.params.prompt_logprobs is None or resumed else []
 
@@ -42,8 +37,8 @@ class Sequence:
         self._pages += len(pages)
 
     def append(self, token: int) -> None:
+        """The runner calls this only for sequences whose later steps read their tokens."""
         self.tokens.append(token)
-        self.flying_slot = None
         if self._penalized:
             self._counts[token] += 1
         if self._seen is not None:
