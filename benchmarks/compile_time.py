@@ -1,7 +1,7 @@
 """Trace and compile Llama's step for an absent TPU, beside tpu-inference. Each runs in a new process, with no cache.
 
     uv venv --python 3.12 PEER && uv pip install --python PEER --prerelease=allow vllm-tpu==0.32.0
-    uv run benchmarks/compile_time.py --peer PEER/bin/python
+    python benchmarks/compile_time.py --peer PEER/bin/python
 
 Both have steps of 64 and 2,048 tokens, 64 sequences, 8,192 tokens of context and 256 pages of 128. Ours includes the
 logits, and the peer's does not. Neither includes imports, or making the model's objects.

@@ -1,6 +1,6 @@
 """Generate on this machine's CPU, beside Transformers: 32 tokens in and 64 out, greedy, in bfloat16, warm.
 
-    uv run benchmarks/generate.py [MODEL]
+    python benchmarks/generate.py [MODEL]
 
 The contenders take turns, and each figure is the median of its rounds.
 """

@@ -1,6 +1,6 @@
 """What the vLLM runner does on the host for a step of 256 decodes, beside vLLM's own scheduler in the same steps.
 
-    uv run benchmarks/host_work.py [--tensor-parallel N]
+    python benchmarks/host_work.py [--tensor-parallel N]
 
 The model is small, with random weights. Each call's results are waited for after its clock stops, so the times hold the
 runner's Python, its transfers and its dispatches, and none of the devices' work.

@@ -1,7 +1,7 @@
 """Compile our attention kernel, JAX's and tokamax's for absent TPUs, and count the bundles in their inner loops.
 
-    uv run --with tokamax==0.0.18 benchmarks/kernel.py
-    uv run benchmarks/kernel.py --chips v6e --kernels ours jax --cases decode
+    uv pip install tokamax==0.0.18 && python benchmarks/kernel.py
+    python benchmarks/kernel.py --chips v6e --kernels ours jax --cases decode
 
 A batch's figure is the bundles of each inner loop times its trips, over the batch's KV tokens. A full trip's is the
 bundles of one trip that has no padding or mask to spare, for each key (in prefill, for each key and 128 queries).
@@ -216,9 +216,7 @@ def main() -> None:
     args = parser.parse_args()
     os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="false")
     if "tokamax" in args.kernels and not find_spec("tokamax"):
-        print(
-            "tokamax cannot be imported, so it is left out. Add `--with tokamax==0.0.18` to `uv run`.", file=sys.stderr
-        )
+        print("tokamax is left out. To include it: uv pip install tokamax==0.0.18", file=sys.stderr)
         args.kernels.remove("tokamax")
     titles = "Chip", "Kernel", "A trip", *args.cases, "full decode trip", "full prefill trip", "CPU s", "Wall s"
     print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|")

@@ -1,6 +1,6 @@
 """From `load` to the first tokens on this machine's CPU, cold and warm, beside Transformers. Each is a new process.
 
-    uv run benchmarks/start.py [MODEL]
+    python benchmarks/start.py [MODEL]
 
 The model is saved again in files of 100 MB. A CPU device's memory is the host's, so what loading takes beside the
 weights is the process's peak size while it loads, less its size when the weights are in place.

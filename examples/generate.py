@@ -1,4 +1,4 @@
-"""Generate, chat, stream and score: `uv run examples/generate.py [MODEL]`."""
+"""Generate, chat, stream and score: `python examples/generate.py [MODEL]`."""
 
 import sys
 

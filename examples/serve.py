@@ -1,6 +1,6 @@
 """Generate with vLLM's engine on the bridge. It needs the `vllm` extra.
 
-    uv run examples/serve.py
+    python examples/serve.py
 
 `vllm serve HuggingFaceTB/SmolLM2-135M-Instruct` puts the same engine behind the OpenAI API.
 """

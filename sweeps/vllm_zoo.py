@@ -1,6 +1,6 @@
 """Serve every checkpoint that make_zoo.py wrote through vLLM, and hold it against eager PyTorch.
 
-    uv run sweeps/vllm_zoo.py ZOO_DIR [MODEL_TYPE ...] [--tensor-parallel N]
+    python sweeps/vllm_zoo.py ZOO_DIR [MODEL_TYPE ...] [--tensor-parallel N]
 
 A model matches if three prompts in one batch give the reference's greedy tokens, with log-probabilities within 2e-3.
 A refusal is reported. A wrong answer fails the run. MODEL_IMPL_TYPE is honoured.

@@ -1,6 +1,6 @@
 """Load every checkpoint that make_zoo.py wrote, and hold it against eager PyTorch.
 
-    uv run sweeps/zoo.py ZOO_DIR [MODEL_TYPE ...] [--tensor-parallel N] [--write docs/models.md]
+    python sweeps/zoo.py ZOO_DIR [MODEL_TYPE ...] [--tensor-parallel N] [--write docs/models.md]
 
 A model matches if three prompts in one batch give the reference's greedy tokens, with log-probabilities within 2e-3.
 A refusal is reported. A wrong answer fails the run.
@@ -29,8 +29,8 @@ prompts in one batch give eager PyTorch's greedy tokens, with log-probabilities 
 checkpoint, run `torch-tpu-bridge check MODEL`.
 
 ```sh
-uv run sweeps/make_zoo.py zoo
-uv run sweeps/zoo.py zoo --tensor-parallel {devices} --write docs/models.md
+python sweeps/make_zoo.py zoo
+python sweeps/zoo.py zoo --tensor-parallel {devices} --write docs/models.md
 ```
 
 | Architecture | Route | Result | Why it is not paged, or not run |

@@ -42,7 +42,7 @@ def test_a_wrong_kernel_is_caught(fault, monkeypatch):
 
 
 def test_its_programs_compile_for_a_tpu_whose_peak_it_knows():
-    pytest.importorskip("libtpu")
+    pytest.importorskip("libtpu", reason=tiny.NO_COMPILER)
     for generation, chip in CHIPS.items():
         assert Slice.all_of(generation)[0].devices[0].device_kind == chip.kind
     mesh = make_mesh(1, Slice.named("v6e-1").devices)

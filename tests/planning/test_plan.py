@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge import cli
 
-pytest.importorskip("libtpu", reason="The TPU compiler is built for x86-64 Linux only.")
+pytest.importorskip("libtpu", reason=tiny.NO_COMPILER)
 CONFIGS = Path(__file__).parents[1] / "configs"
 PARAMETERS = {"llama-8b": 8.03e9, "llama-70b": 70.6e9, "qwen2-7b": 7.62e9, "gemma2-9b": 9.24e9, "qwen3-moe-30b": 30.5e9}
 
