@@ -60,8 +60,7 @@ def choose_blocks(tokens: int, group: int, cache: Cache, table: tuple[int, ...],
     rows = min(vmem // 8, _MOST_PREFILL_BYTES) // (4 * heads * 2 * max(chunk, _CHUNK) * cost)
     item = min(whole(max(rows, LANES) // group, aligned_tokens(group)), round_up(tokens, aligned_tokens(group)))
     block = min(whole(vmem // 8 // (2 * heads * group * row_bytes), item), round_up(tokens, item))
-    masked = whole(chunk // 2, step)  # few keys need a mask, so its code is kept short
-    return Blocks(for_decode, PrefillBlocks(heads, block, item, buffer, masked))
+    return Blocks(for_decode, PrefillBlocks(heads, block, item, buffer, chunk))
 
 
 @partial(jax.jit, static_argnames=("scoring", "blocks"))
