@@ -8,9 +8,10 @@ import torch_tpu_bridge as ttb
 PROMPTS = ["The capital of France is", "def fibonacci(n):"]
 
 
-@pytest.mark.parametrize("attention", ["xla", pytest.param("pallas", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("devices", [1, 4])
-@pytest.mark.parametrize("name", [tiny.SMOLLM, tiny.GPT2])
+@pytest.mark.parametrize("attention", ["xla", tiny.slow("pallas")])
+@pytest.mark.parametrize(
+    ("name", "devices"), [(tiny.SMOLLM, 4), (tiny.GPT2, 1), tiny.slow(tiny.SMOLLM, 1), tiny.slow(tiny.GPT2, 4)]
+)
 def test_gives_eager_greedy_tokens(name, devices, attention):
     model = ttb.load(name, dtype="float32", tensor_parallel=devices, attention=attention, max_model_len=64)
     completions = model.generate(PROMPTS, max_new_tokens=8, temperature=0)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import make_zoo
 import pytest
+import tiny
 import torch
 import zoo
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -29,7 +30,7 @@ KINDS = {
 
 
 @pytest.mark.filterwarnings("error:.*reruns the whole sequence")
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", [tiny.slow(family) if family == "rwkv" else family for family in KINDS])
 def test_matches_eager_on_its_route(family, tmp_path):
     torch.manual_seed(1)
     make_zoo.build(family, tmp_path, {"rescale_every": 1, "num_hidden_layers": 2} if family == "rwkv" else {})

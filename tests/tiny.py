@@ -4,6 +4,7 @@ import re
 import shutil
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 
 import jax
 import pytest
@@ -61,6 +62,7 @@ LENGTH_DEPENDENT = {
 }
 
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
 NO_COMPILER = "The TPU compiler is missing. It is in the tpu extra, for x86-64 Linux."
 
 

@@ -12,6 +12,7 @@ import tiny
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call, utils
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from tiny import slow
 
 from torch_tpu_bridge.kernels import attention_tpu, attention_xla
 from torch_tpu_bridge.kernels.decode import DecodeBlocks
@@ -25,7 +26,6 @@ KERNELS = {
     "pallas": run_once(attention_tpu.ragged_paged_attention, static_argnames=("scoring", "blocks")),
 }
 LAYER = 1
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def small_blocks(heads):

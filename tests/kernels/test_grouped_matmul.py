@@ -10,12 +10,12 @@ from jax.experimental.layout import Layout
 from jax.pallas import tpu as pltpu
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from tiny import slow
 
 from torch_tpu_bridge.kernels.grouped_matmul import batchable_grouped_matmul, grouped_matmul, stored_transposed
 from torch_tpu_bridge.sharding.mesh import AXIS, make_mesh
 
 MOSAIC = 'custom_call_target="tpu_custom_call"'
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from tiny import slow
 from typer.testing import CliRunner
 
 import torch_tpu_bridge as ttb
@@ -15,10 +16,6 @@ from torch_tpu_bridge import cli
 pytest.importorskip("libtpu", reason=tiny.NO_COMPILER)
 CONFIGS = Path(__file__).parents[1] / "configs"
 PARAMETERS = {"llama-8b": 8.03e9, "llama-70b": 70.6e9, "qwen2-7b": 7.62e9, "gemma2-9b": 9.24e9, "qwen3-moe-30b": 30.5e9}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

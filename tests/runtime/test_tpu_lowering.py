@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import pytest
 from jax._src import tpu_info
+from tiny import slow
 
 from torch_tpu_bridge.caching.programs import Compiler
 from torch_tpu_bridge.loading.source import Source
@@ -34,9 +35,9 @@ def chip(request, monkeypatch):
     [
         ("llama-8b", "v6e", 3, 1),
         ("qwen3-moe-30b", "v5p", 5, 1),
-        pytest.param("llama-8b", "v4", 3, 1, marks=pytest.mark.slow),
-        pytest.param("qwen2-7b", "tpu7x", 3, 1, marks=pytest.mark.slow),
-        pytest.param("gemma2-9b", "v5e", 6, 2, marks=pytest.mark.slow),
+        slow("llama-8b", "v4", 3, 1),
+        slow("qwen2-7b", "tpu7x", 3, 1),
+        slow("gemma2-9b", "v5e", 6, 2),
     ],
     indirect=["chip"],
 )

@@ -14,8 +14,9 @@ def assert_matches(llm, module, batch, count):
     return results
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("impl", ["vllm", "transformers"])
+@pytest.mark.parametrize(
+    ("impl", "devices"), [("vllm", 2), ("transformers", 1), tiny.slow("vllm", 1), tiny.slow("transformers", 2)]
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_checkpoints_match(family, impl, devices, tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_IMPL_TYPE", impl)
