@@ -3,7 +3,7 @@
     python benchmarks/start.py [MODEL]
 
 The model is saved again in files of 100 MB. A CPU device's memory is the host's, so what loading takes beside the
-weights is the process's peak size while it loads, less its size when the weights are in place.
+weights is how far the process grows while it loads, less their size. That includes the tracer and the compiler.
 """
 
 import argparse
@@ -19,14 +19,15 @@ PROMPT = list(range(100, 132))
 
 
 def start(folder: str, cache: str | None) -> tuple[float, int, int, int]:
-    """Seconds, JAX's traces and compiles, and the bytes by which the peak exceeded the end of loading."""
+    """Seconds, JAX's traces and compiles, and the bytes by which the process grew at its peak while loading."""
     import jax
     import torch
     from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
 
     from torch_tpu_bridge import load
 
-    events, sizes, loaded, process = [], [0], threading.Event(), psutil.Process()
+    events, loaded, process = [], threading.Event(), psutil.Process()
+    sizes = [process.memory_info().rss]
     jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: events.append(event))
 
     def watch() -> None:
@@ -40,10 +41,10 @@ def start(folder: str, cache: str | None) -> tuple[float, int, int, int]:
     else:
         model = AutoModelForCausalLM.from_pretrained(folder)
     loaded.set()
-    excess = max(max(sizes) - process.memory_info().rss, 0)
+    growth = max(*sizes, process.memory_info().rss) - sizes[0]
     model.generate([PROMPT] if cache else torch.tensor([PROMPT]), max_new_tokens=2)
     counts = (sum(name in event for event in events) for name in ("jaxpr_trace", "backend_compile"))
-    return time.perf_counter() - begun, *counts, excess
+    return time.perf_counter() - begun, *counts, growth
 
 
 def main() -> None:
@@ -57,8 +58,9 @@ def main() -> None:
         sizes = [path.stat().st_size / 1e6 for path in Path(folder).glob("*.safetensors")]
         print(f"The checkpoint is {sum(sizes):.0f} MB, and its largest file {max(sizes):.0f} MB.")
         for title, cache in ("Cold", f"{folder}/cache"), ("Warm", f"{folder}/cache"), ("Transformers", None):
-            seconds, traces, compiles, excess = pool.apply(start, (folder, cache))
-            print(f"{title}: {seconds:.1f} s, {traces} traces, {compiles} compiles, {excess / 1e6:.0f} MB over weights")
+            seconds, traces, compiles, growth = pool.apply(start, (folder, cache))
+            memory = f", {growth / 1e6 - sum(sizes):.0f} MB beside the weights" if cache else ""
+            print(f"{title}: {seconds:.1f} s, {traces} traces, {compiles} compiles{memory}")
 
 
 if __name__ == "__main__":

@@ -101,3 +101,9 @@ def test_a_class_that_would_be_wrong_is_not_used(family, changes, tmp_path):
     module = tiny.save(tmp_path, family, **changes)
     with serving.serve(tmp_path, **serving.QUICK) as llm:
         assert_matches(llm, module, tiny.prompts(20), 3)
+
+
+def test_the_generic_wrapper_reads_the_config_with_transformers_class_where_vllm_has_replaced_it(tmp_path):
+    module = tiny.save(tmp_path, "beam", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+    with serving.serve(tmp_path, model_impl="transformers", **serving.QUICK) as llm:
+        assert_matches(llm, module, tiny.prompts(20), 3)

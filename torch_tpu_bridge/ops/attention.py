@@ -12,16 +12,16 @@ from ..graph.primitives import attention
 from ..kernels.paged import Scoring
 from .dispatch import traced, value_of
 
-_NAME = "torch_tpu_bridge"
+NAME = "torch_tpu_bridge"
 # Eager attention, the oracle, reads none of these: the mask holds the window and the causality.
 _WITHOUT_EFFECT = {"position_ids", "use_cache", "sliding_window", "is_causal", "return_dict", "logits_to_keep"}
 
 
 def register() -> str:
     """Return the `attn_implementation` under which Transformers now finds us."""
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, _Mask)
-    return _NAME
+    AttentionInterface.register(NAME, _attend)
+    AttentionMaskInterface.register(NAME, _Mask)
+    return NAME
 
 
 class _Mask:

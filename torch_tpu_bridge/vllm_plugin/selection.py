@@ -6,7 +6,9 @@ from functools import partial
 from typing import cast
 
 import torch
+import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import get_model_loader
@@ -82,6 +84,9 @@ def _generic(config: VllmConfig, target: Target, limits: Limits) -> CausalModel:
     source = Source(settings.hf_config_path or settings.model, settings.revision, settings.trust_remote_code)
     if not settings.hf_overrides and source.find("config.json"):  # vLLM has rewritten its copy to suit its own classes
         hf_config = source.config()
+        if type(hf_config).__module__.startswith("vllm") and (own := CONFIG_MAPPING_NAMES.get(hf_config.model_type)):
+            # vLLM has put a class of its own in the place of Transformers', and it may read the file differently.
+            hf_config = getattr(transformers, own).from_pretrained(source.name, revision=source.revision)
     elif type(hf_config).__module__.startswith("vllm") and type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedError(f"--hf-overrides is not supported for {hf_config.model_type}.")
     dtype, revision = cast(torch.dtype, settings.dtype), settings.code_revision or settings.revision

@@ -41,6 +41,8 @@ def build_module(
                 experts_implementation=experts_hook.register(),
             )
     except Exception as error:  # a constructor may raise anything
+        if isinstance(error, KeyError) and error.args == (attention_hook.NAME,):
+            raise UnsupportedError("It picks its attention from a table of its own") from None
         cause = cause_of(error).partition(" Model type should be")[0]
         raise UnsupportedError(f"{config.model_type} cannot be built as a causal language model. {cause}") from error
     for pattern, kept in module._get_dtype_plan(dtype).items():
