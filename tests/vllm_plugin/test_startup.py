@@ -25,6 +25,10 @@ def start(folder, **options):
         ({"kv_cache_dtype": "fp8"}, r"--kv-cache-dtype \(fp8\)"),
         ({"logprobs_mode": "processed_logits"}, "--logprobs-mode"),
         ({"runner": "pooling"}, "--runner"),
+        ({"device_ids": [2]}, "--device-ids"),
+        ({"mamba_cache_dtype": "float32"}, "--mamba-cache-dtype"),
+        ({"load_format": "fastsafetensors"}, "needs a GPU"),
+        ({"load_format": "sharded_state"}, "only vLLM's own classes.*Could not find checkpoint files"),
         ({"block_size": 24}, "multiple of 16"),
         ({"tensor_parallel_size": 9}, "from 1 to the 8 cpu"),
         ({"num_gpu_blocks_override": 10**12}, "A cache of"),
@@ -70,6 +74,27 @@ def test_dummy_weights_need_only_a_config(impl, tmp_path, monkeypatch):
         (completion,) = serving.completions(serving.generate(llm, [[1, 2]], serving.greedy(3)))
         assert serving.runner(llm).step.limits.page_size == 32
     assert completion.logprobs == pytest.approx([-math.log(tiny.VOCAB)] * 3, abs=0.1)
+
+
+@pytest.mark.parametrize("impl", ["vllm", "transformers"])
+def test_a_streaming_format_loads_the_same_weights(impl, tmp_path, monkeypatch):
+    monkeypatch.setenv("MODEL_IMPL_TYPE", impl)
+    module, batch = tiny.save(tmp_path, "qwen3"), tiny.prompts(5)
+    with start(tmp_path, load_format="runai_streamer") as llm:
+        assert type(serving.runner(llm).step.model.module).__module__.startswith(impl)
+        tiny.assert_greedy(module, batch, serving.completions(serving.generate(llm, batch, serving.greedy(3))), 3)
+
+
+def test_says_what_it_does_not_take_as_given_and_shows_no_stale_weights(tmp_path, caplog, monkeypatch, recwarn):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    tiny.save(tmp_path, "qwen3")
+    options = {"dtype": "float16", "additional_config": {"layerloop": False}}
+    with start(tmp_path, **options) as llm:
+        kinds = llm.apply_model(lambda module: {(p.device.type, p.dtype) for p in module.parameters()})
+        assert kinds == [{("meta", torch.bfloat16)}]
+        assert len(serving.generate(llm, [[1, 2]], serving.greedy(3))[0].outputs[0].token_ids) == 3
+    assert "not ['layerloop']" in caplog.text
+    assert any("runs in bfloat16" in str(each.message) for each in recwarn)
 
 
 def test_names_a_missing_part_of_a_fused_weight(tmp_path):

@@ -70,11 +70,15 @@ class Step(ABC):
         """If its sequence, now of `length` `tokens`, has just outgrown the model's short context, compute it again."""
         if self.restart is None or not chunk.horizon <= self.restart < length:
             return chunk, cache
-        chunk, most = chunk._replace(horizon=self.restart + 1), self.limits.max_num_batched_tokens
-        for past in range(0, chunk.past, most) if chunk.past == self.restart else ():
+        chunk = chunk._replace(horizon=self.restart + 1)
+        return chunk, self.replay(params, cache, chunk, tokens) if chunk.past == self.restart else cache
+
+    def replay(self, params: Params, cache: list[Array], chunk: Chunk, tokens: Sequence[int]) -> list[Array]:
+        """Compute again those of its sequence's `tokens` that come before `chunk`."""
+        for past in range(0, chunk.past, most := self.limits.max_num_batched_tokens):
             again = chunk._replace(token_ids=tokens[past : min(past + most, chunk.past)], past=past)
             _, cache = self.run(params, cache, self.limits.pack([again]))
-        return chunk, cache
+        return cache
 
     def score(self, params: Params, output: Output, first: int, targets: Sequence[int], top: int = 0) -> Report:
         """Report on `targets` as the tokens that follow those from row `first` on. The result is on the host.

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -74,6 +75,9 @@ class BridgePlatform(Platform):
             return
         chosen_impl()
         support.check_config(vllm_config)
+        if vllm_config.model_config.dtype == torch.float16:
+            warnings.warn("TPUs do not compute in float16, so the model runs in bfloat16.", stacklevel=1)
+            vllm_config.model_config.dtype = torch.bfloat16
 
         # One process drives all of a host's devices. To vLLM's layers, the model is whole.
         parallel, additional = vllm_config.parallel_config, vllm_config.additional_config

@@ -151,6 +151,10 @@ class Runner:
         self._lengths[slot] = self._given_lengths[slot] = len(s.tokens)
         if s.edited or s.params.logprobs is not None or s.prompt_reports is not None or self.step.restart:
             self._watched.add(s.id)
+        if data.num_computed_tokens and self.step.model.why_prefixes_differ(self.step.limits.max_model_len):
+            # A stream of inputs goes on. vLLM has kept its pages, but cannot keep or roll back its state.
+            chunk = Chunk((), data.num_computed_tokens, s.table, s.prompt_length, slot)
+            self._cache = self.step.replay(self.params, self._cache, chunk, s.tokens)
 
     def _pack(self, work: _Work) -> Batch:
         names, slots, pasts, counts = work

@@ -11,7 +11,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader import BaseModelLoader, get_model_loader
 
 from ..errors import InputError, UnsupportedError, cause_of
 from ..impl import chosen_impl
@@ -75,7 +75,13 @@ def load_model(
     check_fit(model, room)
     if dummy or not weights:
         return model, model.random_weights() if weights else {}
-    saved = get_model_loader(config.load_config).get_all_weights(config.model_config, model.module)
+    loader = get_model_loader(config.load_config)
+    if type(loader).get_all_weights is BaseModelLoader.get_all_weights:
+        name = config.load_config.load_format
+        raise UnsupportedError(
+            f"--load-format ({name}) loads only vLLM's own classes, and none is used since {reason}."
+        )
+    saved = loader.get_all_weights(config.model_config, model.module)
     return model, model.load_weights(Conversion(model.module)(saved))
 
 

@@ -30,6 +30,8 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--enable-prompt-embeds", "model_config.enable_prompt_embeds", (False,)),
     ("--enable-sleep-mode", "model_config.enable_sleep_mode", (False,)),
     ("--kv-cache-dtype", "cache_config.cache_dtype", ("auto",)),
+    ("--mamba-cache-dtype", "cache_config.mamba_cache_dtype", ("auto",)),
+    ("--device-ids", "parallel_config.assigned_physical_gpu_ids", (None,)),
     ("--kv-offloading-size", "cache_config.kv_offloading_size", (None,)),
     ("--prefix-match-unit", "cache_config.prefix_match_unit", (None,)),
     ("--pipeline-parallel-size", "parallel_config.pipeline_parallel_size", (1,)),
@@ -40,6 +42,7 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--nnodes", "parallel_config.nnodes", (1,)),
     ("--distributed-executor-backend", "parallel_config.distributed_executor_backend", (None, "uni", "mp")),
 ]
+_GPU_LOAD_FORMATS = "fastsafetensors", "instanttensor", "ipc_cache", "modelexpress"
 _PARAMETERS = (
     "logprob_token_ids",
     "prompt_logprob_start",
@@ -54,6 +57,8 @@ def check_config(config: Any) -> None:
         if (value := attrgetter(path)(config)) not in honoured:
             given = f" ({value})" if type(value) in (str, int, float) else ""
             raise UnsupportedError(f"{flag}{given} is not supported by torch-tpu-bridge.")
+    if (name := config.load_config.load_format) in _GPU_LOAD_FORMATS:
+        raise UnsupportedError(f"--load-format ({name}) is not supported by torch-tpu-bridge, since it needs a GPU.")
     if config.cache_config.block_size % 16:
         raise InputError(f"--block-size is {config.cache_config.block_size}, but it must be a multiple of 16.")
 

@@ -2,9 +2,11 @@
 
 import multiprocessing
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.utils.stateless import _reparametrize_module
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
     destroy_distributed_environment,
@@ -44,6 +46,12 @@ class BridgeWorker(WorkerBase):
         logger.info("Running on %d %s device(s).", self._mesh.size, self._mesh.devices.flat[0].device_kind)
         if backend := self.vllm_config.attention_config.backend:  # vLLM itself sets this for some models
             logger.warning("Attention runs in torch-tpu-bridge's own kernel, and not in %s.", backend.name)
+        if unknown := sorted(own.keys() - {DEVICES_KEY, "compile_cache", "layer_loop"}):  # another plugin's, perhaps
+            logger.warning(
+                "Of --additional-config, torch-tpu-bridge reads compile_cache and layer_loop, not %s.", unknown
+            )
+        if (dtype := self.cache_config.mamba_ssm_cache_dtype) != "auto":  # vLLM may have set this too
+            logger.warning("A recurrent state has the type that the model's code gives it, which may not be %s.", dtype)
         # vLLM's layers ask for their process group, even a group of one.
         init_distributed_environment(1, 0, self.distributed_init_method, 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
@@ -60,6 +68,13 @@ class BridgeWorker(WorkerBase):
 
     def get_model(self) -> torch.nn.Module:
         return self._model.module
+
+    def apply_model[T](self, fn: Callable[[torch.nn.Module], T]) -> T:
+        """The weights are on the devices. Reading what is left of them on the host must fail, and not give rubbish."""
+        module = self.get_model()
+        blanks = {name: torch.empty(p.shape, dtype=p.dtype, device="meta") for name, p in module.named_parameters()}
+        with _reparametrize_module(module, blanks, tie_weights=True):
+            return fn(module)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
