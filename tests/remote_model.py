@@ -24,8 +24,12 @@ class HomeMadeConfig(PreTrainedConfig):
 
 
 def inline(module, q, k, v, mask, **_):
+    if module.style == "no chunks":  # right for a prompt and for one token, but not for several after a past
+        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1).transpose(1, 2), None
     scores = q @ k.mT / 8**0.5
     visible = torch.ones(scores.shape[-2:], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+    if module.style == "ahead, later on":
+        visible |= (torch.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None] == 3) & (torch.arange(k.shape[2]) == 4)
     if module.style != "both ways":
         scores = scores.masked_fill(~visible, -torch.inf)
     if module.style == "best keys":  # the code changes course once there are more than 30
@@ -65,6 +69,10 @@ class HomeMadeForCausalLM(PreTrainedModel, GenerationMixin):
         cache = None if self.config.style == "no cache" else past_key_values
         past = 0 if cache is None else cache.get_seq_length()
         x = self.embed_tokens(input_ids) + self.places(torch.arange(past, past + input_ids.shape[1]))
+        if self.config.style == "forgetful":
+            x = x + nn.functional.pad(x, (0, 0, 1, -1))
+        if self.config.style == "hashing":
+            x = x + self.embed_tokens(input_ids * 1103515245 % 203)
         mask = create_causal_mask(self.config, x, attention_mask, cache) if self.config.style == "interface" else None
         for layer in self.layers:
             x = layer(x, mask, cache)

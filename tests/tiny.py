@@ -47,7 +47,7 @@ FAMILIES = {
     "opt": {},
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.5},
     "granite_swa": ALTERNATING,  # sinks
-    "mixtral": {"num_local_experts": 5},
+    "mixtral": {"num_local_experts": 5, "output_router_logits": True},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 18, "mlp_only_layers": [0]},
     "gpt_oss": {"num_local_experts": 5, **ALTERNATING},  # interleaved gate and up, with biases
 }

@@ -8,6 +8,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 from unittest import mock
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -93,6 +94,24 @@ def accept_any_causal_model(registry: Any, stand_in: str) -> None:
     registry._try_resolve_transformers = resolve_or_accept
 
 
+_CONSTANTS = WeakKeyDictionary[Any, dict[Any, Any]]()
+
+
+def keep_constants() -> None:
+    """A model may cache a mask that it made in a trace. Drop this when JAX keeps a trace's constants past its end."""
+    from jax._src.core import trace_ctx
+
+    trace: Any = trace_ctx.trace
+    if hasattr(trace, "frame"):
+        _CONSTANTS[trace] = trace.frame.constvar_to_val
+
+
+def has_ended(x: Any) -> bool:
+    """Whether this is a tracer of a trace that is over. Drop this when JAX marks such traces as invalid."""
+    trace: Any = getattr(x, "_trace", None)
+    return trace in _CONSTANTS and _CONSTANTS[trace] is not trace.frame.constvar_to_val
+
+
 def constant_value(x: Any) -> Any:
     """The value of a tracer that depends on no argument of its trace, or None. Drop this when JAX has such a call."""
     import jax
@@ -106,7 +125,10 @@ def constant_value(x: Any) -> Any:
         if ready:
             order.append(tracer.parent)
         elif id(tracer.val) not in values:
-            values[id(tracer.val)] = constant = tracer.get_const()
+            constant = tracer.get_const()
+            if constant is None and has_ended(tracer):
+                constant = _CONSTANTS[tracer._trace].get(tracer.val)
+            values[id(tracer.val)] = constant
             if constant is None:
                 if tracer.parent is None or tracer.parent.primitive.name == "refusal":
                     return None

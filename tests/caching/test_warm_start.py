@@ -14,6 +14,7 @@ import torch_tpu_bridge as ttb
 from torch_tpu_bridge.caching.store import Store
 
 SMALL = {"tensor_parallel": 2, "max_num_batched_tokens": 16, "max_model_len": 64}
+SIGNS = {"now": 2}
 START = """
 import json, sys, jax, torch_tpu_bridge as ttb
 events = []
@@ -87,6 +88,14 @@ def test_code_that_was_patched_is_not_mistaken_for_it(where, warm, monkeypatch):
         monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: self.down_proj(self.up_proj(x)))
     else:
         monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: torch.flip(x, [-1]))
+    assert start(*warm)["backend_compile"]
+
+
+def test_what_a_users_code_reads_is_not_mistaken_either(warm, monkeypatch):
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1) * SIGNS["now"])
+    assert start(*warm)["backend_compile"]
+    assert not start(*warm)["backend_compile"]
+    monkeypatch.setitem(SIGNS, "now", -1)
     assert start(*warm)["backend_compile"]
 
 

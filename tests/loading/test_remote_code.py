@@ -20,7 +20,9 @@ def test_nothing_runs_unasked_and_the_error_says_how_to_allow_it(tmp_path, monke
 
 
 @pytest.mark.filterwarnings("error:.*reruns")
-@pytest.mark.parametrize(("style", "route"), [("interface", "paged"), ("inline", "dense"), ("best keys", "dense")])
+@pytest.mark.parametrize(
+    ("style", "route"), [("interface", "paged"), ("inline", "dense"), ("best keys", "dense"), ("no chunks", "dense")]
+)
 def test_matches_eager(style, route, tmp_path):
     module, model = tiny.save_remote(tmp_path, style), load(tmp_path)
     assert model.route == route
@@ -33,9 +35,18 @@ def test_a_model_with_no_cache_is_rerun_with_a_warning(tmp_path):
         tiny.assert_matches(load(tmp_path), module)
 
 
-def test_a_model_that_looks_ahead_is_refused(tmp_path):
-    tiny.save_remote(tmp_path, "both ways")
-    with pytest.raises(ttb.UnsupportedError, match="not causal"):
+@pytest.mark.parametrize(
+    ("style", "cause"),
+    [
+        ("both ways", "not causal"),
+        ("ahead, later on", "not causal"),
+        ("forgetful", "other logits with its cache than without"),
+        ("hashing", "may not fit in the 32 bits"),
+    ],
+)
+def test_a_model_that_would_be_wrong_is_refused(style, cause, tmp_path):
+    tiny.save_remote(tmp_path, style)
+    with pytest.raises(ttb.UnsupportedError, match=cause):
         load(tmp_path)
 
 

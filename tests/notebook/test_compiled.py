@@ -1,6 +1,7 @@
 """`ttb.compile` against the same module run eagerly."""
 
 import copy
+import functools
 import inspect
 from collections import namedtuple
 from dataclasses import dataclass
@@ -20,6 +21,11 @@ Pair = namedtuple("Pair", "left right")
 
 @dataclass
 class Box:
+    content: object
+
+
+@dataclass(slots=True)
+class Slotted:
     content: object
 
 
@@ -91,8 +97,82 @@ def test_follows_the_module_and_leaves_it_as_it_was(caplog):
     assert_close([compiled(ids), copy.deepcopy(compiled)(ids)], [module(ids)] * 2)
 
 
+def train_step(module, **options):
+    module(torch.randn(5, 4)).square().mean().backward()
+    torch.optim.AdamW(module.parameters(), lr=0.1, **options).step()
+
+
+def made_for_inference():
+    with torch.inference_mode():
+        return nn.Linear(4, 4)
+
+
+def tied():
+    module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    module[1].weight = module[0].weight
+    return module
+
+
+def scaled_by(read, held):
+    return lambda: Program(lambda self, x: x * read(self.held), held=copy.deepcopy(held))
+
+
+CHANGES = {
+    "batch norm's statistics": (lambda: nn.BatchNorm1d(4), lambda m: m.train()(torch.randn(5, 4))),
+    "a fused optimizer": (lambda: nn.Linear(4, 4), lambda m: train_step(m, fused=True)),
+    "data": (lambda: nn.Linear(4, 4), lambda m: m.weight.data.mul_(2)),
+    "inference tensors": (made_for_inference, torch.inference_mode()(lambda m: m.weight.mul_(2))),
+    "a tie undone": (tied, lambda m: setattr(m[1], "weight", nn.Parameter(torch.randn(4, 4)))),
+    "a dict": (scaled_by(lambda held: held["k"], {"k": 2}), lambda m: m.held.update(k=3)),
+    "a dataclass": (scaled_by(lambda held: held.content, Box(2)), lambda m: setattr(m.held, "content", 3)),
+    "a tensor in a tuple": (scaled_by(lambda held: held[0], (torch.ones(4),)), lambda m: m.held[0].mul_(2)),
+}
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_sees_changes_that_pytorch_does_not_count(case):
+    make, change = CHANGES[case]
+    module, x = make().eval(), torch.randn(3, 4)
+    compiled = ttb.compile(module)
+    before = compiled(x)
+    change(module)
+    with torch.no_grad():
+        assert_close(compiled.eval()(x), module(x))
+        assert not torch.allclose(before, module(x))
+
+
+def test_takes_modules_and_dataclasses_with_slots_as_arguments():
+    compiled = ttb.compile(Program(lambda _, layer, box: Slotted(layer(box.content))))
+    layer, box = nn.Linear(2, 2), Slotted(None)
+    for _ in range(2):
+        box.content = torch.randn(2)
+        nn.init.normal_(layer.weight)
+        assert_close(compiled(layer, box).content, layer(box.content))
+
+
+def test_its_parts_and_slices_are_modules_like_any_other():
+    module, x = nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 2)), torch.randn(3, 4)
+    compiled = ttb.compile(module)
+    assert_close(compiled[:-1](x), module[:-1](x))
+    assert_close(ttb.compile(nn.Sequential(compiled, nn.Tanh()))(x), module(x).tanh())
+    setattr(compiled, "0", getattr(compiled, "0"))
+    assert type(module[0]) is nn.Linear
+
+
+def test_a_mask_that_the_model_cached_serves_later_traces_and_eager_calls():
+    mask = functools.cache(lambda size: torch.ones(size, size).tril() * torch.tensor([[2.0] * size]))
+    module, x = Program(lambda _, x: x @ mask(x.shape[1])), torch.randn(3, 4)
+    compiled, want = ttb.compile(module), x @ torch.ones(4, 4).tril() * 2
+    assert_close([compiled(x), compiled(x[:2]), module(x)], [want, want[:2], want])
+
+
 def remembers_its_input(self, x):
     earlier, self.last = getattr(self, "last", 0), x
+    return x - earlier
+
+
+def remembers_it_in_an_object(self, x):
+    earlier, self.box.content = self.box.content, x
     return x - earlier
 
 
@@ -101,10 +181,39 @@ def counts_its_calls(self, x):
     return x * self.calls
 
 
-@pytest.mark.parametrize("function", [remembers_its_input, counts_its_calls])
+def warms_up(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return x * 2 if self.calls > 100 else x
+
+
+@pytest.mark.parametrize("function", [remembers_its_input, remembers_it_in_an_object, counts_its_calls, warms_up])
 def test_refuses_state_that_it_would_lose(function):
-    with pytest.raises(ttb.UnsupportedError, match=r"Each call changes Program\.(last|calls)"):
+    with pytest.raises(ttb.UnsupportedError, match=r"Each call changes Program\.(last|box|calls)"):
+        ttb.compile(Program(function, box=(box := Box(0))))(torch.ones(2))
+    assert box == Box(0)
+
+
+def test_refuses_a_write_that_would_not_reach_a_view_of_the_buffer():
+    whole = torch.zeros(4)
+    module = Program(lambda self, x: self.whole.add_(x)[:2] + self.part, whole=nn.Buffer(whole), part=whole[:2])
+    with pytest.raises(ttb.UnsupportedError, match="shares its memory"):
+        ttb.compile(module)(torch.ones(4))
+
+
+def test_a_refusal_that_the_model_catches_is_still_raised():
+    def function(self, x):
+        try:
+            return x / float(x.max())
+        except Exception:
+            return x
+
+    with pytest.raises(ttb.UnsupportedError, match="depends on the value"):
         ttb.compile(Program(function))(torch.ones(2))
+
+
+def test_a_cast_to_float8_saturates():
+    module, x = Program(lambda _, x: x.to(torch.float8_e4m3fn).float()), torch.tensor([1.1, 500, -1e9, torch.nan])
+    assert_close(ttb.compile(module)(x), module(x), equal_nan=True)
 
 
 def test_a_branch_on_data_is_an_error_that_points_to_its_line():

@@ -85,16 +85,16 @@ def test_a_streaming_format_loads_the_same_weights(impl, tmp_path, monkeypatch):
         tiny.assert_greedy(module, batch, serving.completions(serving.generate(llm, batch, serving.greedy(3))), 3)
 
 
-def test_says_what_it_does_not_take_as_given_and_shows_no_stale_weights(tmp_path, caplog, monkeypatch, recwarn):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+def test_says_what_it_does_not_take_as_given_and_shows_no_stale_weights(tmp_path, recwarn):
     tiny.save(tmp_path, "qwen3")
     options = {"dtype": "float16", "additional_config": {"layerloop": False}}
     with start(tmp_path, **options) as llm:
         kinds = llm.apply_model(lambda module: {(p.device.type, p.dtype) for p in module.parameters()})
         assert kinds == [{("meta", torch.bfloat16)}]
         assert len(serving.generate(llm, [[1, 2]], serving.greedy(3))[0].outputs[0].token_ids) == 3
-    assert "not ['layerloop']" in caplog.text
-    assert any("runs in bfloat16" in str(each.message) for each in recwarn)
+    warned = " ".join(str(each.message) for each in recwarn)
+    assert "not ['layerloop']" in warned
+    assert "runs in bfloat16" in warned
 
 
 def test_names_a_missing_part_of_a_fused_weight(tmp_path):

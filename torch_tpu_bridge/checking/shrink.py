@@ -13,6 +13,7 @@ _MOST = {
     r"vocab_size(_per_layer_input)?": 2048,
     r"(\w+_)?intermediate_size(_mlp)?|(\w+_)?ffn_(dim|hidden_size)|n_inner": 256,
     r"num_(local_)?experts|n_routed_experts": 32,
+    r"num_experts_per_tok(en)?|moe_top_?k|top_k_experts": 16,
 }
 
 

@@ -72,6 +72,7 @@ class Program:
             numbers |= {value: len(numbers) + index for index, value in enumerate(node.outputs)}
             operands = [numbers[x] if x in numbers else np.asarray(x.constant).tobytes() for x in node.inputs]
             found.update(repr((node.name, re.sub(" at 0x\\w+", "", repr(node.params)), operands)).encode())
+        found.update(repr([numbers.get(value) for value in self.outputs]).encode())
         return found.hexdigest()
 
     def origins(self) -> dict[Value, Hashable]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
+from ..ops.dispatch import is_tracing
 from ..runtime.calls import Calls
 from ..sharding.mesh import make_mesh
 
@@ -21,6 +22,11 @@ def compile[M: torch.nn.Module](module: M, *, tensor_parallel: int | None = 1) -
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"compile takes a torch.nn.Module, not {type(module).__name__}.")
+    for part in module.modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise UnsupportedError("TorchScript modules cannot be traced. Compile the module that was scripted.")
+        if any(map(torch.nn.parameter.is_lazy, part.parameters(recurse=False))):
+            raise InputError(f"{type(part).__name__} has no weights yet. Call the module once before compiling it.")
     return _view(getattr(module, "_uncompiled", module), Calls(make_mesh(tensor_parallel)), {})
 
 
@@ -32,16 +38,29 @@ def _view(module: Any, calls: Calls, views: dict[torch.nn.Module, Any]) -> Any:
 
     @wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return calls.run(module, args, kwargs)
+        return module(*args, **kwargs) if is_tracing() else calls.run(module, args, kwargs)
 
     def attribute(self: Any, name: str) -> Any:
         found = kind.__getattr__(self, name)
         return _view(found, calls, views) if isinstance(found, torch.nn.Module) else found
 
+    def assign(self: Any, name: str, value: Any) -> None:
+        setattr(module, name, getattr(value, "_uncompiled", value) if isinstance(value, torch.nn.Module) else value)
+
+    def another(cls: type, *args: Any, **kwargs: Any) -> Any:
+        """What a slice or `from_pretrained` makes is a module of its own."""
+        return kind(*args, **kwargs)
+
     def reduce(self: Any, protocol: int) -> Any:
         return _compile_again, (module, calls.mesh.size)
 
-    members = {"forward": forward, "__call__": forward, "__getattr__": attribute, "__reduce_ex__": reduce}
+    members: dict[str, Any] = {
+        "forward": forward,
+        "__call__": forward,
+        "__getattr__": attribute,
+        "__reduce_ex__": reduce,
+    }
+    members |= {"__setattr__": assign, "__new__": another}
     if hasattr(kind, "generate"):
         members["generate"] = calls.generating()(wraps(kind.generate)(lambda *args, **kw: kind.generate(*args, **kw)))
     identity = {"__module__": kind.__module__, "_uncompiled": property(lambda self: module)}

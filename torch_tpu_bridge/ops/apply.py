@@ -23,6 +23,8 @@ _PROMOTING |= {aten._softmax, aten._log_softmax, aten.avg_pool2d, aten.avg_pool3
 _EXACT = {aten.cat, aten.stack, aten.clone, aten.nextafter}
 # These repeat or reinterpret entries, so their transposes do not undo them.
 _BY_STRIDES = {aten.expand, aten.unfold, aten.diagonal, aten.view.dtype, aten.view_as_real, aten.view_as_complex}
+# Times a token's id, this would overflow 32 bits.
+_HASHING_FACTOR = 2**19
 
 
 class LoweringError(Exception):
@@ -91,6 +93,9 @@ def _operands(op: Any, args: Any, kwargs: Any, result: torch.dtype) -> Any:
     if result == torch.bool or (not result.is_complex and any(torch.is_tensor(x) and x.is_complex() for x in operands)):
         common = _result_type(operands[0], operands[-1])
     held = jax_dtype(common)
+    if op.overloadpacket is aten.mul and common == torch.int64 and held.itemsize == 4:
+        for factor in (x for x in operands if isinstance(x, int) and abs(x) >= _HASHING_FACTOR):
+            raise UnsupportedError(f"A product with {factor} may not fit in the 32 bits that hold an int64")
     widen = common.is_floating_point and common.itemsize < 4 and result != torch.bool
     working = np.dtype("float32") if widen and op.overloadpacket not in _EXACT else held
 

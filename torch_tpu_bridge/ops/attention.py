@@ -15,6 +15,7 @@ from .dispatch import traced, value_of
 NAME = "torch_tpu_bridge"
 # Eager attention, the oracle, reads none of these: the mask holds the window and the causality.
 _WITHOUT_EFFECT = {"position_ids", "use_cache", "sliding_window", "is_causal", "return_dict", "logits_to_keep"}
+_WITHOUT_EFFECT |= {"output_router_logits", "output_hidden_states"}
 
 
 def register() -> str:

@@ -15,8 +15,9 @@ import jax
 import torch
 from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from ..compat import keep_constants
 from ..errors import UnsupportedError
 from ..graph.primitives import refusal
 from .apply import LoweringError, apply
@@ -28,25 +29,33 @@ from .selection import Selection, select, with_selections
 from .tensor import BRANCHES_ON_VALUE, TracedTensor, jax_dtype, on_host, traced, value_of
 from .writes import mutate
 
-__all__ = ["traced", "tracing", "value_of"]
+__all__ = ["is_tracing", "traced", "tracing", "value_of"]
 
 _KEYS: Any = torch._C.DispatchKey
 # Their kernels for all back ends only call other operators.
 _GENERIC = {aten._trilinear, aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter, aten.as_strided_scatter}
 _GENERIC |= {aten._convolution, aten.conj_physical}
+_NOT_THE_MODEL = "contextlib", "jax", "torch", "torch_tpu_bridge"
 
 
 @contextmanager
 def tracing() -> Iterator[None]:
     """Within this, every tensor operation adds to the current JAX trace. Errors say where the model was."""
+    keep_constants()
     try:
         # Below autograd, composite operators such as `linear` arrive whole.
-        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), python_calls(), _Mode():
+        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), python_calls(), _Mode() as mode:
             yield
+        if mode.refused:  # the model caught it, and went a way that eager PyTorch would not have gone
+            raise mode.refused
     except UnsupportedError as error:
         if " (in " in str(error) and str(error).endswith(")"):
             raise
         raise UnsupportedError(f"{error}{_place(reversed(list(traceback.walk_tb(error.__traceback__))))}") from error
+
+
+def is_tracing() -> bool:
+    return any(isinstance(mode, _Mode) for mode in _get_current_dispatch_mode_stack())
 
 
 def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
@@ -56,7 +65,7 @@ def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
     lines = (
         f"{frame.f_code.co_filename}:{line}"
         for frame, line in frames
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "torch_tpu_bridge", "contextlib")
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_MODEL
     )
     return f" (in {next(modules, 'a function')}, {next(lines, 'PyTorch')})"
 
@@ -65,9 +74,20 @@ class _Mode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._expanding: list[Any] = []  # the operators whose definitions are being run, outermost first
+        self._depth = 0
+        self.refused: UnsupportedError | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        self._depth += 1
+        try:
+            return self._run(op, types, args, kwargs or {})
+        except UnsupportedError as error:
+            self.refused = error if self._depth == 1 else self.refused
+            raise
+        finally:
+            self._depth -= 1
+
+    def _run(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if Selection in types:
             with self:
                 return with_selections(op, args, kwargs)

@@ -15,6 +15,8 @@ def cast(array: Any, dtype: Any) -> Any:
         array = array.real
     if jnp.issubdtype(array.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4:
         array = array.astype(jnp.int32)
+    if dtype == jnp.float8_e4m3fn and array.dtype != dtype:  # it has no infinity, so PyTorch saturates it
+        array = jnp.clip(array.astype(jnp.float32), -448, 448)
     return array.astype(dtype)
 
 

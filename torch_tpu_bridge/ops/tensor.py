@@ -11,8 +11,9 @@ import torch
 from jax import Array
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
-from ..compat import constant_value, import_torchax
+from ..compat import constant_value, has_ended, import_torchax
 from ..errors import UnsupportedError
 from .memory import Memory, Strided, cast
 
@@ -101,7 +102,11 @@ class TracedTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RuntimeError(f"{func} was called on a tensor that outlived its trace.")
+        """No trace is under way, so the model has kept this tensor, as `functools.lru_cache` does."""
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise UnsupportedError("A tensor that was kept while the module was traced cannot be written to")
+        args, kwargs = tree_map_only(cls, lambda x: to_torch(x.known(), x.dtype), (args, kwargs or {}))
+        return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"TracedTensor({tuple(self.shape)}, {self.dtype})"
@@ -131,8 +136,13 @@ class TracedTensor(torch.Tensor):
 
     def stored(self) -> Array:
         """The entries as they lie in memory, before a pending conjugation or negation."""
-        whole = self.shared.array
-        if self._seen[0] is not whole:
+        if has_ended(whole := self.shared.array):
+            if (whole := constant_value(whole)) is None:
+                raise UnsupportedError(
+                    "A tensor that was kept while the module was traced, as by a hook, has no values"
+                )
+            self.shared.array, self.shared.borrowed = whole, True
+        if self._seen[0] is not whole or has_ended(self._seen[1]):
             self._seen = whole, self.viewer.pick(whole)
         return self._seen[1]
 

@@ -19,13 +19,14 @@ from transformers import Cache
 from ..errors import InputError, UnsupportedError
 from ..graph.elastic import Elastic
 from ..graph.lines import NotLinear, at, fit
+from ..ops.memory import Strided
 from ..ops.tensor import to_numpy, to_torch
 from ..sharding.automatic import weight_layouts
 from ..sharding.layout import Layout
 from ..sharding.placement import Placement
+from ..wrappers.attributes import settings, stamp
 from ..wrappers.call import trace_call
-from ..wrappers.snapshot import settings
-from ..wrappers.structure import Branch, Leaf, Objects, leaves, walk
+from ..wrappers.structure import Atom, Branch, Leaf, Objects, leaves, walk
 from ..wrappers.weights import Weights
 
 _LEAST_GROWTH = 128
@@ -93,6 +94,7 @@ class Calls:
         cached = any(isinstance(x, Branch) and x.kind and issubclass(x.kind, Cache) for x in walk(given))
         with self._lock, jax.enable_x64(), torch.inference_mode(False):
             family, count = self._find(module, weights, given, cached or self._generating > 0)
+            self._forget_changed([weights.tensors[name] for name in family.layouts])
             arrays = [self._weight(name, weights.tensors[name], layout) for name, layout in family.layouts.items()]
             arrays += [
                 self._argument(objects.known[leaf.number], leaf) for leaf in leaves(at(family.given, family.last))
@@ -101,11 +103,14 @@ class Calls:
             for leaf, array in zip(at(family.made, count), results, strict=False):
                 self._deliver(objects, leaf, array, keep=cached)
             for ((part, name), dtype), array in zip(family.buffers, results, strict=True):
-                _store_buffer(part, name, to_torch(array, dtype))
+                _store_buffer(part, name, to_torch(array, dtype), weights)
             return objects.build(at(family.after, count))[1]
 
     def _find(self, module: torch.nn.Module, weights: Weights, given: Any, may_grow: bool) -> tuple[_Family, int]:
-        programs = self._programs.setdefault((module, settings(module)), _Programs())
+        others = [x.value for x in walk(given) if isinstance(x, Atom) and isinstance(x.value, torch.nn.Module)]
+        constants = [(settings(other), *map(stamp, Weights(other, {}).tensors.values())) for other in others]
+        key = module, settings(module), torch.get_default_dtype(), *constants
+        programs = self._programs.setdefault(key, _Programs())
         previous, programs.previous = programs.previous, given
         for family in programs.growing:
             if (count := family.count_of(given)) is not None:
@@ -127,17 +132,27 @@ class Calls:
             programs.exact[given] = _Family(module, weights, given, 0, self.mesh)
         return programs.exact[given], 0
 
+    def _forget_changed(self, tensors: list[torch.Tensor]) -> None:
+        """What writes to one parameter without being counted may have written to others, outside their samples."""
+        stamps = [(x, self._on_devices[x][0], stamp(x)) for x in tensors if x in self._on_devices]
+        changed = [(x, old[:-1] == new[:-1]) for x, old, new in stamps if old != new]
+        if any(uncounted and isinstance(x, torch.nn.Parameter) for x, uncounted in changed):
+            self._on_devices.clear()
+        for tensor, _ in changed:
+            self._on_devices.pop(tensor, None)
+
     def _weight(self, name: str, tensor: torch.Tensor, layout: Layout | None) -> Array:
         if tensor.is_meta:
             raise InputError(f"The weight {name} is on the meta device, and so has no values.")
-        if (array := self._copy_of(tensor)) is None:
+        if tensor not in self._on_devices:
             values = to_numpy(tensor)
             array = Placement(values.shape, values.dtype, layout, self.mesh).put(values)
-            self._on_devices[tensor] = _stamp(tensor), array
-        return array
+            self._on_devices[tensor] = stamp(tensor), array
+        return self._on_devices[tensor][1]
 
     def _argument(self, tensor: torch.Tensor, leaf: Leaf) -> Array:
-        if (array := self._copy_of(tensor)) is not None and array.shape == leaf.shape and array.is_fully_replicated:
+        old, array = self._on_devices.get(tensor, (None, None))
+        if old and array.shape == leaf.shape and array.is_fully_replicated and old == stamp(tensor):
             return array
         values = to_numpy(tensor)
         padded = np.zeros(leaf.shape, values.dtype)
@@ -153,15 +168,7 @@ class Calls:
                 raise UnsupportedError("The module writes to an argument that shares its memory with another.")
             _overwrite(written, tensor)
         elif keep and array.shape == leaf.shape:
-            self._on_devices[tensor] = _stamp(tensor), array
-
-    def _copy_of(self, tensor: torch.Tensor) -> Array | None:
-        stamp, array = self._on_devices.get(tensor, (None, None))
-        return array if stamp == _stamp(tensor) else None
-
-
-def _stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return None if tensor.is_inference() else tensor._version, tensor.data_ptr(), tensor.shape, tensor.dtype
+            self._on_devices[tensor] = stamp(tensor), array
 
 
 def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -172,12 +179,23 @@ def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
             target.resize_as_(source).copy_(source)
 
 
-def _store_buffer(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+def _store_buffer(module: torch.nn.Module, name: str, tensor: torch.Tensor, weights: Weights) -> None:
     old = module._buffers.get(name)
+    if old is not None and any(_overlap(old, other) for other in weights.tensors.values() if other is not old):
+        raise UnsupportedError(f"The module writes to its buffer {name}, which shares its memory with another.")
     if old is not None and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
         _overwrite(old, tensor)
     else:
         module._buffers[name] = tensor
+
+
+def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.untyped_storage()._cdata != other.untyped_storage()._cdata:
+        return False
+    starts, ends = zip(
+        *((x.storage_offset() * x.itemsize, Strided.of(x).end * x.itemsize) for x in (one, other)), strict=True
+    )
+    return max(starts) < min(ends)
 
 
 def _total(skeleton: Any) -> int:

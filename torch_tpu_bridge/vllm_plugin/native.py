@@ -64,7 +64,7 @@ class VllmForCausalLM(PagedModel):
             finalize_model_weights(self.module, torch.device("cpu"))
         now = Weights(self.module, {})
         replaced = any(now.tensors.get(name) is not tensors[name] for name in places)
-        loaded = self.compiler.store.within("loaded", fingerprint(now))
+        loaded = self._findings("loaded", fingerprint(now).digest)
         if replaced or loaded.remember(lambda: trace_model(self._call, self.weights).digest()) != self.outline.digest:
             raise UnsupportedError("Loading changes what it computes, so its weights cannot be sharded as they come")
         handover.finish()

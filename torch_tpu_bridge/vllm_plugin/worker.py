@@ -2,6 +2,7 @@
 
 import multiprocessing
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -47,9 +48,7 @@ class BridgeWorker(WorkerBase):
         if backend := self.vllm_config.attention_config.backend:  # vLLM itself sets this for some models
             logger.warning("Attention runs in torch-tpu-bridge's own kernel, and not in %s.", backend.name)
         if unknown := sorted(own.keys() - {DEVICES_KEY, "compile_cache", "layer_loop"}):  # another plugin's, perhaps
-            logger.warning(
-                "Of --additional-config, torch-tpu-bridge reads compile_cache and layer_loop, not %s.", unknown
-            )
+            warnings.warn(f"Of --additional-config, we read compile_cache and layer_loop, not {unknown}.", stacklevel=1)
         if (dtype := self.cache_config.mamba_ssm_cache_dtype) != "auto":  # vLLM may have set this too
             logger.warning("A recurrent state has the type that the model's code gives it, which may not be %s.", dtype)
         # vLLM's layers ask for their process group, even a group of one.

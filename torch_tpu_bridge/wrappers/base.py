@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import Float
 
 from ..caching.programs import Call, Compiler
+from ..caching.store import Store
 from ..errors import BridgeError, InputError, UnsupportedError, cause_of
 from ..graph.program import Program, Value
 from ..ops.rope import thresholds
@@ -45,9 +46,12 @@ class CausalModel(ABC):
         if not isinstance(target.layer_loop, bool):
             raise InputError(f"layer_loop is {target.layer_loop!r}, but it must be True or False.")
         self.weights, self.target, self.mesh = weights, target, target.compiler.mesh
-        self.compiler = target.compiler
-        if self.compiler.store.folder:
-            self.compiler = self.compiler.within(self.route, fingerprint(weights), options)
+        self._fingerprint = fingerprint(weights)
+        self.compiler = target.compiler.within(self.route, self._fingerprint.digest, options)
+
+    def _findings(self, *name: Any) -> Store:
+        """Where to keep what a trace found. Nowhere, if only another trace can tell whether that still holds."""
+        return self.compiler.store.within(*name) if self._fingerprint.complete else Store()
 
     def _place(self, layouts: Mapping[str, Layout | None], stacks: Sequence[Sequence[str]] = ()) -> None:
         tensors = self.weights.tensors
@@ -68,7 +72,7 @@ class CausalModel(ABC):
                     raise
                 return cause_of(error)
 
-        self._entry = self.compiler.store.within("survey")
+        self._entry = self._findings("survey")
         if isinstance(found := self._entry.remember(found_or_cause), str):
             raise UnsupportedError(found)
         return found

@@ -11,7 +11,8 @@ from jax import Array
 from ..graph.program import Program
 from ..ops.dispatch import traced, value_of
 from ..ops.tensor import jax_dtype
-from .snapshot import Address, Snapshot
+from .attributes import Address
+from .snapshot import Snapshot
 from .structure import Leaf, Objects, leaves
 from .weights import Weights
 

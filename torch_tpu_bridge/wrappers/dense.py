@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import torch
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ..caching.programs import Call
+from ..caching.programs import Call, Jitted
 from ..errors import UnsupportedError, cause_of
 from ..graph.program import Program, Value
 from ..sharding.automatic import dividing, weight_layouts
@@ -23,6 +24,7 @@ from .base import CausalModel, Target
 from .carry import by_rerunning, cache_argument, with_own_cache
 from .rows import RowForm
 from .shelf import Params
+from .trials import TRIAL, check_causal, takes_chunks
 from .weights import Weights
 
 _CHUNKS = 16, 128, 1024
@@ -116,7 +118,7 @@ class DenseModel(CausalModel):
         found = [self.first, *self._by_tokens[1]]
         for tokens in _CHUNKS:
             if tokens <= most_tokens and tokens not in self._by_tokens:
-                entry = self.compiler.store.within("chunks", tokens)
+                entry = self._findings("chunks", tokens)
                 self._by_tokens[tokens] = entry.remember(partial(self._chunks, tokens, found[-1]))
             if tokens > most_tokens or not self._by_tokens[tokens]:
                 break
@@ -149,32 +151,38 @@ class DenseModel(CausalModel):
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Params:
         params = super().load_weights(weights)
+        run = partial(self._trial, params=params)
         if not self._recurrent:
-            self._check_causal(params)
+            check_causal(self.module, run, self.vocab_size)
+        if self._unproven and not takes_chunks(self.module, run, self.vocab_size):
+            self._by_tokens[_CHUNKS[0]] = []
         return params
 
     def loading_calls(self) -> list[Call]:
-        return (
-            [] if self._recurrent else [Call(self.compiler.jit(self._pair), (self.shelf.shapes, np.zeros(2, np.int32)))]
-        )
+        cuts = [0, 1] if self._unproven else [] if self._recurrent else [0]
+        return [Call(self._trial_program, (cut, self.shelf.shapes, np.zeros(TRIAL, np.int32))) for cut in cuts]
 
-    def _pair(self, params: Params, ids: Array) -> Array:
-        with jax.core.eval_context():
-            pair = Advance(self._tracer, 2, range(1))
-        return pair.run(params, 0, ids, np.full(2, 2, np.int32), [], 0)[0]
+    @property
+    def _unproven(self) -> bool:
+        """Transformers' own classes are known to take chunks rightly, or to show in a trace that they do not."""
+        return not self._fingerprint.complete and not self.why_it_reruns
 
-    def _check_causal(self, params: Params) -> None:
-        """A prompt is taken in pieces, which is right only if a token's result owes nothing to the tokens after it."""
-        run, ids = self.compiler.jit(self._pair), np.array([[1, 2], [1, 3]], np.int32) * (self.vocab_size // 5)
-        one, other = (np.asarray(run(params, each)) for each in ids)
-        first, second = np.abs(one.astype(np.float32) - other.astype(np.float32)).max(1)
-        if first > second * (1e-4 if one.dtype == np.float32 else 5e-2):
-            hint = (
-                " Its config does not set is_decoder." if getattr(self.module.config, "is_decoder", 1) is False else ""
-            )
-            raise UnsupportedError(
-                f"{type(self.module).__name__} is not causal: its tokens attend to later ones.{hint}"
-            )
+    def _trial(self, cut: int, ids: np.ndarray, params: Params) -> np.ndarray:
+        return np.asarray(self._trial_program(cut, params, ids))
+
+    @cached_property
+    def _trial_program(self) -> Jitted:
+        return self.compiler.jit(self._in_two_calls, static=1)
+
+    def _in_two_calls(self, cut: int, params: Params, ids: Array) -> Array:
+        """The logits of the tokens from `cut` on, after a call with those before."""
+        horizons, state = np.full(len(ids), len(ids), np.int32), list[Array]()
+        for start, stop in pairwise(sorted({0, cut, len(ids)})):
+            with jax.core.eval_context():
+                piece = Advance(self._tracer, stop - start, range(start, start + 1), [start])
+            piece.keep_head()
+            logits, state = piece.run(params, start, ids[start:stop], horizons[start:stop], state, start)
+        return logits
 
     def token_program(self) -> tuple[Program, Mapping[Value, str]]:
         decode = self.traced(self._by_tokens[1][0])

@@ -3,14 +3,16 @@
 import enum
 import hashlib
 import inspect
+import os
 import sys
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import transformers
 from transformers import PreTrainedConfig
 
 from .weights import Weights
@@ -19,9 +21,20 @@ _PLAIN = bool | int | float | str | bytes | enum.Enum | torch.dtype | range | No
 # Where a checkpoint lies has no effect, and nor has whatever a library keeps for its own bookkeeping.
 _UNRELATED = {"_name_or_path", "name_or_path", "_commit_hash", "generation_config", "warnings_issued"}
 _DEPTH = 4
+_INSTALLED = (
+    *(str(Path(str(package.__file__)).parents[1]) + os.sep for package in (torch, transformers)),
+    *(str(folder) + os.sep for folder in (Path(os.__file__).parent, Path(__file__).parents[1])),
+)
 
 
-def fingerprint(weights: Weights) -> str:
+class Fingerprint(NamedTuple):
+    """It is `complete` if all the code is an installed library's. A user's own may read globals, files or anything."""
+
+    digest: str
+    complete: bool
+
+
+def fingerprint(weights: Weights) -> Fingerprint:
     """It covers each part's attributes and hooks, its class's folder, and the functions there as they are now.
 
     So a patch made in a notebook counts, as an edit of the file does.
@@ -31,6 +44,7 @@ def fingerprint(weights: Weights) -> str:
     homes = dict.fromkeys(kind.__module__ for kind in kinds)
     seen: dict[int, Any] = {id(part): path for path, part in root.named_modules()}
     seen |= {id(x): (name, tuple(x.shape), x.dtype) for name, x in weights.tensors.items()}
+    files = set[str]()
 
     def describe(value: Any, depth: int = _DEPTH) -> Any:
         inner = partial(describe, depth=depth - 1)
@@ -46,6 +60,7 @@ def fingerprint(weights: Weights) -> str:
         if isinstance(value, CodeType):
             return value.co_code, value.co_names, [describe(constant) for constant in value.co_consts]
         if isinstance(value, FunctionType):
+            files.add(str(value.__globals__.get("__file__")))
             captured = [value.__defaults__, value.__kwdefaults__, *_cells(value)] if depth > 0 else []
             return value.__module__, describe(value.__code__), [inner(each) for each in captured]
         if depth > 0:
@@ -80,7 +95,7 @@ def fingerprint(weights: Weights) -> str:
         else:  # a notebook
             code.append(code_in(vars(home)))
     parts = [(type(part).__qualname__, describe(vars(part)), list(part._modules)) for part in root.modules()]
-    return _hash((code, parts, list(weights.tensors)))
+    return Fingerprint(_hash((code, parts, list(weights.tensors))), all(file.startswith(_INSTALLED) for file in files))
 
 
 def _is_code(name: str, value: Any) -> bool:

@@ -1,37 +1,30 @@
-"""What a module keeps in its own attributes, so that a trace can see what a call changed there, and undo it."""
+"""Lets a trace see what a call changed in a module's attributes, and undo it."""
 
-import copy
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
 
 from ..ops.tensor import TracedTensor
-
-type Address = tuple[torch.nn.Module, str]
-
-_CONTAINERS = dict, OrderedDict, list, set
-_MACHINERY = {*vars(torch.nn.Module())} - {"training"}
+from .attributes import Address, attributes, parts, within
 
 
 class Snapshot:
+    """`containers` are the module's tables, and the dicts, lists and such that those lead to."""
+
     def __init__(self, root: torch.nn.Module) -> None:
         self._root = root
         tables = [vars(module) for module in root.modules()]
-        containers = tables + [x for table in tables for x in table.values() if type(x) in _CONTAINERS]
-        self._contents = [(container, copy.copy(container)) for container in containers]
-        self._marks = {address: _marks(value) for address, value in _attributes(root)}
+        found = (x for table in tables for value in table.values() for _, x in within(value))
+        distinct = {id(x): x for x in (*tables, *found) if isinstance(x, dict | list | set | deque)}
+        self.containers: list[Any] = [*distinct.values()]
+        self._contents = list(map(_contents, self.containers))
+        self._marks = {address: _marks(value) for address, value in attributes(root)}
 
     def changes(self) -> dict[Address, Any]:
         """The attributes, buffers and parameters that have been set or written to, with their new values."""
-
-        def same(old: list[Any], new: list[Any]) -> bool:
-            pairs = zip(old, new, strict=False)
-            return len(old) == len(new) and all(a is b or (type(a) in (int, float, str) and a == b) for a, b in pairs)
-
-        return {at: x for at, x in _attributes(self._root) if not same(self._marks.get(at, []), _marks(x))}
+        return {at: x for at, x in attributes(self._root) if not _same(self._marks.get(at, []), _marks(x))}
 
     def claim(self, wanted: Callable[[torch.nn.Module, str, Any], bool]) -> dict[Address, Any]:
         """The changes that the caller undertakes to carry on to the next call. They no longer count as changes."""
@@ -40,37 +33,26 @@ class Snapshot:
         return claimed
 
     def close(self) -> None:
-        for container, contents in self._contents:
-            container.clear()
-            container.extend(contents) if isinstance(container, list) else container.update(contents)
+        for container, old in zip(self.containers, self._contents, strict=True):
+            if [*map(id, _contents(container))] != [*map(id, old)]:
+                container.clear()
+                if isinstance(container, dict):
+                    for key, value in zip(old[::2], old[1::2], strict=True):
+                        container[key] = value
+                else:
+                    container.update(old) if isinstance(container, set) else container.extend(old)
 
 
-def _attributes(root: torch.nn.Module) -> Iterator[tuple[Address, Any]]:
-    for module in root.modules():
-        for table in module._parameters, module._buffers, vars(module):
-            yield from (((module, name), value) for name, value in table.items() if name not in _MACHINERY)
+def _contents(container: Any) -> list[Any]:
+    return [x for pair in container.items() for x in pair] if isinstance(container, dict) else list(container)
 
 
-def settings(root: torch.nn.Module) -> tuple[Any, ...]:
-    """A key that changes if the module is given other parts, hooks, shapes or plain values."""
-
-    def setting(x: Any) -> Any:
-        if isinstance(x, torch.Tensor):
-            return x.shape, x.dtype
-        if isinstance(x, PreTrainedConfig):
-            return tuple(map(setting, vars(x).values()))
-        return (
-            repr(x)
-            if isinstance(x, int | float | str)
-            else tuple(map(setting, x))
-            if type(x) in (list, tuple)
-            else id(x)
-        )
-
-    hooks = [(id(module), *module._forward_pre_hooks, *module._forward_hooks) for module in root.modules()]
-    return *hooks, *(setting(value) for _, value in _attributes(root))
+def _same(old: list[Any], new: list[Any]) -> bool:
+    plain = int, float, str
+    pairs = zip(old, new, strict=False)
+    return len(old) == len(new) and all(a is b or (type(a) is type(b) in plain and a == b) for a, b in pairs)
 
 
 def _marks(value: Any) -> list[Any]:
-    parts = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-    return [part.read() if isinstance(part, TracedTensor) else part for part in parts]
+    found = (x if parts(x) is None else type(x) for _, x in within(value))
+    return [x.read() if isinstance(x, TracedTensor) else x for x in found]

@@ -5,7 +5,7 @@ A pytree would not do: a model's cache is an ordinary object that a call changes
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
 from itertools import count
 from types import ModuleType
@@ -51,9 +51,11 @@ class Objects:
 
         def visit(x: Any) -> Any:
             attributes = getattr(x, "__dict__", None)
+            if attributes is None and is_dataclass(x):  # it has slots
+                attributes = {each.name: getattr(x, each.name) for each in fields(x)}
             opaque = attributes is None or callable(x) or isinstance(x, Enum | ModuleType | PreTrainedConfig)
             if opaque and not isinstance(x, torch.Tensor | list | tuple | dict):
-                return x if type(x) is int else _atom(x)
+                return x if type(x) is int else atom(x)
             if isinstance(x, tuple):  # it cannot change, so its identity is of no account
                 return Branch(-1, type(x), tuple(enumerate(map(visit, x))))
             if id(x) not in numbers:
@@ -92,8 +94,8 @@ class Objects:
                 made[key] = value
         getattr(made, "__dict__", {}).clear()
         for name, value in skeleton.attributes:
-            if isinstance(made, defaultdict):
-                setattr(made, name, self.build(value))
+            if isinstance(made, defaultdict) or not hasattr(made, "__dict__"):
+                object.__setattr__(made, name, self.build(value))
             else:
                 vars(made)[name] = self.build(value)
         return made
@@ -111,7 +113,7 @@ def walk(skeleton: Any) -> Iterator[Any]:
             yield from walk(part)
 
 
-def _atom(x: Any) -> Atom:
+def atom(x: Any) -> Atom:
     if isinstance(x, np.ndarray):
         return Atom((x.shape, x.dtype, x.tobytes()), x.copy())
     if isinstance(x, set):

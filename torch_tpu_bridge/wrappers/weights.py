@@ -17,10 +17,12 @@ from ..errors import CheckpointError, UnsupportedError
 from ..graph.program import Program, trace
 from ..ops.dispatch import traced, tracing
 from ..ops.tensor import jax_dtype, to_numpy
+from .attributes import Address
 from .shelf import Params, Shelf
-from .snapshot import Address, Snapshot
+from .snapshot import Snapshot
 
 _ONE_TRACE_AT_A_TIME = threading.RLock()
+_MUCH_LATER = 2**24
 
 
 class Weights:
@@ -44,15 +46,21 @@ class Weights:
         """A program of `tensors` and then of arrays with the given shapes, for which `call` runs the module.
 
         It always does what the module's first call does. That is right if the module only prepares itself or takes
-        notes, which shows in its second and third calls being alike and owing nothing to earlier arguments.
+        notes, which shows in its second and third calls being alike and owing nothing to earlier arguments. For the
+        third, its counters are moved far on.
         """
         own = [jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in self.tensors.values()]
         count, changed = len(own) + len(shapes), list[Address]()
 
         def calls(earlier: int, *arrays: Array) -> Any:
             with self._traced_as(arrays[: len(own)]) as before:
+                notes = []
                 for _ in range(earlier):
                     call(arrays[count:], before)
+                    notes.append(before.changes())
+                for (part, name), value in notes[1].items() if earlier > 1 else ():
+                    if type(value) is int and value != notes[0].get((part, name)):
+                        setattr(part, name, value + _MUCH_LATER)
                 results = call(arrays[len(own) : count], before)
                 changed.extend(before.changes())
                 return results
@@ -72,12 +80,11 @@ class Weights:
         stand_ins = {
             name: traced(array, x.dtype) for (name, x), array in zip(self.tensors.items(), arrays, strict=True)
         }
-        with _ONE_TRACE_AT_A_TIME, closing(Snapshot(self.module)):
-            for module in self.module.modules():
-                tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
-                for table in tables:
-                    known = (key for key, x in table.items() if id(x) in self._by_identity)
-                    table.update({key: stand_ins[self._by_identity[id(table[key])]] for key in known})
+        with _ONE_TRACE_AT_A_TIME, closing(Snapshot(self.module)) as original:
+            for table in original.containers:
+                items = table.items() if isinstance(table, dict) else enumerate(table) if type(table) is list else ()
+                for key, name in [(key, self._by_identity[id(x)]) for key, x in items if id(x) in self._by_identity]:
+                    table[key] = stand_ins[name]
             with tracing():
                 yield Snapshot(self.module)
 
