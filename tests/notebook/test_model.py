@@ -94,7 +94,7 @@ def test_a_call_of_similar_size_compiles_nothing(model, caplog):
             action()
         return "Compiling" in caplog.text
 
-    model.generate(tiny.prompts(20, 5), max_new_tokens=3)
+    model.generate(tiny.prompts(20, 5, 7), max_new_tokens=[3, 3, 5])  # steps of 32, 3 and 1 tokens
     assert not compiles(lambda: model.generate(tiny.prompts(3, 9, 60), max_new_tokens=9, temperature=0.7, top_k=3))
     assert compiles(lambda: jax.jit(lambda x: x + 1)(1))
 

@@ -29,7 +29,7 @@ def test_tiny_checkpoints_match(family, impl, devices, tmp_path, monkeypatch):
             tiny.assert_two_sums_a_layer(step, family)
 
 
-@pytest.mark.parametrize(("name", "devices"), [(tiny.SMOLLM, 4), (tiny.GPT2, 1)])
+@pytest.mark.parametrize(("name", "devices"), [(tiny.SMOLLM, 4), tiny.slow(tiny.GPT2, 1)])
 def test_real_models_match_through_chunks_preemption_and_prefix_hits(name, devices):
     small = {"max_model_len": 96, "max_num_batched_tokens": 32, "block_size": 16, "num_gpu_blocks_override": 8}
     story = "The old lighthouse keeper climbed the stairs every night, counting each one, although he knew the number. "
