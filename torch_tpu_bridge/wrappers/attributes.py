@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from ..ops.tensor import to_numpy
 from .structure import atom
 
 type Address = tuple[torch.nn.Module, str]
@@ -71,7 +72,6 @@ def stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Ends in a sample of the values, since batch norm, fused optimizers and `.data` write without being counted."""
     sample = b""
     if tensor.layout == torch.strided and not tensor.is_meta:
-        flat = tensor.detach().resolve_conj().resolve_neg().flatten()
-        sample = flat[:: len(flat) // _SAMPLE | 1].cpu().clone().view(torch.uint8).numpy().tobytes()
+        sample = to_numpy(tensor.detach().flatten()[:: tensor.numel() // _SAMPLE | 1]).tobytes()
     version = None if tensor.is_inference() else tensor._version
     return version, tensor.data_ptr(), tensor.shape, tensor.dtype, hash(sample)

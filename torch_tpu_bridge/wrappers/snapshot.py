@@ -1,7 +1,8 @@
 """Lets a trace see what a call changed in a module's attributes, and undo it."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,15 +12,8 @@ from .attributes import Address, attributes, parts, within
 
 
 class Snapshot:
-    """`containers` are the module's tables, and the dicts, lists and such that those lead to."""
-
     def __init__(self, root: torch.nn.Module) -> None:
         self._root = root
-        tables = [vars(module) for module in root.modules()]
-        found = (x for table in tables for value in table.values() for _, x in within(value))
-        distinct = {id(x): x for x in (*tables, *found) if isinstance(x, dict | list | set | deque)}
-        self.containers: list[Any] = [*distinct.values()]
-        self._contents = list(map(_contents, self.containers))
         self._marks = {address: _marks(value) for address, value in attributes(root)}
 
     def changes(self) -> dict[Address, Any]:
@@ -32,15 +26,31 @@ class Snapshot:
         self._marks |= {at: _marks(value) for at, value in claimed.items()}
         return claimed
 
-    def close(self) -> None:
-        for container, old in zip(self.containers, self._contents, strict=True):
+
+@contextmanager
+def undoing(root: torch.nn.Module) -> Iterator[list[Any]]:
+    """Give the module's tables, and the dicts, lists and such that those lead to. Their contents are put back after."""
+    tables = [vars(module) for module in root.modules()]
+    found = (x for table in tables for value in table.values() for _, x in within(value))
+    containers = [*{id(x): x for x in (*tables, *found) if isinstance(x, dict | list | set | deque)}.values()]
+    contents = list(map(_contents, containers))
+    try:
+        yield containers
+    finally:
+        for container, old in zip(containers, contents, strict=True):
             if [*map(id, _contents(container))] != [*map(id, old)]:
-                container.clear()
-                if isinstance(container, dict):
-                    for key, value in zip(old[::2], old[1::2], strict=True):
-                        container[key] = value
-                else:
-                    container.update(old) if isinstance(container, set) else container.extend(old)
+                _refill(container, old)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(contents[::2], contents[1::2], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)
 
 
 def _contents(container: Any) -> list[Any]:

@@ -4,7 +4,7 @@ import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..ops.dispatch import traced, tracing
 from ..ops.tensor import jax_dtype, to_numpy
 from .attributes import Address
 from .shelf import Params, Shelf
-from .snapshot import Snapshot
+from .snapshot import Snapshot, undoing
 
 _ONE_TRACE_AT_A_TIME = threading.RLock()
 _MUCH_LATER = 2**24
@@ -80,8 +80,8 @@ class Weights:
         stand_ins = {
             name: traced(array, x.dtype) for (name, x), array in zip(self.tensors.items(), arrays, strict=True)
         }
-        with _ONE_TRACE_AT_A_TIME, closing(Snapshot(self.module)) as original:
-            for table in original.containers:
+        with _ONE_TRACE_AT_A_TIME, undoing(self.module) as containers:
+            for table in containers:
                 items = table.items() if isinstance(table, dict) else enumerate(table) if type(table) is list else ()
                 for key, name in [(key, self._by_identity[id(x)]) for key, x in items if id(x) in self._by_identity]:
                     table[key] = stand_ins[name]
