@@ -38,12 +38,12 @@ def test_matches_eager_on_its_route(family, tmp_path):
 
 
 def test_the_code_names_model_families_in_one_table_only():
-    """Docstrings may give examples. Outside the table, two of vLLM's flags have Mamba in their names."""
+    """Docstrings may give examples. Overrides are for families, and two of vLLM's flags are named for Mamba."""
     classes = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     names = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *(re.sub("ForCausalLM|LMHeadModel", "", name) for name in classes)}
     family = re.compile(rf"\b({'|'.join(map(re.escape, names))})(?![a-z])")
     found = []
     for file in Path(ttb.__file__).parent.rglob("*.py"):
         code = re.sub(r'(?s)""".*?"""', "", ast.unparse(ast.parse(file.read_text())))
-        found += [file.name for _ in family.finditer(code)]
+        found += [file.name for _ in family.finditer(code) if file.parent.name != "overrides"]
     assert sorted(found) == [*["selection.py"] * 4, "support.py", "support.py", "worker.py"]

@@ -17,15 +17,19 @@ if TYPE_CHECKING:
     from .notebook.load import load
     from .notebook.model import Model
     from .notebook.request import Completion
+    from .overrides.inputs import AttentionMetadata, KVCaches
+    from .overrides.registry import register_model
     from .planning.plan import plan
     from .planning.report import Plan
 
 __all__ = [
+    "AttentionMetadata",
     "BridgeError",
     "CheckpointError",
     "Compatibility",
     "Completion",
     "InputError",
+    "KVCaches",
     "Model",
     "Plan",
     "UnsupportedError",
@@ -33,6 +37,7 @@ __all__ = [
     "is_backend_compatible",
     "load",
     "plan",
+    "register_model",
 ]
 
 # Importing PyTorch and JAX takes seconds, so each name is fetched at its first use.
@@ -43,6 +48,9 @@ _HOMES = {
     "Completion": ".notebook.request",
     "Model": ".notebook.model",
     "load": ".notebook.load",
+    "AttentionMetadata": ".overrides.inputs",
+    "KVCaches": ".overrides.inputs",
+    "register_model": ".overrides.registry",
     "Plan": ".planning.report",
     "plan": ".planning.plan",
 }

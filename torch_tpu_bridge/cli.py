@@ -22,11 +22,14 @@ _app = Typer(
 )
 
 _LOADING = "dtype tensor_parallel max_model_len attention load_format revision trust_remote_code layer_loop"
+_LOADING += " quantization kv_cache_dtype"
 _Dtype = Annotated[str, Option(help="auto, bfloat16 or float32.")]
 _Devices = Annotated[int | None, Option(help="How many devices to use. All, by default.")]
 _Loop = Annotated[bool, Option(help="Compile repeated layers once, as a loop.")]
 _Folder = Annotated[str | None, Option(help="The folder for compiled programs.")]
 _Length = Annotated[int | None, Option(min=1, help="The most tokens of prompt and continuation.")]
+_Quantization = Annotated[str | None, Option(help="Round the weights as they load: int8, w8a8, fp8 or int4.")]
+_CacheDtype = Annotated[str | None, Option(help="Hold the KV cache in fp8 or int8.")]
 _Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
 _Trust = Annotated[bool, Option("--trust-remote-code", help="Run the checkpoint's code.")]
 
@@ -50,6 +53,8 @@ def _shared(
     trust_remote_code: _Trust = False,
     layer_loop: _Loop = True,
     compile_cache: _Folder = None,
+    quantization: _Quantization = None,
+    kv_cache_dtype: _CacheDtype = None,
 ) -> None:
     """The options of every command that generates."""
 
@@ -130,6 +135,8 @@ def _plan(
     layer_loop: _Loop = True,
     revision: _Revision = None,
     trust_remote_code: _Trust = False,
+    quantization: _Quantization = None,
+    kv_cache_dtype: _CacheDtype = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Say whether a model fits a TPU, with its memory and bounds on its speed. Needs its config, and no TPU."""
@@ -157,6 +164,8 @@ def _precompile(
     compile_cache: _Folder = None,
     revision: _Revision = None,
     trust_remote_code: _Trust = False,
+    quantization: _Quantization = None,
+    kv_cache_dtype: _CacheDtype = None,
 ) -> None:
     """Fill the compile cache, so that the model starts with nothing to compile. Needs its config, and no TPU."""
     if tpu:
@@ -175,6 +184,7 @@ def _precompile(
 
         given = {"max-model-len": max_model_len, "max-num-seqs": max_num_seqs, "dtype": dtype, "revision": revision}
         given |= {"max-num-batched-tokens": max_num_batched_tokens, "tensor-parallel-size": tensor_parallel}
+        given |= {"quantization": quantization, "kv-cache-dtype": kv_cache_dtype}
         flags = [f"--{flag}={value}" for flag, value in given.items() if value is not None]
         flags += ["--trust-remote-code"] * trust_remote_code + context.args
         count = through_vllm(model, tpu, flags, {"compile_cache": compile_cache or True, "layer_loop": layer_loop})
@@ -185,9 +195,8 @@ def _precompile(
         from .runtime.recipe import Recipe
         from .wrappers.base import Target
 
-        recipe = Recipe(
-            source, dtype, max_model_len, 64 if max_num_seqs is None else max_num_seqs, max_num_batched_tokens
-        )
+        sizes = max_model_len, 64 if max_num_seqs is None else max_num_seqs, max_num_batched_tokens, None
+        recipe = Recipe(source, dtype, *sizes, quantization, kv_cache_dtype)
         compiler, memory = target_devices(tpu, tensor_parallel, store)
         count = precompile(recipe, Target(compiler, layer_loop=layer_loop), memory)
     print(f"Compiled {count} program(s) that were not yet in {store.folder}.")

@@ -70,6 +70,15 @@ def set_batch_defaults(engine_args: Any, tokens: int, sequences: int) -> None:
     engine_args.get_batch_defaults = staticmethod(lambda world_size: defaults)
 
 
+def leave_quantization_to_us(model_config: Any, vllm_config: Any) -> None:
+    """vLLM knows only its own methods, and would build its layers around their GPU kernels.
+
+    Drop this when a platform can say that it quantizes for itself.
+    """
+    model_config._verify_quantization = lambda self: None
+    vllm_config._get_quantization_config = staticmethod(lambda *_: None)
+
+
 def inspect_models_in_process(registry: Any) -> None:
     """vLLM imports a model's class in a new interpreter, lest it start CUDA, which adds many seconds to a first start.
 

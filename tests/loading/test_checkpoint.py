@@ -128,13 +128,6 @@ def test_remote_code_does_not_run_unasked(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_refuses_a_quantized_checkpoint(tmp_path):
-    tiny.save(tmp_path)
-    edit_config(tmp_path, quantization_config={"quant_method": "fp8"})
-    with pytest.raises(ttb.UnsupportedError, match="quantized"):
-        load(tmp_path)
-
-
 PEAK = """
 import sys, psutil, torch
 from torch_tpu_bridge.loading.checkpoint import Checkpoint

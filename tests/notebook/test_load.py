@@ -28,8 +28,8 @@ def folder(tmp_path):
         ({"attention": "flash"}, "auto, pallas or xla"),
         ({"impl": "jax"}, "vllm, auto, transformers, flax_nnx"),
         ({"load_format": "gguf"}, "auto or dummy"),
-        ({"quantization": "int8"}, "quantization='int8' is not supported"),
-        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
+        ({"quantization": "nf4"}, "'nf4', but it must be int8, w8a8, fp8, int4"),
+        ({"kv_cache_dtype": "int4"}, "kv_cache_dtype is 'int4'"),
         ({"adapter": "lora"}, "adapter"),
     ],
 )
@@ -47,13 +47,12 @@ def test_names_a_model_that_is_not_there(tmp_path):
         ttb.load("not/a/name")
 
 
-def test_says_when_it_does_other_than_asked(folder, monkeypatch):
+def test_says_when_it_does_other_than_asked(folder):
     GenerationConfig(no_repeat_ngram_size=3).save_pretrained(folder)
-    monkeypatch.setenv("MODEL_IMPL_TYPE", "flax_nnx")
-    with pytest.warns(UserWarning, match="Flax|not applied|cache holds") as caught:
+    with pytest.warns(UserWarning, match="not applied|cache holds") as caught:
         model = ttb.load(folder, cache_tokens=64)
     said = " ".join(str(warning.message) for warning in caught)
-    assert all(part in said for part in ["No Flax override", "not applied: no_repeat_ngram_size", "64 and not 256"])
+    assert all(part in said for part in ["not applied: no_repeat_ngram_size", "64 and not 256"])
     assert (model.impl, model.route, model.max_model_len) == ("vllm", "paged", 64)
 
 

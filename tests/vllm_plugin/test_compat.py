@@ -2,8 +2,10 @@
 
 import inspect
 
+import pytest
 import serving
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.models import registry
 
 
@@ -16,6 +18,11 @@ def test_vllm_still_checks_the_heads_before_the_platform_is_asked():
 def test_a_platform_still_cannot_give_its_batch_defaults():
     assert "def get_batch_defaults" in inspect.getsource(EngineArgs)
     assert not [name for name in dir(serving.vllm.platforms.Platform) if "batch" in name and "default" in name]
+
+
+def test_vllm_still_checks_a_quantization_against_its_own_methods():
+    with pytest.raises(ValueError, match="Invalid quantization method"):
+        get_quantization_config("int4")
 
 
 def test_vllm_still_inspects_every_model_in_a_new_interpreter():

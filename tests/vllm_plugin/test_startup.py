@@ -22,7 +22,9 @@ def start(folder, **options):
     [
         ({"enable_lora": True}, "--enable-lora"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "--speculative-config"),
-        ({"kv_cache_dtype": "fp8"}, r"--kv-cache-dtype \(fp8\)"),
+        ({"kv_cache_dtype": "fp8_inc"}, "kv_cache_dtype is 'fp8_inc'"),
+        ({"quantization": "awq"}, "quantization is 'awq'"),
+        ({"quantization": "fp8_per_block"}, "--quantization-config"),
         ({"logprobs_mode": "processed_logits"}, "--logprobs-mode"),
         ({"runner": "pooling"}, "--runner"),
         ({"device_ids": [2]}, "--device-ids"),

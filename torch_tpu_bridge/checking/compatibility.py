@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..caching.programs import Compiler
 from ..errors import UnsupportedError, cause_of
 from ..loading.source import Source, context_length
+from ..quantization.scheme import Quantization
 from ..runtime.batch import Limits
 from ..runtime.routes import wrap
 from ..sharding.mesh import make_mesh
@@ -48,11 +49,17 @@ def is_backend_compatible(
 
 
 def try_routes(
-    build: Callable[[bool], Any], config: PreTrainedConfig, max_model_len: int | None, devices: int = 1
+    build: Callable[[bool], Any],
+    config: PreTrainedConfig,
+    max_model_len: int | None,
+    devices: int = 1,
+    quantization: Quantization | None = None,
 ) -> tuple[Compatibility, CausalModel | None]:
     try:
         model = wrap(
-            build, Target(Compiler(make_mesh(devices))), Limits(context_length(config, max_model_len), 1, 64, 16)
+            build,
+            Target(Compiler(make_mesh(devices)), quantization=quantization or Quantization()),
+            Limits(context_length(config, max_model_len), 1, 64, 16),
         )
     except UnsupportedError as error:
         missing = dict.fromkeys(re.findall(r"The operator (\S+) has no JAX lowering", str(error)))

@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from ..errors import UnsupportedError
 from ..loading.checkpoint import Checkpoint
 from ..loading.source import Source, context_length
+from ..quantization.formats import format_of
+from ..quantization.scheme import Quantization
 from ..runtime.batch import Chunk, Limits
 from ..runtime.cache import make_cache
 from ..runtime.routes import make_step
@@ -48,13 +50,17 @@ def check(source: Source, shrink: bool | None, max_model_len: int | None, device
     compatibility, model = try_routes(lambda paged: build(config, paged=paged), config, max_model_len, devices)
     if model is None:
         return Findings(compatibility)
-    count, checkpoint, shrunk = model.module.num_parameters(), None, None
+    count, checkpoint, shrunk, quantization = model.module.num_parameters(), None, None, None
     if count > _LARGE if shrink is None else shrink:
         config = shrunken(config, partial(build, paged=False))
         eager = _with_random_weights(type(model.module), config)
         shrunk = count, eager.num_parameters()
+    elif form := format_of(config):  # Transformers would need the format's own library, and often a GPU
+        checkpoint = Checkpoint(source, config)
+        quantization = checkpoint.quantization(Quantization.of(None, None, form))
+        eager = _dequantized(type(model.module), config, checkpoint)
     else:
-        checkpoint = Checkpoint(source, getattr(config, "transformers_weights", None))
+        checkpoint = Checkpoint(source, config)
         with source.reading("the weights"):
             eager = AutoModelForCausalLM.from_pretrained(source.name, use_safetensors=True, **_EAGER, **source.options)
     saved = {} if checkpoint else {name: tensor.clone() for name, tensor in eager.state_dict().items()}
@@ -67,7 +73,7 @@ def check(source: Source, shrink: bool | None, max_model_len: int | None, device
             module = edit(build(config, paged=paged))
             return checkpoint.untie(module) if checkpoint else module
 
-        traced, ours = try_routes(edited, config, max_model_len, devices)
+        traced, ours = try_routes(edited, config, max_model_len, devices, quantization)
         if ours is None:
             raise UnsupportedError(traced.reasons[0])
         got = _through_route(ours, checkpoint.stream(ours.module) if checkpoint else saved.items(), tokens)
@@ -97,6 +103,13 @@ def _with_random_weights(kind: Any, config: PreTrainedConfig) -> Any:
         for parameter in module.parameters():  # a new model attends almost evenly, which would hide a wrong mask
             if parameter.is_floating_point():
                 parameter += torch.randn_like(parameter) * (parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.05)
+    return module
+
+
+def _dequantized(kind: Any, config: PreTrainedConfig, checkpoint: Checkpoint) -> Any:
+    module = _with_random_weights(kind, config)
+    for name, weight in checkpoint.stream(module):
+        module.state_dict()[name].copy_(weight.to(torch.float32))
     return module
 
 

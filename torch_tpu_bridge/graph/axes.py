@@ -9,9 +9,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
 from ..kernels.grouped_matmul import grouped_matmul
+from ..kernels.quantized import Quantized, widened
 from .program import Node
 
 type Labels = Sequence[Hashable]
@@ -148,5 +150,13 @@ def rebind(node: Node, operands: Sequence[Any], shape: tuple[int, ...], **option
             params["slice_sizes"] = resized(params["slice_sizes"])
         case "slice":
             params["limit_indices"] = resized(params["limit_indices"])
-    results = node.primitive.bind(*operands, **node.primitive.get_bind_params(params))
+    return bind(node, operands, params)
+
+
+def bind(node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    if node.name == "dot_general" and isinstance(matrix := operands[1], Quantized):
+        (left, right), batch = params["dimension_numbers"]
+        if len(matrix.shape) == 2 and not batch[0] and tuple(right) == (int(matrix.transposed),):
+            return [matrix.multiply(jnp.moveaxis(widened(operands[0]), left[0], -1)).astype(node.outputs[0].dtype)]
+    results = node.primitive.bind(*map(widened, operands), **node.primitive.get_bind_params(params))
     return results if node.primitive.multiple_results else [results]

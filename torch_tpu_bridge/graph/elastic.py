@@ -16,8 +16,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..errors import UnsupportedError
 from ..kernels.grouped_matmul import batchable_grouped_matmul
-from .axes import subscripts
+from ..kernels.quantized import widened
+from .axes import bind, subscripts
 from .lines import Line, NotLinear, at, fit, varies
+from .products import PRODUCTS
 from .program import Node, Program, Value
 
 _SIZES = {"shape", "slice_sizes", "sizes"}  # the parameters that only restate a result's shape
@@ -70,7 +72,7 @@ class Elastic:
             constants = at(form.constants, count) if form else [value.constant for value in node.inputs]
             operands = [arrays.get(value, constant) for value, constant in zip(node.inputs, constants, strict=True)]
             pin = self._pin(node)
-            operands = pin(operands)
+            operands = pin(operands if node.name in PRODUCTS else [*map(widened, operands)])
             results = _stretch(node, form, operands, count, capacity) if form else _bind(node, operands, node.params)
             arrays.update(zip(node.outputs, pin(results), strict=True))
         return [arrays.get(v, at(self._constants.get(v, v.constant), count)) for v in program.outputs]
@@ -141,8 +143,7 @@ def _can_stretch(node: Node, form: _Form) -> bool:
 def _bind(node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
     if node.name == "grouped_matmul":
         return [batchable_grouped_matmul(*operands, **params)]
-    results = node.primitive.bind(*operands, **node.primitive.get_bind_params(params))
-    return results if node.primitive.multiple_results else [results]
+    return bind(node, operands, params)
 
 
 def _extreme(dtype: Any, highest: bool) -> Any:

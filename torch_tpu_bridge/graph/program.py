@@ -103,6 +103,21 @@ def same_constant(a: Value, b: Value) -> bool:
     return np.array_equal(a.constant, b.constant, equal_nan=True)
 
 
+def _fold_transposes(nodes: Sequence[Node]) -> None:
+    """Have a product read a matrix itself, so that `x @ w.T` and `linear(x, w)` look alike to the passes."""
+    sources: dict[Value, Value] = {}
+    for node in nodes:
+        if node.name == "transpose" and tuple(node.params["permutation"]) == (1, 0):
+            sources[node.outputs[0]] = node.inputs[0]
+        while node.name == "dot_general" and node.inputs[1] in sources:
+            (left, right), batch = node.params["dimension_numbers"]
+            if len(right) != 1:
+                break
+            numbers = (left, (1 - right[0],)), (batch[0], tuple(1 - axis for axis in batch[1]))
+            node.params = node.params | {"dimension_numbers": numbers}
+            node.inputs = [node.inputs[0], sources[node.inputs[1]]]
+
+
 def trace(function: Callable[..., Any], *args: jax.ShapeDtypeStruct) -> Program:
     """Trace `function`, inline its calls, and drop what its results do not depend on."""
     nodes: list[Node] = []
@@ -129,6 +144,7 @@ def trace(function: Callable[..., Any], *args: jax.ShapeDtypeStruct) -> Program:
 
     inputs = [Value(arg.shape, arg.dtype) for arg in args]
     outputs = inline(jax.make_jaxpr(function)(*args), inputs, None)
+    _fold_transposes(nodes)
     live = Program(inputs, nodes, outputs).between(inputs, outputs).nodes
     if reasons := dict.fromkeys(node.params["reason"] for node in live if node.name == "refusal"):
         raise UnsupportedError(". ".join(reasons))

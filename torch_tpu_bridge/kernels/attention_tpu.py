@@ -13,7 +13,19 @@ from jaxtyping import Array, Float, Int32
 
 from .cache_write import write_rows
 from .decode import DecodeBlocks, decode
-from .paged import LANES, Cache, Scoring, Sequences, cache_rows, locate, pad_axis, round_up
+from .paged import (
+    LANES,
+    Cache,
+    Scales,
+    Scoring,
+    Sequences,
+    cache_rows,
+    in_steps,
+    locate,
+    out_of_steps,
+    pad_axis,
+    round_up,
+)
 from .prefill import PrefillBlocks, aligned_tokens, prefill
 from .streaming import Target, indices_of
 
@@ -73,19 +85,22 @@ def ragged_paged_attention(
     sequences: Sequences,
     sinks: Float[Array, " heads"] | None = None,
     slopes: Float[Array, " heads"] | None = None,
+    scales: Scales | None = None,
     *,
     scoring: Scoring,
     blocks: Blocks | None = None,
 ) -> tuple[Float[Array, "tokens heads value_size"], Cache]:
     """As `attention_xla.ragged_paged_attention`. Compiled if the current mesh is of TPUs, and interpreted if not."""
+    q, k, v = in_steps(q, k, v, cache, scales)
     if pltpu.is_tpu_device():
         chip = pltpu.get_tpu_info()
         target = Target(chip.vmem_capacity_bytes, chip.num_cores, interpret=False)
-        return _launch(q, k, v, cache, layer, sequences, sinks, slopes, scoring, blocks, target)
+        out, cache = _launch(q, k, v, cache, layer, sequences, sinks, slopes, scoring, blocks, target)
+        return out_of_steps(out, scales), cache
     # The interpreter copies every operand, so it is handed one layer.
     target = Target(_SMALLEST_VMEM, 1, pltpu.InterpretParams())
     out, pages = _launch(q, k, v, cache[layer][None], 0, sequences, sinks, slopes, scoring, blocks, target)
-    return out, lax.dynamic_update_slice_in_dim(cache, pages, layer, 0)
+    return out_of_steps(out, scales), lax.dynamic_update_slice_in_dim(cache, pages, layer, 0)
 
 
 def _launch(
@@ -111,7 +126,8 @@ def _launch(
     tokens = locate(sequences, count, page_size)
     cache = write_rows(cache_rows(q, k, v, cache), cache, with_layer(starts[-1]), tokens, target.interpret)
 
-    blocks = blocks or choose_blocks(count, group, cache, sequences.page_table.shape, target.vmem, target.cores)
+    wide: Any = jax.ShapeDtypeStruct(cache.shape, q.dtype)  # an 8-bit row is widened before it is multiplied
+    blocks = blocks or choose_blocks(count, group, wide, sequences.page_table.shape, target.vmem, target.cores)
     sequences = replace(sequences, page_table=jnp.clip(sequences.page_table, 0, pages - 1))
     # The zeros cancel the lanes of a row that are not its key.
     q = pad_axis(q, 2, round_up(key_size, LANES))

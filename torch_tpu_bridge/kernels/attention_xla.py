@@ -7,7 +7,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from .paged import LOWEST_SCORE, Cache, Scoring, Sequences, cache_rows, locate, pad_axis, precision_for
+from .paged import (
+    LOWEST_SCORE,
+    Cache,
+    Scales,
+    Scoring,
+    Sequences,
+    cache_rows,
+    in_steps,
+    locate,
+    out_of_steps,
+    pad_axis,
+    precision_for,
+)
 
 _PREFILL_QUERIES = 32
 _KEYS = 32  # more would be handed to a CPU's other threads, which costs more than it saves
@@ -23,6 +35,7 @@ def ragged_paged_attention(
     sequences: Sequences,
     sinks: Float[Array, " heads"] | None = None,
     slopes: Float[Array, " heads"] | None = None,
+    scales: Scales | None = None,
     *,
     scoring: Scoring,
 ) -> tuple[Float[Array, "tokens heads value_size"], Cache]:
@@ -31,6 +44,7 @@ def ragged_paged_attention(
     `sinks` are logits that take part in each head's softmax and have no value. `slopes` are ALiBi's: what a head's
     logit loses for each position between the query and the key.
     """
+    q, k, v = in_steps(q, k, v, cache, scales)
     count, heads, key_size = q.shape
     _, pages, kv_heads, page_size, _ = cache.shape
     value_size = v.shape[2]
@@ -86,4 +100,4 @@ def ragged_paged_attention(
 
     used = (sequences.query_starts < sequences.query_starts[-1]).sum()
     out = lax.fori_loop(0, used, one_slot, jnp.zeros((len(q), heads, value_size), jnp.float32))
-    return out[:count].astype(q.dtype), cache
+    return out_of_steps(out[:count], scales).astype(q.dtype), cache

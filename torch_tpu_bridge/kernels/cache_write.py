@@ -4,6 +4,7 @@ A DMA cannot address less than a tile of rows. So each run of tokens that share 
 merging the run into it and writing it back, with many runs in flight at once.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ _BLOCK_BYTES = 2**21
 
 
 def _kernel(scalars: Any, tokens: Any, new: Any, _: Any, cache: Any, tiles: Any, semaphore: Any) -> None:
-    block, page_size = new.shape[1], cache.shape[3]
+    block, page_size, height = new.shape[1], cache.shape[3], tiles.shape[2]
     layer, base = scalars[0], pl.program_id(0) * block
     stop = jnp.minimum(base + block, scalars[1])
 
@@ -31,18 +32,18 @@ def _kernel(scalars: Any, tokens: Any, new: Any, _: Any, cache: Any, tiles: Any,
         def visit(state: tuple[Array, Array]) -> tuple[Array, Array]:
             token, i = state
             row = lax.rem(tokens.position[token], page_size)
-            offset = lax.rem(row, TILE)
-            length = jnp.minimum(jnp.minimum(tokens.end[token], stop) - token, TILE - offset)
-            stored = cache.at[layer, tokens.page[token], :, pl.ds(pl.multiple_of(row - offset, TILE), TILE)]
+            offset = lax.rem(row, height)
+            length = jnp.minimum(jnp.minimum(tokens.end[token], stop) - token, height - offset)
+            stored = cache.at[layer, tokens.page[token], :, pl.ds(pl.multiple_of(row - offset, height), height)]
             action(stored, tiles.at[i], token - base, offset, length)
             return token + length, i + 1
 
         return lax.while_loop(lambda s: (s[0] < stop) & (s[1] < tiles.shape[0]), visit, (start, jnp.int32(0)))[0]
 
     def merge(stored: Any, tile: Any, source: Array, offset: Array, length: Array) -> None:
-        aligned = pl.multiple_of(jnp.minimum(source - lax.rem(source, TILE), block - 2 * TILE), TILE)
-        rows = new[:, pl.ds(aligned, 2 * TILE)].astype(jnp.float32)  # only 32-bit rows can be rotated
-        rows = pltpu.roll(rows, lax.rem(offset + aligned - source + 2 * TILE, 2 * TILE), 1)[:, :TILE]
+        aligned = pl.multiple_of(jnp.minimum(source - lax.rem(source, height), block - 2 * height), height)
+        rows = new[:, pl.ds(aligned, 2 * height)].astype(jnp.float32)  # only 32-bit rows can be rotated
+        rows = pltpu.roll(rows, lax.rem(offset + aligned - source + 2 * height, 2 * height), 1)[:, :height]
         row = lax.broadcasted_iota(jnp.int32, rows.shape, 1)
         fresh = (row >= offset) & (row < offset + length)
         tile[...] = jnp.where(fresh, rows, tile[...].astype(jnp.float32)).astype(tile.dtype)
@@ -66,8 +67,9 @@ def write_rows(
 ) -> Cache:
     """Store `rows`. `scalars` holds the layer and the number of tokens that are not padding."""
     count, kv_heads, width = rows.shape
-    capacity = max(_BLOCK_BYTES // (kv_heads * TILE * width * cache.dtype.itemsize), 2)
-    block = min(max(round_up(count, TILE), 2 * TILE), capacity * TILE)
+    height = math.gcd(2 * TILE if cache.dtype.itemsize == 1 else TILE, cache.shape[3])
+    capacity = max(_BLOCK_BYTES // (kv_heads * height * width * cache.dtype.itemsize), 2)
+    block = min(max(round_up(count, height), 2 * height), capacity * height)
     in_hbm = pl.BlockSpec(memory_space=pl.ANY)
     call = partial(pl.pallas_call, name="paged_cache_write", interpret=interpret)
     return call(
@@ -79,7 +81,7 @@ def write_rows(
             in_specs=[pl.BlockSpec((kv_heads, block, width), lambda i, *_: (0, i, 0)), in_hbm],
             out_specs=in_hbm,
             scratch_shapes=[
-                pltpu.VMEM((min(capacity, count), kv_heads, TILE, width), cache.dtype),
+                pltpu.VMEM((min(capacity, count), kv_heads, height, width), cache.dtype),
                 pltpu.SemaphoreType.DMA,
             ],
         ),

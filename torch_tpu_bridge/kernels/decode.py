@@ -27,6 +27,7 @@ from .streaming import (
     logits,
     page_buffers,
     start_copies,
+    widen,
 )
 
 
@@ -110,7 +111,7 @@ def _kernel(
         if slopes is not None:
             scores += across(slopes[...], blocks.chunk) * distance.astype(jnp.float32)
         state = jax.tree.map(partial(jnp.where, key == first_key(sequence)), softmax.initial(sinks), state)
-        state = state.update(jnp.where(visible, scores, -jnp.inf), chunk[:, :, -out.shape[3] :])
+        state = state.update(jnp.where(visible, scores, -jnp.inf), widen(chunk[:, :, -out.shape[3] :], out.dtype))
         out[sequence] = state.result().astype(out.dtype)  # storing every time is cheaper than a branch
         return state
 

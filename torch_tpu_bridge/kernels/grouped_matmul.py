@@ -5,6 +5,7 @@ Rows are sorted by expert, and multiplied by JAX's Pallas kernel, megablox, on a
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
 from .paged import LANES, TILE, pad_axis, precision_for, round_up
+from .quantized import Quantized
 
 _MOST_ROWS = 256
 # megablox sets no VMEM limit, so two of each block and the sums must fit in the 16 MiB that a kernel gets by default.
@@ -24,7 +26,7 @@ _ROW_BYTES = 2**12
 @partial(jax.jit, static_argnames="transposed")
 def grouped_matmul(
     x: Float[Array, "tokens chosen in"],
-    weights: Float[Array, "*layers experts out in"],
+    weights: Float[Array, "*layers experts out in"] | Quantized,
     experts: Int32[Array, "tokens chosen"],
     gates: Float[Array, "tokens chosen"] | None = None,
     *,
@@ -35,7 +37,7 @@ def grouped_matmul(
 
     A choice past the last expert gives zeros. With `layer`, the weights are a stack, which is read where it lies.
     """
-    multiply = _with_megablox if _megablox_serves(x, weights) else _with_xla
+    multiply: Any = _with_megablox if _megablox_serves(x, weights) else _with_xla
     stack, layer = (weights[None], 0) if layer is None else (weights, layer)
     count, groups, order = experts.size, stack.shape[1], jnp.argsort(experts.ravel())
     tile = min(round_up(-(-2 * count // groups), TILE), _MOST_ROWS)
@@ -50,10 +52,12 @@ def stored_transposed(rows: int, columns: int) -> bool:
     return round_up(columns, 8) * round_up(rows, LANES) < round_up(rows, 8) * round_up(columns, LANES)
 
 
-def _megablox_serves(x: Array, weights: Array) -> bool:
+def _megablox_serves(x: Array, weights: Array | Quantized) -> bool:
     mesh = jax.sharding.get_abstract_mesh()
     whole = mesh.size == 1 or mesh.are_all_axes_manual  # XLA cannot partition a Mosaic call
-    supported = x.dtype == weights.dtype and x.dtype in (jnp.bfloat16, jnp.float32)
+    supported = (
+        not isinstance(weights, Quantized) and x.dtype == weights.dtype and x.dtype in (jnp.bfloat16, jnp.float32)
+    )
     return pltpu.is_tpu_device() and not mesh.empty and whole and supported
 
 
@@ -78,7 +82,7 @@ def _with_megablox(rows: Array, stack: Array, layer: Array | int, sizes: Array, 
         )
 
 
-def _with_xla(rows: Array, stack: Array, layer: Array | int, sizes: Array, tile: int, transposed: bool) -> Array:
+def _with_xla(rows: Array, stack: Any, layer: Array | int, sizes: Array, tile: int, transposed: bool) -> Array:
     rows, tiles = pad_axis(rows, 0, len(rows) + tile), -(-sizes // tile)
     first_row, tiles_through = jnp.cumsum(sizes) - sizes, jnp.cumsum(tiles)
 
@@ -87,7 +91,10 @@ def _with_xla(rows: Array, stack: Array, layer: Array | int, sizes: Array, tile:
         expert = (i >= tiles_through).sum()
         start = first_row[expert] + (i - tiles_through[expert] + tiles[expert]) * tile
         part, axes = lax.dynamic_slice_in_dim(rows, start, tile), (1, 0 if transposed else 1)
-        product = jnp.tensordot(part, stack[layer, expert], axes, precision=precision_for(rows.dtype))
+        if isinstance(matrix := stack[layer, expert], Quantized):
+            product = matrix.multiply(part)
+        else:
+            product = jnp.tensordot(part, matrix, axes, precision=precision_for(rows.dtype))
         return lax.dynamic_update_slice_in_dim(out, product, start, 0)
 
     out = jnp.zeros((len(rows), stack.shape[3 if transposed else 2]), rows.dtype)
@@ -100,7 +107,7 @@ def batchable_grouped_matmul(x: Array, weights: Array, *choices: Array, transpos
 
     @kernel.def_vmap
     def _(size: int, mapped: list[bool], x: Array, weights: Array, *choices: Array) -> tuple[Array, bool]:
-        assert not mapped[1]
+        assert not any(jax.tree.leaves(mapped[1]))
         pairs = zip((x, *choices), (mapped[0], *mapped[2:]), strict=True)
         x, *rest = (lax.collapse(a if has_axis else lax.broadcast(a, [size]), 0, 2) for a, has_axis in pairs)
         out = grouped_matmul(x, weights, *rest, transposed=transposed)

@@ -5,11 +5,11 @@ its value in its last, so one DMA fetches both, and heads of 64 fill the TPU's 1
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Int32, Num
 
 LANES = 128
 # Rows in one 16-bit tile: the least that a DMA or an indexed load may address.
@@ -17,7 +17,9 @@ TILE = 16
 # Where a running maximum starts. It is finite, so that a row with every score masked gives exp(-inf), not NaN.
 LOWEST_SCORE = -1e30
 
-type Cache = Float[Array, "layers pages kv_heads page_size width"]
+type Cache = Num[Array, "layers pages kv_heads page_size width"]
+# For an 8-bit cache: the step of the queries, keys and values of each KV head. Queries with 0 are not rounded.
+type Scales = Float[Array, "kv_heads 3"]
 
 
 @jax.tree_util.register_dataclass
@@ -106,7 +108,31 @@ def cache_rows(q: Array, k: Array, v: Array, cache: Cache) -> Float[Array, "toke
         raise ValueError(f"Queries {q.shape}, keys {k.shape} and values {v.shape} do not fit a cache of {cache.shape}.")
     if page_size % TILE:
         raise ValueError(f"The page size must be a multiple of {TILE}, not {page_size}.")
-    return jnp.concatenate([pad_axis(k, 2, width - v.shape[2]), v], axis=2).astype(cache.dtype)
+    return saturate(jnp.concatenate([pad_axis(k, 2, width - v.shape[2]), v], axis=2), cache.dtype)
+
+
+def largest(dtype: Any) -> float:
+    return float((jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo)(dtype).max)
+
+
+def saturate(x: Array, dtype: Any) -> Array:
+    """The nearest number of `dtype`. Past the range of an 8-bit type, a plain cast would give NaN or wrap round."""
+    if jnp.dtype(dtype).itemsize == 1:
+        x = jnp.clip(x, -largest(dtype), largest(dtype))
+    return (jnp.round(x) if jnp.issubdtype(dtype, jnp.integer) else x).astype(dtype)
+
+
+def in_steps(q: Array, k: Array, v: Array, cache: Cache, scales: Scales | None) -> tuple[Array, Array, Array]:
+    """Keys and values as multiples of their scales. The keys' scale goes into the queries, so no loop applies it."""
+    if scales is None:
+        return q, k, v
+    q_scale, k_scale, _ = scales.repeat(q.shape[1] // len(scales), 0).T[..., None]
+    rounded = jnp.where(q_scale > 0, saturate(q / q_scale, cache.dtype).astype(jnp.float32) * q_scale, q)
+    return (rounded * k_scale).astype(q.dtype), k / scales[:, 1:2], v / scales[:, 2:]
+
+
+def out_of_steps(out: Array, scales: Scales | None) -> Array:
+    return out if scales is None else (out * scales[:, 2:].repeat(out.shape[1] // len(scales), 0)).astype(out.dtype)
 
 
 def precision_for(dtype: jnp.dtype) -> jax.lax.Precision:

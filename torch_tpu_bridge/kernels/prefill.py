@@ -29,6 +29,7 @@ from .streaming import (
     logits,
     page_buffers,
     start_copies,
+    widen,
 )
 
 # Half of it is beyond `LOWEST_SCORE`, and its multiples by a row's number are exact and finite.
@@ -138,7 +139,7 @@ def _kernel(
                 if (reach := scoring.reach(distance + item.position)) is not None:
                     scores = jnp.minimum(scores, -ceiling(part, (distance + reach) * group))
             softmax = Softmax(*(ref.at[:, part] for ref in s.softmax))
-            softmax.store(softmax.load().update(scores, chunk[:, :, -value_lanes:]))
+            softmax.store(softmax.load().update(scores, widen(chunk[:, :, -value_lanes:], out.dtype)))
 
     def attend_to_buffer(item: _Item, buffer: Any, key: Array) -> None:
         def in_chunks() -> None:

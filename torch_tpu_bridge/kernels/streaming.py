@@ -76,8 +76,13 @@ def _product(left: Array, right: Array, axis: int) -> Array:
     return lax.dot_general(left, right, numbers, precision_for(left.dtype), preferred_element_type=jnp.float32)
 
 
+def widen(rows: Array, dtype: Any) -> Array:
+    """Every chip converts through 32 bits, and not all can skip them."""
+    return rows if rows.dtype == dtype else rows.astype(jnp.float32).astype(dtype)
+
+
 def logits(q: Float[Array, "heads rows lanes"], chunk: Any, scoring: Scoring) -> Float[Array, "heads rows keys"]:
-    return scoring.logits(_product(q, chunk[:, :, : q.shape[2]], 2), LOG2_E)
+    return scoring.logits(_product(q, widen(chunk[:, :, : q.shape[2]], q.dtype), 2), LOG2_E)
 
 
 def clear_rows(chunk: Any, keys: Array) -> None:

@@ -3,26 +3,35 @@
 import json
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from tqdm.auto import tqdm
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import dot_natural_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from ..errors import CheckpointError
+from ..quantization.cache_scales import is_activation_scale, is_cache_scale, read_cache_scales
+from ..quantization.coded import Coded, Encoding
+from ..quantization.formats import format_of
+from ..quantization.scheme import Quantization
+from ..quantization.unpack import bundles, unpack
 from .conversion import Conversion, Named
 from .source import Source
+
+_RANGES = {"int": 127, "float": 448}
 
 
 class Checkpoint:
     """Reads only the files' headers until asked for tensors, and then holds one at a time."""
 
-    def __init__(self, source: Source, filename: str | None = None) -> None:
-        """`filename` is a config's `transformers_weights`, which names a file or an index."""
+    def __init__(self, source: Source, config: PreTrainedConfig | None = None) -> None:
+        config = config or source.config()
+        filename, self._format = getattr(config, "transformers_weights", None), format_of(config)
         names = [Path(filename).name] if filename else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
         if not (found := next(filter(None, map(source.find, names)), None)):
             advice = "Only safetensors are read, and Transformers' save_pretrained writes them."
@@ -38,15 +47,42 @@ class Checkpoint:
                     self._files.update(dict.fromkeys(tensors.keys(), file))
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"Cannot read {file}: {_first_cut_off(file) or error}.") from error
+        self._bundles = bundles(self._files) if self._format else {}
+        self.cache_scales = [*filter(is_cache_scale, self._files)]
+        self._idle = [*filter(is_activation_scale, self._files)] if self._format else []
+        others = {*self.cache_scales, *self._idle, *(key for parts in self._bundles.values() for key in parts.values())}
+        self._plain = [key for key in self._files if key not in others]
+
+    def quantization(self, asked: Quantization) -> Quantization:
+        """With what the files say in place of what the config does."""
+        if unused := self._idle + ([] if asked.cache else self.cache_scales):
+            what = (
+                "Activations are"
+                if asked.cache or not self.cache_scales
+                else "Without kv_cache_dtype, keys and values are"
+            )
+            warnings.warn(
+                f"{what} not rounded as saved, so {len(unused)} scales like {unused[-1]} are unused.", stacklevel=2
+            )
+        ours, theirs = "int" if asked.cache == "int8" else "float", self._format and self._format.cache
+        factor = _RANGES[theirs or ours] / _RANGES[ours]
+        scales = read_cache_scales(self.cache_scales if asked.cache else (), self._read, factor)
+        return replace(
+            asked, saved=self._encodings if self._format and self._format.usual else None, cache_scales=scales
+        )
+
+    def _encodings(self, module: PreTrainedModel) -> dict[str, Encoding]:
+        targets = Conversion(module).targets
+        return {name: self._unpack(key, meta=True).encoding for key in self._bundles for name in targets(key)}
 
     def dtype(self) -> torch.dtype:
-        tensors = map(self._read, self._files)
+        tensors = map(self._read, self._plain)
         return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
 
     def untie(self, module: PreTrainedModel) -> PreTrainedModel:
         """As Transformers does, keep apart weights that the config ties if they were saved with different values."""
         conversion = Conversion(module)
-        keys = {conversion.match(key)[0]: key for key in self._files}
+        keys = {conversion.match(key)[0]: key for key in self._plain}
         for target, source in list(module.all_tied_weights_keys.items()):
             if (
                 target in keys
@@ -60,9 +96,20 @@ class Checkpoint:
         return module
 
     def stream(self, module: PreTrainedModel) -> Iterator[Named]:
-        keys = sorted(self._files, key=dot_natural_key)
+        keys = sorted([*self._plain, *self._bundles], key=dot_natural_key)
         progress = tqdm(keys, "Loading weights", unit=" tensors", leave=False, mininterval=0.5)
-        return Conversion(module)((key, self._read(key)) for key in progress)
+        return Conversion(module)(
+            (key, self._unpack(key) if key in self._bundles else self._read(key)) for key in progress
+        )
+
+    def _unpack(self, key: str, meta: bool = False) -> Coded:
+        assert self._format
+        parts = {role: self._read(part) for role, part in self._bundles[key].items()}
+        parts |= {role: x.to("meta") for role, x in parts.items() if meta and role not in ("groups", "shape")}
+        try:
+            return unpack(self._format, parts)
+        except (IndexError, RuntimeError, ValueError) as error:
+            raise CheckpointError(f"The weight {key} is not as {self._format.method} saves one: {error}.") from error
 
     def _read(self, key: str) -> torch.Tensor:
         with safe_open(self._files[key], "pt") as tensors:  # closed at once, so that the pages read do not add up

@@ -13,7 +13,8 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
-from ..errors import BridgeError, CheckpointError, InputError, UnsupportedError
+from ..errors import BridgeError, CheckpointError, InputError
+from ..quantization.formats import format_of
 
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
 _LENGTH_NAMES = "max_position_embeddings", "max_target_positions", "max_seq_len"
@@ -59,8 +60,7 @@ class Source:
         with self.reading("the config"):
             self._check_trust(PreTrainedConfig.get_config_dict(self.name, revision=self.revision)[0])
             config = AutoConfig.from_pretrained(self.name, **self.options)
-        if getattr(config, "quantization_config", None):
-            raise UnsupportedError(f"{self.name} is a quantized checkpoint, and those are not supported.")
+        format_of(config)
         return config
 
     def _check_trust(self, saved: dict[str, Any]) -> None:

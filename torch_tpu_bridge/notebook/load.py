@@ -8,7 +8,6 @@ import torch
 from ..caching.programs import Compiler
 from ..caching.store import CacheOption, Store
 from ..errors import InputError
-from ..impl import chosen_impl
 from ..loading.checkpoint import Checkpoint
 from ..loading.source import Source, context_length
 from ..runtime.cache import check_fit, device_memory
@@ -51,6 +50,8 @@ def load(
         attention: "pallas" (interpreted off a TPU), "xla", or "auto" for Pallas on a TPU and XLA elsewhere.
         impl: As the environment variable MODEL_IMPL_TYPE, which is its default.
         load_format: "dummy" makes random weights and reads none.
+        quantization: "int8", "fp8", "int4", or "w8a8" for int8 activations too. A quantized checkpoint needs none.
+        kv_cache_dtype: "fp8" or "int8" halves a bfloat16 cache.
         max_num_seqs: The most sequences in one step.
         max_num_batched_tokens: The most tokens in one step. Longer prompts are cut into chunks.
         cache_tokens: The size of the KV cache. Prompts wait their turn for it.
@@ -60,18 +61,18 @@ def load(
     source = Source.at(name, revision, trust_remote_code)
     if load_format not in ("auto", "dummy"):
         raise InputError(f"load_format is {load_format!r}, but it must be auto or dummy.")
-    if chosen_impl(impl) == "flax_nnx":
-        warnings.warn("No Flax override is registered for this model, so it runs through PyTorch.", stacklevel=2)
-    refuse_unsupported(quantization=quantization, kv_cache_dtype=kv_cache_dtype, adapter=adapter)
-    recipe = Recipe(source, dtype, max_model_len, max_num_seqs, max_num_batched_tokens, cache_tokens)
+    refuse_unsupported(adapter=adapter)
+    sizes = max_model_len, max_num_seqs, max_num_batched_tokens, cache_tokens
+    recipe = Recipe(source, dtype, *sizes, quantization, kv_cache_dtype, impl)
     target = Target(Compiler.of(make_mesh(tensor_parallel), Store.at(compile_cache)), attention, layer_loop)
     choose_attention(attention, mesh := target.compiler.mesh)
 
     config = source.config()
     context_length(config, max_model_len)
+    recipe.asked_of(config)
     tokenizer, generation_config = source.tokenizer(), source.generation_config(config)
     warn_of_unused(generation_config)
-    checkpoint = None if load_format == "dummy" else Checkpoint(source, getattr(config, "transformers_weights", None))
+    checkpoint = None if load_format == "dummy" else Checkpoint(source, config)
     model, limits = recipe.build(config, target, checkpoint)
     if attention == "pallas" and model.why_not_paged:
         warnings.warn(f"The Pallas kernel is not used on the dense route. {model.why_not_paged}.", stacklevel=2)

@@ -22,15 +22,13 @@ type Conversation = Sequence[Mapping[str, Any]]
 class Model:
     """A causal language model on its devices. Make one with `load`. Threads may share it."""
 
-    impl = "vllm"
-
     def __init__(
         self, name: str, engine: Engine, tokenizer: PreTrainedTokenizerBase | None, generation_config: GenerationConfig
     ) -> None:
         self.name, self.tokenizer, self.generation_config = name, tokenizer, generation_config
         self.max_model_len = engine.step.limits.max_model_len
         self.route, self.route_reasons = engine.step.model.route, engine.step.model.route_reasons()
-        self._engine = engine
+        self.impl, self._engine = engine.step.model.impl, engine
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, route={self.route!r}, tensor_parallel={self._engine.step.model.mesh.size})"

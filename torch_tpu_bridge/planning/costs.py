@@ -5,6 +5,9 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+import jax
+
+from ..runtime.cache import bytes_on_each_device
 from ..wrappers.base import CausalModel
 from .slices import Chip
 
@@ -43,9 +46,7 @@ class Roofline(NamedTuple):
                     if node.name == "grouped_matmul":  # at best, every token chooses the same experts
                         shares[name] = node.inputs[2].shape[-1] / node.inputs[1].shape[0]
                     flops[node is head] += 2 * shares[name] * _local_size(model, name)
-        sizes = (
-            share * _local_size(model, n) * model.shelf.placements[n].dtype.itemsize for n, share in shares.items()
-        )
+        sizes = (share * bytes_on_each_device(model.shelf.placements[name].abstract) for name, share in shares.items())
         return Roofline(sum(sizes), *flops)
 
     def tokens_per_second(self, chip: Chip, tokens: int, sequences: int) -> float:
@@ -54,5 +55,5 @@ class Roofline(NamedTuple):
 
 
 def _local_size(model: CausalModel, name: str) -> int:
-    array = model.shelf.placements[name].abstract
+    array = jax.tree.leaves(model.shelf.placements[name].abstract)[0]
     return math.prod(array.sharding.shard_shape(array.shape))

@@ -1,6 +1,5 @@
 """Says what a model needs of a TPU, from its config alone."""
 
-import math
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +12,10 @@ import torch
 from ..caching.programs import Compiler
 from ..errors import InputError
 from ..loading.source import Source
+from ..quantization.formats import format_of
 from ..runtime.batch import Limits
 from ..runtime.cache import in_units, logits_bytes, page_bytes, serving_pages, state_bytes, weight_bytes
-from ..runtime.recipe import Recipe, check_size, refuse_unsupported
+from ..runtime.recipe import Recipe, check_size
 from ..runtime.routes import make_step
 from ..sharding.mesh import make_mesh
 from ..wrappers.base import CausalModel, Target
@@ -41,6 +41,7 @@ def plan(
     trust_remote_code: bool = False,
     quantization: str | None = None,
     kv_cache_dtype: str | None = None,
+    impl: str | None = None,
 ) -> Plan:
     """Compile a model for a TPU that need not be here, with the sizes that `vllm serve` would give it.
 
@@ -52,17 +53,19 @@ def plan(
     The rest are as for `load`.
     """
     source, chosen = Source.at(name, revision, trust_remote_code), Slice.named(tpu)
-    refuse_unsupported(quantization=quantization, kv_cache_dtype=kv_cache_dtype)
     counts = [64, 2048] if tokens is None else list(tokens) if isinstance(tokens, Iterable) else [tokens]
     for count in counts:
         check_size("tokens", count)
     if not counts:
         raise InputError("tokens is empty, but it must have the size of at least one step.")
-    recipe = Recipe(source, dtype, max_model_len, 256 if max_num_seqs is None else max_num_seqs, max(2048, *counts))
+    sizes = max_model_len, 256 if max_num_seqs is None else max_num_seqs, max(2048, *counts), None
+    recipe = Recipe(source, dtype, *sizes, quantization, kv_cache_dtype, impl)
     config = source.config()
+    recipe.asked_of(config)
 
-    def build(where: Slice, devices: int | None = None) -> tuple[CausalModel, Limits]:
-        return recipe.build(config, Target(Compiler(make_mesh(devices, where.devices)), attention, layer_loop))
+    def build(where: Slice, devices: int | None = None, **changes: Any) -> tuple[CausalModel, Limits]:
+        target = Target(Compiler(make_mesh(devices, where.devices)), attention, layer_loop)
+        return replace(recipe, **changes).build(config, target)
 
     model, limits = build(chosen, tensor_parallel)
     pages, weights = _pages(chosen, model, limits), weight_bytes(model)
@@ -85,6 +88,11 @@ def plan(
         others = (s for s in Slice.all_of(chosen.generation) if len(s.devices) > model.mesh.size)
         fitting = (s for s in others if len(s.devices) * s.memory > needed and not _shortfall(s, *build(s)))
         advice += _ways_out(chosen, smallest := next(fitting, None), model, limits)
+        narrower = (
+            each for each in _narrower(model) if not _shortfall(chosen, *build(chosen, tensor_parallel, **each))
+        )
+        if _shortfall(chosen, model, limits) and (found := next(narrower, None)):
+            advice.append(f"It fits on {chosen.name} with {' and '.join(f'{k}={v!r}' for k, v in found.items())}.")
     if (smallest or chosen).hosts > 1:
         advice.append(f"{(smallest or chosen).name} spans several hosts, and a model can be run on only one.")
     speed, most, sequences = Roofline.of(model).tokens_per_second, limits.max_num_batched_tokens, limits.max_num_seqs
@@ -134,12 +142,15 @@ def _ways_out(chosen: Slice, smallest: Slice | None, model: CausalModel, limits:
     yield f"The smallest slice that fits is {smallest.name}." if smallest else f"No {chosen.generation} slice fits."
     if 0 < (length := (_pages(chosen, model, limits) - 1) * limits.page_size) < limits.max_model_len:
         yield f"It fits on {chosen.name} with a max_model_len of at most {length:,}."
-    count = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in model.shelf.shapes.values())
-    room = chosen.memory * _SHARE - _least_bytes(model, limits)
-    if weight_bytes(model) > room >= 2 * count:
-        yield f"It fits on {chosen.name} in bfloat16."
-    elif weight_bytes(model) > room and (bits := next((bits for bits in (8, 4) if count * bits / 8 <= room), None)):
-        yield f"The weights would fit on {chosen.name} as int{bits}, but quantization is not supported."
+
+
+def _narrower(model: CausalModel) -> Iterator[dict[str, str]]:
+    """Options that save memory, those that cost the least quality first."""
+    asked, base = model.target.quantization, {"dtype": "bfloat16"} if model.hidden[1].itemsize > 2 else {}
+    caches = [{}, {"kv_cache_dtype": "fp8"}] if model.route == "paged" and not asked.cache else [{}]
+    weights = [] if format_of(model.module.config) else ["int4"] if asked.weights else ["int8", "int4"]
+    for option in ({}, *({"quantization": name} for name in weights)):
+        yield from filter(None, (base | option | cache for cache in caches))
 
 
 def _compile(

@@ -1,8 +1,7 @@
 """Sizes and makes the KV cache."""
 
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import psutil
@@ -35,12 +34,13 @@ def device_memory(mesh: Mesh) -> Memory:
     return Memory(min(s["bytes_limit"] for s in stats), min(s["bytes_limit"] - s["bytes_in_use"] for s in stats))
 
 
-def _bytes_on_each_device(arrays: Iterable[jax.ShapeDtypeStruct]) -> int:
-    return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+def bytes_on_each_device(arrays: Any) -> int:
+    leaves = jax.tree.leaves(arrays)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * jax.dtypes.itemsize_bits(x.dtype) for x in leaves) // 8
 
 
 def weight_bytes(model: CausalModel) -> int:
-    return _bytes_on_each_device(model.shelf.shapes.values())
+    return bytes_on_each_device(model.shelf.shapes)
 
 
 def check_fit(model: CausalModel, room: int) -> None:
@@ -50,7 +50,7 @@ def check_fit(model: CausalModel, room: int) -> None:
         raise InputError(
             f"The weights need {in_units(needed)} on each of {model.mesh.size} device(s), where "
             f"{in_units(max(room, 0))} is available: {in_units(needed - room)} too much. "
-            "Use more devices, or bfloat16 if the model is in float32."
+            "Use more devices, quantization, or bfloat16 if the model is in float32."
         )
     if needed + state_bytes(model) > room:
         raise InputError(
@@ -60,7 +60,7 @@ def check_fit(model: CausalModel, room: int) -> None:
 
 
 def check_cache_fit(model: CausalModel, pages: int, page_size: int, free: int) -> None:
-    if (needed := _bytes_on_each_device(model.cache_shapes(pages, page_size))) > free:
+    if (needed := bytes_on_each_device(model.cache_shapes(pages, page_size))) > free:
         tokens = f"{pages * page_size:,} tokens"
         raise InputError(
             f"A cache of {tokens} needs {in_units(needed)} on each device, where {in_units(free)} is free."
@@ -69,12 +69,12 @@ def check_cache_fit(model: CausalModel, pages: int, page_size: int, free: int) -
 
 def page_bytes(model: CausalModel, page_size: int) -> int:
     """On each device, over all layers."""
-    return _bytes_on_each_device(model.cache_shapes(1, page_size)) - state_bytes(model)
+    return bytes_on_each_device(model.cache_shapes(1, page_size)) - state_bytes(model)
 
 
 def state_bytes(model: CausalModel) -> int:
     """What the cache takes on each device apart from its pages."""
-    return _bytes_on_each_device(model.cache_shapes(0, 16))
+    return bytes_on_each_device(model.cache_shapes(0, 16))
 
 
 def pages_within(room: int, model: CausalModel, limits: Limits) -> int:

@@ -9,8 +9,13 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError, UnsupportedError
+from ..impl import chosen_impl
 from ..loading.checkpoint import Checkpoint
 from ..loading.source import Source, context_length
+from ..overrides.choice import try_override
+from ..overrides.registry import registered
+from ..quantization.formats import format_of
+from ..quantization.scheme import Quantization
 from ..wrappers.base import CausalModel, Target
 from ..wrappers.transformers import build_module
 from .batch import Limits
@@ -30,8 +35,13 @@ class Recipe:
     max_num_seqs: int = 64
     max_num_batched_tokens: int | None = None
     cache_tokens: int | None = None
+    quantization: str | None = None
+    kv_cache_dtype: str | None = None
+    impl: str | None = None
 
     def __post_init__(self) -> None:
+        if chosen_impl(self.impl) == "flax_nnx":
+            registered()  # a package that declares a model may also teach Transformers its config
         if self.dtype not in ("auto", *_DTYPES, *_DTYPES.values()):
             raise InputError(f"dtype is {self.dtype!r}, but it must be auto, bfloat16 or float32.")
         check_size("max_num_seqs", self.max_num_seqs)
@@ -45,13 +55,21 @@ class Recipe:
         """The model has no weights yet."""
         length, source = context_length(config, self.max_model_len), self.source
         limits = Limits.on(target.compiler.mesh, length, self.max_num_seqs, self.max_num_batched_tokens)
-        dtype = self._choose_dtype(config, checkpoint)
+        dtype, asked = self._choose_dtype(config, checkpoint), self.asked_of(config)
+        target = target._replace(quantization=checkpoint.quantization(asked) if checkpoint else asked)
+        untie = checkpoint.untie if checkpoint else lambda module: module
+        if chosen_impl(self.impl) == "flax_nnx":
+            if not isinstance(found := try_override(config, dtype, target, source.trust_remote_code, untie), str):
+                return found, limits
+            warnings.warn(found, stacklevel=3)
 
         def build(paged: bool) -> PreTrainedModel:
-            module = build_module(config, dtype, source.trust_remote_code, paged, source.revision)
-            return checkpoint.untie(module) if checkpoint else module
+            return untie(build_module(config, dtype, source.trust_remote_code, paged, source.revision))
 
         return wrap(build, target, limits), limits
+
+    def asked_of(self, config: PreTrainedConfig) -> Quantization:
+        return Quantization.of(self.quantization, self.kv_cache_dtype, format_of(config))
 
     def size_cache(self, model: CausalModel, limits: Limits, free: int) -> tuple[Limits, int]:
         """The limits that the cache allows, and its pages. `free` is what the weights have left on each device."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from ..graph.axes import is_lookup, subscripts
+from ..graph.products import PRODUCTS
 from ..graph.program import Program, Value
 from .layout import Layout, even
 
@@ -19,7 +20,7 @@ def weight_layouts(program: Program, weights: Collection[Value], devices: int) -
         if sides and node.name in ("convert_element_type", "transpose"):
             weight, axes = origins[node.inputs[0]]
             origins[node.outputs[0]] = weight, [axes[axis] for axis in node.params.get("permutation", range(len(axes)))]
-        elif len(sides) == 1 and (node.name in ("dot_general", "grouped_matmul") or is_lookup(node)):
+        elif len(sides) == 1 and (node.name in PRODUCTS or is_lookup(node)):
             rule, (weight, axes), by_rows = subscripts(node), origins[node.inputs[sides[0]]], split or is_lookup(node)
             wanted = rule.summed if by_rows else rule.result
             labels = zip(axes, rule.operands[sides[0]], strict=True)

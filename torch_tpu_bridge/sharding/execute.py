@@ -13,6 +13,7 @@ from jax import Array, lax
 from ..graph.axes import rebind
 from ..graph.loops import Loop
 from ..graph.program import Node, Program, Value
+from ..kernels.quantized import widened
 from .layout import Layout, local_shape, mine, move, without_copies
 from .mesh import AXIS
 from .plan import Plan
@@ -24,7 +25,7 @@ type Attend = Callable[[Node, Sequence[Array], Any], tuple[Array, Any]]
 class Stacked(NamedTuple):
     """A weight that is one entry of a stack."""
 
-    stack: Array
+    stack: Any
     at: Array | int
 
 
@@ -67,8 +68,9 @@ class _Frame:
 
     def read(self, value: Value, layout: Layout | None) -> Any:
         if isinstance(array := self.arrays.get(value, value.constant), Stacked):
-            array = lax.dynamic_index_in_dim(array.stack, array.at, keepdims=False, allow_negative_indices=False)
-        return move(array, self.layouts.get(value), layout)
+            take = partial(lax.dynamic_index_in_dim, index=array.at, keepdims=False, allow_negative_indices=False)
+            array = jax.tree.map(take, array.stack)
+        return array if (held := self.layouts.get(value)) == layout else move(widened(array), held, layout)
 
     def shape(self, value: Value) -> tuple[int, ...]:
         traced, tokens = self.tokens
@@ -124,7 +126,7 @@ def _run(
     if node.name == "gather":
         with jax.named_scope("lookup"):
             return [lax.psum(_own_rows(node, layout, *operands, shape=shape), AXIS)]
-    operands[side] = without_copies(operands[side], layout)
+    operands[side] = without_copies(widened(operands[side]), layout)
     return [lax.psum(apply()[0], AXIS)]
 
 

@@ -7,13 +7,14 @@ correctness.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ..graph.axes import is_lookup, subscripts
+from ..graph.products import PRODUCTS, routers
 from ..graph.program import Node, Program, Value
 from . import rules
 from .layout import Layout, even
@@ -49,7 +50,7 @@ def make_plan(program: Program, roles: Mapping[Value, Role], devices: int) -> Pl
         return Plan({}, {node: rules.unsplit(node) for node in program.nodes})
     roles, offers = _look_ahead(program, roles, devices)
     wishes: dict[Value, list[_Wish]] = defaultdict(list)
-    special = dict.fromkeys(_routers(program), Role.WHOLE) | {program.last_product(): Role.COLUMN}
+    special = dict.fromkeys(routers(program), Role.WHOLE) | {program.last_product(): Role.COLUMN}
 
     splits: dict[Node, Split] = {}
     for node in reversed(program.nodes):
@@ -79,17 +80,6 @@ def _follow(node: Node, layouts: Mapping[Value, Layout | None]) -> Split | None:
     return next(filter(None, options), None)
 
 
-def _routers(program: Program) -> Iterator[Node]:
-    """The products whose results choose experts. They are too small to be worth an all-reduce."""
-    ranked: set[Value] = set()
-    for node in reversed(program.nodes):
-        if node.name == "top_k" or not ranked.isdisjoint(node.outputs):
-            if node.name == "dot_general":
-                yield node
-            else:
-                ranked.update(node.inputs)
-
-
 def _look_ahead(
     program: Program, roles: Mapping[Value, Role], devices: int
 ) -> tuple[dict[Value, Role], dict[Value, Layout | None]]:
@@ -114,7 +104,7 @@ def _for_weight(
 ) -> Split | None:
     """The split of a product with a weight, or of a lookup in one. `by_use` overrules the general rule."""
     sides = [side for side, value in enumerate(node.inputs[:2]) if value in roles]
-    if len(sides) != 1 or not (node.name in ("dot_general", "grouped_matmul") or (is_lookup(node) and sides == [0])):
+    if len(sides) != 1 or not (node.name in PRODUCTS or (is_lookup(node) and sides == [0])):
         return None
     rule, weight, data = subscripts(node), node.inputs[sides[0]], node.inputs[1 - sides[0]]
     role, labels = roles[weight], rule.operands[sides[0]]

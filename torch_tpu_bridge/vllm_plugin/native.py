@@ -1,6 +1,7 @@
 """vLLM's own model classes, unmodified."""
 
 import re
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,10 +17,9 @@ from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ..errors import UnsupportedError
-from ..ops.tensor import to_numpy
 from ..wrappers.base import Target
 from ..wrappers.fingerprint import fingerprint
-from ..wrappers.paged import PagedModel, trace_model
+from ..wrappers.paged import PagedModel, trace_model, trace_module
 from ..wrappers.shelf import Params
 from ..wrappers.weights import Weights
 from .experts import lower_experts
@@ -44,7 +44,8 @@ class VllmForCausalLM(PagedModel):
                 if isinstance(layer, kind):
                     tp_plan[re.sub(r"\.\d+\.", ".*.", name)] = style
         settings = vllm.__version__, config.model_config.hf_config.to_json_string(), config.cache_config.sliding_window
-        super().__init__(self._call, Weights(self.module, {}), tp_plan, target, *settings)
+        weights = Weights(self.module, {})
+        super().__init__(partial(trace_module, self._call, weights), weights, tp_plan, target, *settings)
 
     def _call(self, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         with set_current_vllm_config(self._config), set_forward_context(None, self._config):
@@ -56,7 +57,7 @@ class VllmForCausalLM(PagedModel):
         parameters = {name: tensors[name] for name in places if isinstance(tensors[name], torch.nn.Parameter)}
 
         def send(name: str, tensor: torch.Tensor) -> None:
-            self.shelf.put(params, name, to_numpy(tensor.clone()))  # NumPy would pin its memory
+            self.shelf.put(params, name, tensor.clone())  # NumPy would pin its memory
             placed.add(name)
 
         with Handover(parameters, send) as handover, set_default_torch_dtype(self._dtype):
@@ -65,7 +66,7 @@ class VllmForCausalLM(PagedModel):
         now = Weights(self.module, {})
         replaced = any(now.tensors.get(name) is not tensors[name] for name in places)
         loaded = self._findings("loaded", fingerprint(now).digest)
-        if replaced or loaded.remember(lambda: trace_model(self._call, self.weights).digest()) != self.outline.digest:
+        if replaced or loaded.remember(lambda: trace_model(self._trace, self.weights).digest()) != self.outline.digest:
             raise UnsupportedError("Loading changes what it computes, so its weights cannot be sharded as they come")
         handover.finish()
-        return self.weights.with_computed(params, self.shelf, placed)
+        return self._completed(self.weights.with_computed(params, self.shelf, placed))

@@ -50,16 +50,19 @@ class BridgePlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        from vllm.config import ModelConfig
+        from vllm.config import ModelConfig, VllmConfig
         from vllm.engine.arg_utils import EngineArgs
         from vllm.model_executor.models import registry
 
-        from .registry import register_missing_architectures
+        from .registry import register_int8_cache, register_missing_architectures, register_overrides
 
         compat.allow_any_head_count(ModelConfig)
         compat.set_batch_defaults(EngineArgs, *((2048, 256) if compat.expects_tpu() else (512, 64)))
+        compat.leave_quantization_to_us(ModelConfig, VllmConfig)
         compat.inspect_models_in_process(registry)
         register_missing_architectures()
+        register_overrides()
+        register_int8_cache()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

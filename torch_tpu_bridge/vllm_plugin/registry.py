@@ -1,4 +1,4 @@
-"""Lets vLLM's front end accept the architectures that only Transformers has, or that a checkpoint brings."""
+"""Lets vLLM's front end accept what only we have: more architectures, and an int8 cache."""
 
 from functools import cache
 from typing import Any
@@ -6,8 +6,12 @@ from typing import Any
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import ModelRegistry
+from vllm.config.cache import register_kv_cache_dtype
+from vllm.v1.kv_cache_interface import KVQuantMode
 
 from .. import compat
+from ..impl import chosen_impl
+from ..overrides.registry import registered
 
 
 class NotInVllm(torch.nn.Module):
@@ -36,3 +40,23 @@ def register_missing_architectures() -> None:
     for architecture in {NotInVllm.__name__, *_missing_architectures()}:
         ModelRegistry.register_model(architecture, NotInVllm)
     compat.accept_any_causal_model(ModelRegistry, NotInVllm.__name__)
+
+
+def register_overrides() -> None:
+    if chosen_impl() == "flax_nnx":
+        for architecture in registered().keys() - {*ModelRegistry.get_supported_archs()}:
+            _missing_architectures().add(architecture)
+            ModelRegistry.register_model(architecture, NotInVllm)
+
+
+@cache
+def register_int8_cache() -> None:
+    @register_kv_cache_dtype("int8")
+    class Int8:
+        name = "int8"
+
+        def torch_dtype(self) -> torch.dtype:
+            return torch.int8
+
+        def quant_mode(self) -> KVQuantMode:
+            return KVQuantMode.CUSTOM

@@ -1,9 +1,13 @@
 """What we do not support, so that it is refused at start-up or with HTTP 400, and never ignored."""
 
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .. import compat
 from ..errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from ..quantization.scheme import Quantization
 
 # A flag, the part of vLLM's config that holds it, and the values that we honour.
 _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
@@ -21,7 +25,7 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--enable-dbo", "parallel_config.enable_dbo", (False,)),
     ("--runner", "model_config.runner_type", ("generate",)),
     ("An encoder-decoder model", "model_config.is_encoder_decoder", (False,)),
-    ("--quantization, or a quantized checkpoint", "model_config.quantization", (None,)),
+    ("--quantization-config, or a shorthand for one,", "model_config.quantization_config", (None,)),
     ("--logits-processors", "model_config.logits_processors", (None, [])),
     ("--logprobs-mode", "model_config.logprobs_mode", ("raw_logprobs",)),
     ("--masked-token-ids", "model_config.masked_token_ids", (None, [])),
@@ -29,7 +33,7 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--enable-trace-replay", "model_config.enable_trace_replay", (False,)),
     ("--enable-prompt-embeds", "model_config.enable_prompt_embeds", (False,)),
     ("--enable-sleep-mode", "model_config.enable_sleep_mode", (False,)),
-    ("--kv-cache-dtype", "cache_config.cache_dtype", ("auto",)),
+    ("--kv-cache-dtype-skip-layers", "cache_config.kv_cache_dtype_skip_layers", ([],)),
     ("--mamba-cache-dtype", "cache_config.mamba_cache_dtype", ("auto",)),
     ("--device-ids", "parallel_config.assigned_physical_gpu_ids", (None,)),
     ("--kv-offloading-size", "cache_config.kv_offloading_size", (None,)),
@@ -59,8 +63,18 @@ def check_config(config: Any) -> None:
             raise UnsupportedError(f"{flag}{given} is not supported by torch-tpu-bridge.")
     if (name := config.load_config.load_format) in _GPU_LOAD_FORMATS:
         raise UnsupportedError(f"--load-format ({name}) is not supported by torch-tpu-bridge, since it needs a GPU.")
-    if config.cache_config.block_size % 16:
-        raise InputError(f"--block-size is {config.cache_config.block_size}, but it must be a multiple of 16.")
+    rows = 32 if quantization_of(config).cache and compat.expects_tpu() else 16  # in a tile
+    if (cache := config.cache_config).user_specified_block_size and cache.block_size % rows:
+        raise InputError(f"--block-size is {cache.block_size}, but it must be a multiple of {rows}.")
+
+
+def quantization_of(config: Any) -> "Quantization":
+    from ..quantization.formats import format_of
+    from ..quantization.scheme import Quantization
+
+    model, cache = config.model_config, config.cache_config.cache_dtype
+    cache = None if f"torch.{cache}" == str(model.dtype) else cache
+    return Quantization.of(model.quantization, cache, format_of(model.hf_config))
 
 
 def check_request(inputs: Any, params: Any) -> None:

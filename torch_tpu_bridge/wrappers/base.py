@@ -1,5 +1,6 @@
 """What the runtime needs of a causal language model, whichever route it takes."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,9 +14,14 @@ from jaxtyping import Float
 from ..caching.programs import Call, Compiler
 from ..caching.store import Store
 from ..errors import BridgeError, InputError, UnsupportedError, cause_of
+from ..graph.products import Use, matrices
 from ..graph.program import Program, Value
 from ..ops.rope import thresholds
 from ..ops.tensor import jax_dtype
+from ..quantization.cache_scales import layer_number
+from ..quantization.coded import Coded, Encoding
+from ..quantization.placement import QuantizedPlacement
+from ..quantization.scheme import Quantization
 from ..sharding.layout import Layout
 from ..sharding.placement import Placement
 from .fingerprint import fingerprint
@@ -29,12 +35,18 @@ class Target(NamedTuple):
     compiler: Compiler
     attention: str = "auto"
     layer_loop: bool = True
+    quantization: Quantization = Quantization()
+
+
+# For each quantized weight: how it is held, and the axis of its inputs.
+type Encodings = dict[str, tuple[Encoding, int]]
 
 
 class CausalModel(ABC):
     """`hidden` is the width and dtype of what the head takes. `compiler` makes programs that depend on this model."""
 
     route: str
+    impl = "vllm"
     why_not_paged: str | None = None
     why_it_reruns: str | None = None
     module: Any
@@ -47,19 +59,45 @@ class CausalModel(ABC):
             raise InputError(f"layer_loop is {target.layer_loop!r}, but it must be True or False.")
         self.weights, self.target, self.mesh = weights, target, target.compiler.mesh
         self._fingerprint = fingerprint(weights)
-        self.compiler = target.compiler.within(self.route, self._fingerprint.digest, options)
+        asked = target.quantization
+        self._saved = asked.saved and asked.saved(weights.module)
+        self.compiler = target.compiler.within(self.route, self._fingerprint.digest, options, asked, self._saved)
+
+    @property
+    def _known(self) -> bool:
+        """Whether the fingerprint covers all that a trace could depend on."""
+        return self._fingerprint.complete
 
     def _findings(self, *name: Any) -> Store:
         """Where to keep what a trace found. Nowhere, if only another trace can tell whether that still holds."""
-        return self.compiler.store.within(*name) if self._fingerprint.complete else Store()
+        return self.compiler.store.within(*name) if self._known else Store()
 
-    def _place(self, layouts: Mapping[str, Layout | None], stacks: Sequence[Sequence[str]] = ()) -> None:
-        tensors = self.weights.tensors
-        placements = {
-            name: Placement(tuple(tensors[name].shape), np.dtype(jax_dtype(tensors[name].dtype)), layout, self.mesh)
-            for name, layout in layouts.items()
-        }
+    def _encodings(self, program: Program, names: Mapping[Value, str]) -> Encodings:
+        asked, tensors = self.target.quantization, self.weights.tensors
+
+        def encoding(name: str, use: Use) -> Encoding | None:
+            if self._saved is not None:
+                return self._saved.get(name)
+            trained = isinstance(tensors[name], torch.nn.Parameter) and tensors[name].is_floating_point()
+            return asked.encoding(name, tensors[name].ndim, use) if trained else None
+
+        uses = {names[value]: use for value, use in matrices(program, names).items()} if asked.weights else {}
+        return {name: (found, use.axis) for name, use in uses.items() if (found := encoding(name, use))}
+
+    def _place(
+        self, layouts: Mapping[str, Layout | None], encodings: Encodings, stacks: Sequence[Sequence[str]] = ()
+    ) -> None:
+        tensors, asked, placements = self.weights.tensors, self.target.quantization, dict[str, Any]()
+        for name, layout in layouts.items():
+            plain = Placement(tuple(tensors[name].shape), np.dtype(jax_dtype(tensors[name].dtype)), layout, self.mesh)
+            placements[name] = plain
+            if held := encodings.get(name):
+                placements[name] = QuantizedPlacement(plain, *held, asked.int8_inputs and held[0] == Encoding("int8"))
         self.shelf = Shelf(placements, stacks, self.target.compiler)
+        sizes = {name: tensors[name].numel() for name in layouts if layer_number(name) is not None}
+        if asked.weights and sum(sizes.get(name, 0) for name in encodings) < sum(sizes.values()) / 2:
+            name = max(sizes.keys() - encodings.keys(), key=sizes.__getitem__)
+            warnings.warn(f"Most of the layers' weights, such as {name}, are not held quantized.", stacklevel=2)
 
     def _recall[T](self, survey: Callable[[], T]) -> T:
         """What `survey` finds by tracing, or found for the same model before. It may be that it is not supported."""
@@ -90,16 +128,20 @@ class CausalModel(ABC):
         reruns = [f"It reruns the whole sequence for each token. {self.why_it_reruns}."] if self.why_it_reruns else []
         return f"It cannot be paged. {self.why_not_paged}.", *reruns
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Params:
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor | Coded]]) -> Params:
         """Send named tensors, as in the module's `state_dict`, to their shards, one at a time."""
-        return self.weights.load(weights, self.shelf)
+        return self._completed(self.weights.load(weights, self.shelf))
 
     def loading_calls(self) -> list[Call]:
         """The programs that loading runs."""
         return self.shelf.calls()
 
     def random_weights(self) -> Params:
-        return self.weights.random(self.shelf)
+        return self._completed(self.weights.random(self.shelf))
+
+    def _completed(self, params: Params) -> Params:
+        """With whatever a step takes beside the weights."""
+        return params
 
     @abstractmethod
     def token_program(self) -> tuple[Program, Mapping[Value, str]]:
@@ -114,11 +156,18 @@ class CausalModel(ABC):
 
     def why_prefixes_differ(self, max_model_len: int) -> str | None:
         """Why two sequences with the same first tokens cannot share those tokens' pages, if they cannot."""
-        if any(fixed < max_model_len for *_, fixed in thresholds(self.module)):
+        if any(fixed < max_model_len for _, fixed in self._length_rules()):
             return "its rotary frequencies depend on the length of the prompt"
         return None
 
     def restart_length(self) -> int | None:
         """LongRoPE models that prepare their own inputs drop their cache when a sequence outgrows this length."""
-        own = "prepare_inputs_for_generation" in vars(type(self.module))
-        return next((fixed for *_, kind, fixed in thresholds(self.module) if own and kind == "longrope"), None)
+        own = "prepare_inputs_for_generation" in vars(self._pytorch_class())
+        return next((fixed for kind, fixed in self._length_rules() if own and kind == "longrope"), None)
+
+    def _length_rules(self) -> list[tuple[str, int]]:
+        """The kinds of rotary embedding that follow the sequence's length, and the lengths past which they do."""
+        return [(kind, fixed) for *_, kind, fixed in thresholds(self.module)]
+
+    def _pytorch_class(self) -> type:
+        return type(self.module)

@@ -16,11 +16,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from ..caching.programs import Call, Jitted
 from ..errors import UnsupportedError, cause_of
 from ..graph.program import Program, Value
+from ..quantization.coded import Coded
 from ..sharding.automatic import dividing, weight_layouts
 from ..sharding.layout import Layout, partition_spec
 from ..sharding.mesh import AXIS
 from .advance import Advance, Part, Stride, Tracer, cover
-from .base import CausalModel, Target
+from .base import CausalModel, Encodings, Target
 from .carry import by_rerunning, cache_argument, with_own_cache
 from .rows import RowForm
 from .shelf import Params
@@ -37,6 +38,7 @@ class _Survey(NamedTuple):
     hidden: tuple[int, Any]
     recurrent: bool
     layouts: dict[str, Layout | None]
+    encodings: Encodings
     strides: list[Stride]  # of one token: the first of a sequence, and then those that follow
 
 
@@ -57,7 +59,7 @@ class DenseModel(CausalModel):
         self.why_it_reruns, self.parts, self.vocab_size, self.hidden, self._recurrent = found[:5]
         self.first, self._by_tokens = found.strides[0], {1: found.strides[1:]}
         self.compiler = self.compiler.within(found.strides)
-        self._place(found.layouts)
+        self._place(found.layouts, found.encodings)
         if self.why_it_reruns:
             name = type(module).__name__
             warnings.warn(f"{name} reruns the whole sequence for each token. {self.why_it_reruns}.", stacklevel=2)
@@ -85,6 +87,7 @@ class DenseModel(CausalModel):
             (decode.hidden.shape[-1], decode.hidden.dtype),
             any(parts[index].axis is None for each in singles for index in each.remembers()),
             {name: layouts[value] for name, value in decode.weights.items() if name in used},
+            self._encodings(decode.program, {value: name for name, value in decode.weights.items()}),
             self._strides_of(singles),
         )
 
@@ -149,7 +152,7 @@ class DenseModel(CausalModel):
             )
         return []
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Params:
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor | Coded]]) -> Params:
         params = super().load_weights(weights)
         run = partial(self._trial, params=params)
         if not self._recurrent:
@@ -165,7 +168,7 @@ class DenseModel(CausalModel):
     @property
     def _unproven(self) -> bool:
         """Transformers' own classes are known to take chunks rightly, or to show in a trace that they do not."""
-        return not self._fingerprint.complete and not self.why_it_reruns
+        return not self._known and not self.why_it_reruns
 
     def _trial(self, cut: int, ids: np.ndarray, params: Params) -> np.ndarray:
         return np.asarray(self._trial_program(cut, params, ids))

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int32
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from ..caching.programs import Call
 from ..errors import InputError, UnsupportedError
 from ..graph.program import Program, Value
 from ..graph.tokens import mark_token_axes, number_by_position, telltale_count, token_indices
@@ -19,6 +20,7 @@ from ..kernels.paged import Cache, Sequences
 from ..ops.dispatch import traced, value_of
 from ..ops.rope import use_horizons
 from .base import CausalModel, Target
+from .cache_scales import measure, needs_measuring, scale_placements, scale_tables
 from .shelf import Params
 from .staged import BY_KV_HEAD, KERNELS, Staged
 from .weights import Weights
@@ -35,7 +37,7 @@ def choose_attention(name: str, mesh: Mesh) -> str:
 
 
 class PagedModel(CausalModel):
-    """`call` maps token ids and positions, each `[1, tokens]`, to logits. It reads the tensors in `weights`.
+    """`trace` makes a program of `weights`, and then of so many token ids, positions and horizons, that gives logits.
 
     If the compile cache knows the model, it is traced only when a program is found to be missing. `settings` are
     whatever the trace depends on that the module does not hold.
@@ -45,26 +47,44 @@ class PagedModel(CausalModel):
 
     def __init__(
         self,
-        call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        trace: Callable[[int], Program],
         weights: Weights,
         tp_plan: Mapping[str, str],
         target: Target,
         *settings: Any,
     ) -> None:
         self.attention = choose_attention(target.attention, target.compiler.mesh)
-        self._forward, self._tp_plan, self._loop = call, tp_plan, target.layer_loop
-        super().__init__(weights, target, self.attention, self._loop, sorted(tp_plan.items()), settings)
+        self._trace, self._tp_plan, target = trace, tp_plan, target._replace(attention=self.attention)
+        super().__init__(weights, target, self.attention, target.layer_loop, sorted(tp_plan.items()), settings)
         self.outline = outline = self._recall(lambda: self.staged.outline)
         self.vocab_size, self.hidden = outline.vocab_size, outline.hidden
         self.compiler = self.compiler.within(outline.digest)
-        self._place(outline.layouts, outline.stacks)
+        self._place(outline.layouts, outline.encodings, outline.stacks)
+        self._measuring = None
+        if needs_measuring(outline, target.quantization.cache_scales):
+            self._measuring = Call(self.compiler.jit(measure, self.forward, outline), (dict(self.shelf.shapes),))
+        self._scales = scale_placements(outline, self.mesh) if target.quantization.cache else {}
+        self.shelf.shapes |= {name: placement.abstract for name, placement in self._scales.items()}
 
     @cached_property
     def staged(self) -> Staged:
         with jax.core.eval_context():  # a step that is being traced may be the first to ask
-            program = trace_model(self._forward, self.weights)
+            program = trace_model(self._trace, self.weights)
         self._check_recalled(not hasattr(self, "outline") or program.digest() == self.outline.digest)
-        return Staged(program, self.weights, self._tp_plan, self.mesh, self.attention, self._loop)
+        return Staged(program, self.weights, self._tp_plan, self.target, self._encodings)
+
+    def loading_calls(self) -> list[Call]:
+        return super().loading_calls() + ([self._measuring] if self._measuring else [])
+
+    def _completed(self, params: Params) -> Params:
+        if not self._scales:
+            return params
+        measured = self._measuring.function(params) if self._measuring else None
+        tables = scale_tables(self.outline, self.target.quantization.cache_scales, measured)
+        return params | {name: at.put(table) for (name, at), table in zip(self._scales.items(), tables, strict=True)}
+
+    def _specs(self, params: Params) -> Any:
+        return jax.tree.map(lambda like: like.sharding.spec, {name: self.shelf.shapes[name] for name in params})
 
     def token_program(self) -> tuple[Program, Mapping[Value, str]]:
         return self.staged.program, self.staged.names
@@ -87,10 +107,10 @@ class PagedModel(CausalModel):
     ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
         """Return what the head would be given for each token, and the cache with the tokens' keys and values."""
         horizons = positions + 1 if horizons is None else horizons
-        return self.staged.forward(params, cache, [token_ids, positions, horizons], sequences)
+        return self.staged.forward(self._specs(params), params, cache, [token_ids, positions, horizons], sequences)
 
     def compute_logits(self, params: Params, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
-        return self.staged.compute_logits(params, hidden)
+        return self.staged.compute_logits(self._specs(params), params, hidden)
 
 
 class _NoLoopOver(TorchFunctionMode):
@@ -109,14 +129,17 @@ class _NoLoopOver(TorchFunctionMode):
         return result
 
 
-def trace_model(call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], weights: Weights) -> Program:
+def trace_module(call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], weights: Weights, count: int) -> Program:
+    """`call` maps token ids and positions, each `[1, count]`, to logits. It reads the tensors in `weights`."""
+
     def logits(arrays: Sequence[Array], _: Any) -> Array:
         with use_horizons(weights.module, arrays[2]), _NoLoopOver(len(arrays[0])):
             return value_of(call(*(traced(array[None], torch.int64) for array in arrays[:2])))
 
-    def traced_at(count: int) -> Program:
-        return weights.trace(logits, [jax.ShapeDtypeStruct((count,), "int32")] * 3)
+    return weights.trace(logits, [jax.ShapeDtypeStruct((count,), "int32")] * 3)
 
+
+def trace_model(traced_at: Callable[[int], Program], weights: Weights) -> Program:
     shapes: list[Any] = [tensor.shape for tensor in weights.tensors.values()]
     program = traced_at(count := telltale_count(shapes))
     if indices := token_indices(program, count):

@@ -1,71 +1,94 @@
 """A model's weights on the mesh. Those that a loop reads in turn share one array, a stack."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
+from torch import Tensor
 
 from ..caching.programs import Call, Compiler, Jitted, compile_all
+from ..ops.tensor import to_numpy
+from ..quantization.coded import Coded
+from ..quantization.placement import QuantizedPlacement
 from ..sharding.placement import Placement
 
-type Params = dict[str, Array]
+type Params = dict[str, Any]  # arrays, and `Quantized` ones
 
 
 class Shelf:
     """In `Params`, a stack goes by the name of its first weight."""
 
     def __init__(
-        self, placements: Mapping[str, Placement], stacks: Sequence[Sequence[str]], compiler: Compiler
+        self,
+        placements: Mapping[str, Placement | QuantizedPlacement],
+        stacks: Sequence[Sequence[str]],
+        compiler: Compiler,
     ) -> None:
         self.placements, self._compiler = placements, compiler
         self.stacked = {name: (stack[0], index) for stack in stacks for index, name in enumerate(stack)}
         self.shapes = {name: placement.abstract for name, placement in placements.items() if name not in self.stacked}
         for stack in stacks:
-            one = placements[stack[0]].abstract
-            sharding = NamedSharding(compiler.mesh, PartitionSpec(None, *one.sharding.spec))
-            self.shapes[stack[0]] = jax.ShapeDtypeStruct((len(stack), *one.shape), one.dtype, sharding=sharding)
+            self.shapes[stack[0]] = jax.tree.map(partial(_stack_of, len(stack)), placements[stack[0]].abstract)
         self._setters = {
             like.sharding: compiler.jit(_set, donate_argnums=0, out_shardings=like.sharding)
-            for like in self.shapes.values()
+            for like in jax.tree.leaves(self.shapes)
         }
         self._randoms: dict[NamedSharding, Jitted] = {}
 
-    def put(self, params: Params, name: str, array: np.ndarray) -> None:
+    def put(self, params: Params, name: str, weight: Tensor | Coded) -> None:
         """Return once the devices have copies. A stack is filled in place, so it takes no more room than its parts."""
-        self._keep(params, name, self.placements[name].put(array))
+        if isinstance(placement := self.placements[name], QuantizedPlacement):
+            self._keep(params, name, placement.put(name, weight))
+        else:
+            assert isinstance(weight, Tensor)
+            self._keep(params, name, placement.put(to_numpy(weight)))
 
     def put_random(self, params: Params, name: str, seed: int) -> None:
         """Small random values, each made on the device that holds it."""
-        like = self.placements[name].abstract
-        make = self._randoms.setdefault(
-            like.sharding, self._compiler.jit(_random, static=2, out_shardings=like.sharding)
-        )
-        self._keep(params, name, make(like.shape, like.dtype, np.uint32(seed)))
+
+        def random(like: jax.ShapeDtypeStruct, bound: float) -> Array:
+            make = self._compiler.jit(_random, static=2, out_shardings=like.sharding)
+            make = self._randoms.setdefault(like.sharding, make)
+            return make(like.shape, like.dtype, np.uint32(seed), np.float32(bound))
+
+        like, bounds = self.placements[name].abstract, 0.03
+        if isinstance(self.placements[name], QuantizedPlacement):
+            bounds = replace(jax.tree.map(lambda _: 0, like), values=6, scales=bounds / 4)
+        self._keep(params, name, jax.tree.map(random, like, bounds))
 
     def calls(self) -> list[Call]:
         """The programs that fill the stacks."""
-        return [call for first in dict(self.stacked.values()) for call in self._calls(first)]
+        firsts = dict(self.stacked.values())
+        stacks = jax.tree.leaves([self.shapes[first] for first in firsts])
+        entries = jax.tree.leaves([self.placements[first].abstract for first in firsts])
+        setters = (Call(self._setters[s.sharding], (s, x, np.int32(0))) for s, x in zip(stacks, entries, strict=True))
+        return [*map(self._compiler.zeros, stacks), *setters]
 
-    def _calls(self, first: str) -> tuple[Call, Call]:
-        stack, one = self.shapes[first], self.placements[first].abstract
-        return self._compiler.zeros(stack), Call(self._setters[stack.sharding], (stack, one, np.int32(0)))
-
-    def _keep(self, params: Params, name: str, array: Array) -> None:
+    def _keep(self, params: Params, name: str, weight: Any) -> None:
         if name in self.stacked:
             name, index = self.stacked[name]
             if not params.keys() & self.stacked.keys():
                 compile_all(self.calls(), progress=False)
-            zeros, setter = self._calls(name)
-            array = setter.function(params[name] if name in params else zeros(), array, np.int32(index))
-        params[name] = array.block_until_ready()
+            like = self.shapes[name]
+            stack = params[name] if name in params else jax.tree.map(lambda x: self._compiler.zeros(x)(), like)
+            weight = jax.tree.map(lambda x, *own: self._setters[x.sharding](*own, np.int32(index)), like, stack, weight)
+        params[name] = jax.block_until_ready(weight)
+
+
+def _stack_of(count: int, one: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    sharding = NamedSharding(one.sharding.mesh, PartitionSpec(None, *one.sharding.spec))
+    return jax.ShapeDtypeStruct((count, *one.shape), one.dtype, sharding=sharding)
 
 
 def _set(stack: Array, array: Array, index: Array) -> Array:
     return lax.dynamic_update_index_in_dim(stack, array, index, 0)
 
 
-def _random(shape: tuple[int, ...], dtype: np.dtype, seed: Array) -> Array:
-    return jax.random.uniform(jax.random.key(seed), shape, jnp.float32, -0.03, 0.03).astype(dtype)
+def _random(shape: tuple[int, ...], dtype: np.dtype, seed: Array, bound: Array) -> Array:
+    return jax.random.uniform(jax.random.key(seed), shape, jnp.float32, -bound, bound).astype(dtype)

@@ -1,28 +1,32 @@
 """A traced model as sharded functions over a flat batch and a paged cache."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import PartitionSpec
 from jaxtyping import Float, Int32
 
 from ..errors import UnsupportedError
 from ..graph.loops import find_loops
+from ..graph.products import PRODUCTS
 from ..graph.program import Node, Program, Value
 from ..kernels import attention_tpu, attention_xla
 from ..kernels.paged import Cache, Sequences, row_width
+from ..quantization.cache_scales import layer_number
 from ..sharding.execute import Stacked, execute
-from ..sharding.layout import Layout, local_shape, partition_spec
+from ..sharding.layout import Layout
 from ..sharding.mesh import AXIS
 from ..sharding.plan import Plan, make_plan
 from ..sharding.roles import Role, role_of
+from .base import Encodings, Target
 from .shelf import Params
 from .weights import Weights
 
@@ -39,6 +43,17 @@ class Pool(NamedTuple):
     dtype: Any
 
 
+class Site(NamedTuple):
+    """Where an attention keeps its rows. `number` is its layer's in the model, and `heads` are the pool's KV heads."""
+
+    pool: int
+    layer: int
+    number: int
+    heads: tuple[int, ...]
+    key_size: int
+    dtype: Any
+
+
 class Outline(NamedTuple):
     """All that loading and serving need to know of a trace. `rounds` has the length of each loop."""
 
@@ -46,16 +61,29 @@ class Outline(NamedTuple):
     vocab_size: int
     hidden: tuple[int, Any]
     layouts: dict[str, Layout | None]
+    encodings: Encodings
     stacks: list[list[str]]
     pools: dict[Pool, int]
+    sites: list[Site]
     rounds: list[int]
+
+
+def scales_name(pool: int) -> str:
+    """What the scales of an 8-bit pool go by among the weights."""
+    return f"(scales of cache {pool})"
 
 
 class Staged:
     def __init__(
-        self, program: Program, weights: Weights, tp_plan: Mapping[str, str], mesh: Mesh, attention: str, loop: bool
+        self,
+        program: Program,
+        weights: Weights,
+        tp_plan: Mapping[str, str],
+        target: Target,
+        encode: Callable[[Program, Mapping[Value, str]], Encodings],
     ) -> None:
-        self.program, self._mesh, self._kernel, digest = program, mesh, KERNELS[attention], program.digest()
+        self._mesh = mesh = target.compiler.mesh
+        self.program, self._kernel, digest = program, KERNELS[target.attention], program.digest()
         *inputs, self._token_ids, self._positions, self._horizons = program.inputs
         self.body, self.head = _cut_at_head(program)
         self._hidden = hidden = self.body.outputs[0]
@@ -66,8 +94,13 @@ class Staged:
             for value, name in self.names.items()
         }
         self.plan = plan = make_plan(program, roles, mesh.size)
-        pools = _assign_pools(program, plan, mesh.size)
-        self._loops = find_loops(self.body, self.names, plan.trait) if loop else []
+        pools, sites = _assign_pools(program, plan, self.names, target.quantization.cache)
+        encodings = encode(program, self.names)
+
+        def trait(part: Any) -> Hashable:
+            return plan.trait(part), encodings.get(self.names.get(part, ""))
+
+        self._loops = find_loops(self.body, self.names, trait) if target.layer_loop else []
         stacks = dict.fromkeys(column for each in self._loops for column in each.weights.values())
         self._stacked = {value: (self.names[stack[0]], at) for stack in stacks for at, value in enumerate(stack)}
         self.outline = Outline(
@@ -75,73 +108,78 @@ class Staged:
             program.outputs[0].shape[-1],
             (int(np.prod(hidden.shape[(hidden.token_axis or 0) + 1 :])), hidden.dtype),
             {name: plan.layouts.get(value) for value, name in self.names.items()},
+            encodings,
             [[self.names[value] for value in stack] for stack in stacks],
             dict(pools),
+            sites,
             [len(each.rounds) for each in self._loops],
         )
 
     def forward(
-        self, params: Params, cache: list[Cache], tokens: Sequence[Int32[Array, " tokens"]], sequences: Sequences
+        self,
+        specs: Any,
+        params: Params,
+        cache: list[Cache],
+        tokens: Sequence[Int32[Array, " tokens"]],
+        sequences: Sequences,
     ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
-        """`tokens` are the ids, the positions and the horizons."""
+        """`specs` say how `params` are split. `tokens` are the ids, the positions and the horizons."""
 
-        @partial(self._on_each_device, inputs=(BY_KV_HEAD, _WHOLE, _WHOLE), outputs=(_WHOLE, BY_KV_HEAD))
-        def run(weights: Any, cache: list[Cache], tokens: list[Array], sequences: Sequences) -> Any:
+        @partial(self._on_each_device, inputs=(specs, BY_KV_HEAD, _WHOLE, _WHOLE), outputs=(_WHOLE, BY_KV_HEAD))
+        def run(params: Params, cache: list[Cache], tokens: list[Array], sequences: Sequences) -> Any:
             def attend(node: Node, operands: Sequence[Array], cache: list[Cache]) -> tuple[Array, list[Cache]]:
                 (q, k, v, *others, layer), pool, cache = operands, node.params["pool"], list(cache)
                 options = dict(zip(node.params["per_head"], others, strict=True), scoring=node.params["scoring"])
+                if scales_name(pool) in params:
+                    options["scales"] = params[scales_name(pool)][layer]
                 out, cache[pool] = self._kernel(q, k, v, cache[pool], layer, sequences, **options)
                 return out, cache
 
             data = dict(zip((self._token_ids, self._positions, self._horizons), tokens, strict=True))
-            (hidden,), cache = execute(self.body, self.plan, weights, data, self._loops, attend, cache)
+            (hidden,), cache = execute(self.body, self.plan, self._weights(params), data, self._loops, attend, cache)
             return hidden.reshape(len(tokens[0]), -1), cache
 
         return run(params, cache, tokens, sequences)
 
-    def compute_logits(self, params: Params, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
-        @partial(self._on_each_device, inputs=(_WHOLE,), outputs=_WHOLE)
-        def run(weights: Any, hidden: Array) -> Array:
+    def compute_logits(
+        self, specs: Any, params: Params, hidden: Float[Array, "rows hidden"]
+    ) -> Float[Array, "rows vocab"]:
+        @partial(self._on_each_device, inputs=(specs, _WHOLE), outputs=_WHOLE)
+        def run(params: Params, hidden: Array) -> Array:
             shape = [-1 if axis == self._hidden.token_axis else size for axis, size in enumerate(self._hidden.shape)]
-            (logits,), _ = execute(self.head, self.plan, weights, {self._hidden: hidden.reshape(shape)})
+            (logits,), _ = execute(self.head, self.plan, self._weights(params), {self._hidden: hidden.reshape(shape)})
             return logits.reshape(len(hidden), -1)
 
         with jax.named_scope("head"):
             return run(params, hidden)
 
     def _on_each_device(self, function: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Any:
-        def local(params: Params, *args: Any) -> Any:
-            weights: dict[Value, Any] = {
-                value: Stacked(params[first], at) for value, (first, at) in self._stacked.items()
-            }
-            return function(
-                {value: params[name] for value, name in self.names.items() if name in params} | weights, *args
-            )
+        return jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
-        specs = {}
-        for value, name in self.names.items():
-            spec = partition_spec(self.plan.layouts.get(value))
-            key, at = self._stacked.get(value, (name, None))
-            specs[key] = spec if at is None else PartitionSpec(None, *spec)
-        return jax.shard_map(local, mesh=self._mesh, in_specs=(specs, *inputs), out_specs=outputs, check_vma=False)
+    def _weights(self, params: Params) -> dict[Value, Any]:
+        alone = {value: params[name] for value, name in self.names.items() if name in params}
+        return alone | {value: Stacked(params[first], at) for value, (first, at) in self._stacked.items()}
 
 
-def _assign_pools(program: Program, plan: Plan, devices: int) -> Counter[Pool]:
+def _assign_pools(
+    program: Program, plan: Plan, names: Mapping[Value, str], dtype: str | None
+) -> tuple[Counter[Pool], list[Site]]:
     """Give each attention its pool, and its layer there as a last operand. Count each pool's layers."""
-    pools, origins, by_origin = Counter[Pool](), program.origins(), {}
+    pools, origins, sites, number = Counter[Pool](), program.origins(), dict[Hashable, Site](), -1
     for node in program.nodes:
+        numbers = (layer_number(names[value]) for value in node.inputs if value in names and node.name in PRODUCTS)
+        number = next((each for each in numbers if each is not None), number)
         if node.name == "attention":
             (_, k, v), split = node.inputs[:3], plan.splits[node]
-            pool = Pool(
-                local_shape(k.shape, split.operands[1])[1] * devices, row_width(k.shape[2], v.shape[2]), k.dtype
-            )
-            if (origin := (origins.get(k, k), origins.get(v, v))) not in by_origin:  # else layers share their keys
+            heads = tuple(split.operands[1].index.ravel().tolist() if split.operands[1] else range(k.shape[1]))
+            pool = Pool(len(heads), row_width(k.shape[2], v.shape[2]), jnp.dtype(dtype or k.dtype))
+            if (origin := (origins.get(k, k), origins.get(v, v))) not in sites:  # else layers share their keys
                 pools[pool] += 1
-                by_origin[origin] = list(pools).index(pool), np.int32(pools[pool] - 1)
-            node.params = node.params | {"pool": by_origin[origin][0]}
-            node.inputs = [*node.inputs, Value((), np.dtype(np.int32), by_origin[origin][1])]
+                sites[origin] = Site(list(pools).index(pool), pools[pool] - 1, number, heads, k.shape[2], k.dtype)
+            node.params = node.params | {"pool": sites[origin].pool}
+            node.inputs = [*node.inputs, Value((), np.dtype(np.int32), np.int32(sites[origin].layer))]
             plan.splits[node] = replace(split, operands=[*split.operands, None])
-    return pools
+    return pools, list(sites.values())
 
 
 def _cut_at_head(program: Program) -> tuple[Program, Program]:

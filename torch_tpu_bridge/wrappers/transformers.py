@@ -15,7 +15,7 @@ from ..ops import attention as attention_hook
 from ..ops import experts as experts_hook
 from .base import Target
 from .carry import call, numbers_its_own_positions
-from .paged import PagedModel
+from .paged import PagedModel, trace_module
 from .weights import Weights
 
 
@@ -62,7 +62,7 @@ class TransformersForCausalLM(PagedModel):
             if numbers_its_own_positions(module):
                 raise UnsupportedError("It numbers its positions from the padding token, and skips those that are one")
             weights = Weights(module, module.all_tied_weights_keys)
-            super().__init__(self._call, weights, module.tp_plan or {}, target)
+            super().__init__(partial(trace_module, self._call, weights), weights, module.tp_plan or {}, target)
         except Exception as error:  # and so may `forward`
             if isinstance(error, BridgeError) and not isinstance(error, UnsupportedError):
                 raise

@@ -17,6 +17,8 @@ from ..errors import CheckpointError, UnsupportedError
 from ..graph.program import Program, trace
 from ..ops.dispatch import traced, tracing
 from ..ops.tensor import jax_dtype, to_numpy
+from ..quantization.coded import Coded
+from ..quantization.placement import QuantizedPlacement
 from .attributes import Address
 from .shelf import Params, Shelf
 from .snapshot import Snapshot, undoing
@@ -36,9 +38,9 @@ class Weights:
         for path, part in module.named_modules():  # tensors that were never registered
             named |= {f"{path}.{key}".lstrip("."): x for key, x in vars(part).items() if isinstance(x, torch.Tensor)}
         first = {id(tensor): name for name, tensor in reversed(named.items())}
-        self._names = {name: first[id(named[tied.get(name, name)])] for name in named}
-        self._by_identity = {id(tensor): self._names[name] for name, tensor in named.items()}
-        self.tensors = {name: named[name] for name in self._names.values()}
+        self.names = {name: first[id(named[tied.get(name, name)])] for name in named}
+        self._by_identity = {id(tensor): self.names[name] for name, tensor in named.items()}
+        self.tensors = {name: named[name] for name in self.names.values()}
 
     def trace(
         self, call: Callable[[Sequence[Array], Snapshot], Any], shapes: Sequence[jax.ShapeDtypeStruct]
@@ -88,24 +90,29 @@ class Weights:
             with tracing():
                 yield Snapshot(self.module)
 
-    def load(self, stream: Iterable[tuple[str, torch.Tensor]], shelf: Shelf) -> Params:
+    def load(self, stream: Iterable[tuple[str, torch.Tensor | Coded]], shelf: Shelf) -> Params:
         """Place each tensor as it arrives. Those with no place have no effect on the output, and are skipped."""
         params: Params = {}
-        checksums, aliases = dict[str, int](), Counter(self._names.values())
+        checksums, aliases = dict[str, int](), Counter(self.names.values())
         for given, tensor in stream:
-            if (name := self._names.get(given)) is None:
+            if (name := self.names.get(given)) is None:
                 raise CheckpointError(f"{type(self.module).__name__} has no weight named {given}.")
-            if tensor.shape != (shape := self.tensors[name].shape):
-                raise CheckpointError(f"The weight {given} has shape {tuple(tensor.shape)}, not {tuple(shape)}.")
-            if name in shelf.placements:
-                if self.tensors[name].is_floating_point() and (not tensor.is_floating_point() or tensor.itemsize < 2):
-                    kind = str(tensor.dtype).removeprefix("torch.")
-                    raise CheckpointError(f"The weight {given} is stored as {kind}, which means nothing unscaled.")
-                array = to_numpy(tensor.to(self.tensors[name].dtype))
-                checksum = zlib.crc32(array.ravel().view(np.uint8)) if aliases[name] > 1 else 0
+            placement, like = shelf.placements.get(name), self.tensors[name]
+            if isinstance(tensor, Coded) and not isinstance(placement, QuantizedPlacement):
+                tensor = tensor.to(like.dtype)  # the model does more than multiply by it
+            if tensor.shape != like.shape:
+                raise CheckpointError(f"The weight {given} has shape {tuple(tensor.shape)}, not {tuple(like.shape)}.")
+            if placement:
+                checksum = 0
+                if isinstance(tensor, torch.Tensor):
+                    if like.is_floating_point() and (not tensor.is_floating_point() or tensor.itemsize < 2):
+                        kind = str(tensor.dtype).removeprefix("torch.")
+                        raise CheckpointError(f"The weight {given} is stored as {kind}, which means nothing unscaled.")
+                    tensor = tensor.to(like.dtype)
+                    checksum = zlib.crc32(to_numpy(tensor).ravel().view(np.uint8)) if aliases[name] > 1 else 0
                 if checksums.setdefault(name, checksum) != checksum:
                     raise CheckpointError(f"The weight {given} is tied to another, but their values differ.")
-                shelf.put(params, name, array)
+                shelf.put(params, name, tensor)
         stored = self.module.state_dict().keys()
         if missing := [name for name in shelf.placements if name not in checksums and name in stored]:
             more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
@@ -122,5 +129,5 @@ class Weights:
     def with_computed(self, params: Params, shelf: Shelf, placed: Iterable[str]) -> Params:
         """Add the buffers that the module computed for itself, such as rotary frequencies."""
         for name in sorted(shelf.placements.keys() - placed):
-            shelf.put(params, name, to_numpy(self.tensors[name]))
+            shelf.put(params, name, self.tensors[name])
         return params

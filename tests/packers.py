@@ -1,0 +1,151 @@
+"""Quantized checkpoints, made by each format's own code. Each packer also says what its tensors stand for."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+SIZES = {"hidden_size": 64, "intermediate_size": 96}
+
+
+def edit(folder, tensors=None, **config):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    merged = load_file(folder / "model.safetensors") | (tensors or {})
+    kept = {key: x.contiguous().clone() for key, x in merged.items() if x is not None}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+
+
+def save(folder, packer, family="llama", skip="router|gate.weight", **changes):
+    """Return the eager model that the checkpoint stands for."""
+    tiny.save(folder, family, **SIZES | changes)
+    (config, pack), packed, plain = packer(), {}, {}
+    for key, weight in load_file(folder / "model.safetensors").items():
+        chosen = weight.ndim == 3 and "experts" in key if packer is mxfp4 else weight.ndim == 2
+        if chosen and re.search(r"\.\d+\.", key) and not re.search(f"{skip}|bias|A_log", key):
+            turned = family == "gpt2"
+            parts, meant = pack(key, weight.T if turned else weight)
+            packed |= {key: None} | parts
+            plain[key] = meant.T if turned else meant
+    edit(folder, plain)
+    module = tiny.eager(folder)
+    edit(folder, packed, quantization_config=config)
+    return module
+
+
+def fp8(block=None, **settings):
+    def packer():
+        config = FineGrainedFP8Config(weight_block_size=block, **settings)
+        quantizer = SimpleNamespace(quantization_config=config)
+
+        def pack(key, weight):
+            parts = Fp8Quantize(quantizer)._quantize_one(key, weight)
+            meant = Fp8Dequantize(quantizer)._dequantize_one(*parts.values(), torch.float32)
+            values, scales = parts.values()
+            return parts if block else {key: values, f"{key}_scale": scales.reshape(())}, meant
+
+        return config.to_dict(), pack
+
+    return packer
+
+
+def compressed(form, **weights):
+    def packer():
+        pytest.importorskip("compressed_tensors")
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+        from compressed_tensors.quantization.utils import calculate_qparams
+
+        args = QuantizationArgs(**weights)
+        scheme = QuantizationScheme(targets=["Linear"], weights=args)
+        config = QuantizationConfig(config_groups={"group_0": scheme}, format=form, ignore=["lm_head"])
+        compressor = BaseCompressor.get_value_from_registry(form)
+
+        def pack(key, weight):
+            whole = weight.shape if args.strategy == "tensor" else (1, args.group_size or weight.shape[1])
+            span = args.block_structure or whole
+            low, high = (s * torch.max_pool2d(s * weight[None], span, ceil_mode=True)[0] for s in (-1, 1))
+            scale, zero = calculate_qparams(
+                *(x.flatten() if args.strategy == "tensor" else x for x in (low, high)), args
+            )
+            parts = compressor.compress({"weight": weight, "weight_scale": scale, "weight_zero_point": zero}, scheme)
+            meant = compressor.decompress(parts, scheme)["weight"]
+            return {key.removesuffix("weight") + name: x for name, x in parts.items()}, meant
+
+        return config.model_dump(mode="json"), pack
+
+    return packer
+
+
+def _by_vllm(weight, bits, group):
+    pytest.importorskip("vllm")
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+    from vllm.scalar_type import ScalarType
+
+    return quant_utils, *quant_utils.quantize_weights(weight.T, ScalarType.uint(bits, None), group, zero_points=True)
+
+
+def awq():
+    def pack(key, weight):
+        utils, meant, values, scales, zeros = _by_vllm(weight, 4, 32)
+        parts = {name: utils.awq_pack(x, 4, *x.shape) for name, x in {"qweight": values, "qzeros": zeros}.items()}
+        return {key.removesuffix("weight") + name: x for name, x in (parts | {"scales": scales}).items()}, meant.T
+
+    return {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}, pack
+
+
+def gptq(bits=4, group=32, desc_act=False, layout="gptq"):
+    def pack(key, weight):
+        size, generator = weight.shape[1], torch.Generator().manual_seed(weight.shape[1])
+        order = torch.randperm(size, generator=generator) if desc_act else torch.arange(size)
+        utils, meant, values, scales, zeros = _by_vllm(weight[:, order], bits, group)
+        back, zeros = order.argsort(), (zeros - int(layout == "gptq")) % 2**bits
+        parts = {
+            "qweight": utils.gptq_pack(values[back], bits, *values.shape),
+            "qzeros": utils.pack_cols(zeros, bits, *zeros.shape),
+            "scales": scales,
+            "g_idx": (back // (group if group > 0 else size)).int(),
+        }
+        return {key.removesuffix("weight") + name: x for name, x in parts.items()}, meant[back].T
+
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": desc_act}
+    return lambda: (config | {"checkpoint_format": layout}, pack)
+
+
+def mxfp4():
+    def pack(key, weight):
+        experts, inputs, outputs = weight.shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
+        meant = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        return {f"{key}_blocks": blocks, f"{key}_scales": scales}, meant
+
+    return {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}, pack
+
+
+PACKERS = {
+    "fp8 tensor": fp8(),
+    "fp8 block": fp8((16, 32)),
+    "fp8 block, powers of two": fp8((32, 32), scale_fmt="ue8m0"),
+    "fp8 channel": compressed("float-quantized", type="float", num_bits=8, strategy="channel"),
+    "fp8 short blocks": compressed("float-quantized", type="float", strategy="block", block_structure=[48, 48]),
+    "w8a8": compressed("int-quantized", num_bits=8, strategy="channel"),
+    "w8a8 tensor, zeros": compressed("int-quantized", num_bits=8, strategy="tensor", symmetric=False),
+    "w4a16": compressed("pack-quantized", num_bits=4, strategy="group", group_size=32),
+    "w4a16 zeros": compressed("pack-quantized", num_bits=4, strategy="group", group_size=16, symmetric=False),
+    "w3a16": compressed("pack-quantized", num_bits=3, strategy="group", group_size=32, symmetric=False),
+    "w8a16": compressed("pack-quantized", num_bits=8, strategy="channel"),
+    "awq": awq,
+    "gptq": gptq(),
+    "gptq act-order": gptq(desc_act=True),
+    "gptq v2, 8 bits, no groups": gptq(8, -1, layout="gptq_v2"),
+    "gptq 2 bits": gptq(2),
+    "mxfp4": mxfp4,
+}

@@ -1,0 +1,74 @@
+"""Scales for an 8-bit cache: the checkpoint's where it has them, and else 1 for fp8, or measured ones for int8."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from ..errors import CheckpointError
+from ..kernels.paged import Sequences, largest
+from ..sharding.layout import Layout
+from ..sharding.placement import Placement
+from .shelf import Params
+from .staged import Outline, scales_name
+
+_SEQUENCES, _LENGTH = 8, 32
+_HEADROOM = 1.5  # for text that is larger than the trial's
+
+
+def scale_placements(outline: Outline, mesh: Mesh) -> dict[str, Placement]:
+    """For each pool, `[layers, kv_heads, 3]`, with its heads dealt out as the cache has them."""
+    placements = {}
+    for index, (pool, layers) in enumerate(outline.pools.items()):
+        layout = Layout(1, pool.kv_heads, np.arange(pool.kv_heads).reshape(mesh.size, -1))
+        placements[scales_name(index)] = Placement((layers, pool.kv_heads, 3), np.dtype(np.float32), layout, mesh)
+    return placements
+
+
+def needs_measuring(outline: Outline, saved: Mapping[int, Mapping[str, np.ndarray]]) -> bool:
+    """A float has the same precision at any scale. An integer has almost none at the wrong one."""
+    integers = any(jnp.issubdtype(pool.dtype, jnp.integer) for pool in outline.pools)
+    return integers and not all({"k", "v"} <= {*saved.get(site.number, ())} for site in outline.sites)
+
+
+def measure(forward: Callable[..., Any], outline: Outline, params: Params) -> list[Array]:
+    """The largest entry in each lane of each head, `[layers, kv_heads, width]`, over a fixed set of random tokens."""
+    token_ids = np.random.default_rng(0).integers(outline.vocab_size, size=_SEQUENCES * _LENGTH, dtype=np.int32)
+    slots, positions = jnp.arange(_SEQUENCES + 1), jnp.arange(len(token_ids)) % _LENGTH
+    sequences = Sequences(slots[:-1, None], jnp.full(_SEQUENCES, _LENGTH), slots * _LENGTH)
+    dtypes = {site.pool: site.dtype for site in outline.sites}
+    cache = [
+        jnp.zeros((layers, _SEQUENCES, pool.kv_heads, _LENGTH, pool.width), dtypes[index])
+        for index, (pool, layers) in enumerate(outline.pools.items())
+    ]
+    _, cache = forward(params, cache, token_ids, positions, sequences)
+    return [jnp.abs(each).max((1, 3)).astype(jnp.float32) for each in cache]
+
+
+def scale_tables(
+    outline: Outline, saved: Mapping[int, Mapping[str, np.ndarray]], measured: Sequence[Array] | None
+) -> list[np.ndarray]:
+    """For `scale_placements`. Query heads that share a KV head share the largest of their scales."""
+    numbers = {site.number for site in outline.sites}
+    if strangers := [n for n in saved.keys() - numbers if n < max(numbers)]:  # later ones belong to a draft model
+        raise CheckpointError(f"Layer {min(strangers)} has scales for its cache, and no attention to take them.")
+    tables = [
+        np.tile(np.array([0, 1, 1], np.float32), (layers, pool.kv_heads, 1)) for pool, layers in outline.pools.items()
+    ]
+    measured, dtypes = jax.device_get(measured), [pool.dtype for pool in outline.pools]
+    for site in outline.sites:
+        rows, heads = tables[site.pool][site.layer], max(site.heads) + 1
+        if measured:
+            lanes = measured[site.pool][site.layer] * (_HEADROOM / largest(dtypes[site.pool]))
+            rows[:, 1], rows[:, 2] = lanes[:, : site.key_size].max(1), lanes[:, site.key_size :].max(1)
+            rows[:, 1:] = np.maximum(rows[:, 1:], 1e-20)
+        for kind, scales in saved.get(site.number, {}).items():
+            if len(scales) > 1 and (len(scales) % heads if kind == "q" else len(scales) != heads):
+                raise CheckpointError(f"Layer {site.number} has {len(scales)} {kind} scales for {heads} KV heads.")
+            by_head = scales.repeat(heads) if len(scales) == 1 else scales.reshape(heads, -1).max(1)
+            rows[:, "qkv".index(kind)] = by_head[list(site.heads)]
+    return tables
