@@ -34,7 +34,9 @@ def main() -> None:
     args = parser.parse_args()
     licence = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
     texts = [licence, inspect.getdoc(difflib.SequenceMatcher), inspect.getsource(textwrap)]
-    ids = AutoTokenizer.from_pretrained(args.model)(texts, truncation=True, max_length=LENGTH, return_tensors="pt").input_ids
+    ids = AutoTokenizer.from_pretrained(args.model)(
+        texts, truncation=True, max_length=LENGTH, return_tensors="pt"
+    ).input_ids
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)(ids).logits
     want = logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0].numpy()
@@ -43,7 +45,8 @@ def main() -> None:
         options = {"quantization": weights, "kv_cache_dtype": cache, "dtype": args.dtype, "tensor_parallel": 1}
         model = ttb.load(args.model, max_model_len=LENGTH, **options)
         got, size = np.array(model.score(ids)), weight_bytes(model._engine.step.model) / 2**20
-        print(f"{weights or '':<14}{cache or '':<16}{np.abs(got - want).mean():<13.3f}{np.exp(-got.mean()):<12.2f}{size:.0f}")
+        change, perplexity = np.abs(got - want).mean(), np.exp(-got.mean())
+        print(f"{weights or '':<14}{cache or '':<16}{change:<13.3f}{perplexity:<12.2f}{size:.0f}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """Published checkpoints, from the hub, against eager Transformers."""
 
+from pathlib import Path
+
 import pytest
 import tiny
+import torch
 
 import torch_tpu_bridge as ttb
 
@@ -17,6 +20,14 @@ def test_gives_eager_greedy_tokens(name, devices, attention):
     completions = model.generate(PROMPTS, max_new_tokens=8, temperature=0)
     tiny.assert_greedy(tiny.eager(name), model.tokenizer(PROMPTS).input_ids, completions, 8)
     assert [c.text for c in completions] == [model.tokenizer.decode(c.token_ids) for c in completions]
+
+
+@pytest.mark.parametrize("options", [{"quantization": "int8"}, {"kv_cache_dtype": "fp8"}], ids=str)
+def test_eight_bits_hardly_move_the_log_probabilities(options):
+    model = ttb.load(tiny.SMOLLM, dtype="float32", tensor_parallel=1, max_model_len=256, **options)
+    tokens = model.tokenizer.encode(" ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()))[:256]
+    want = tiny.eager_logprobs(tiny.eager(tiny.SMOLLM), tokens)[range(255), tokens[1:]]
+    assert 0.005 < (torch.tensor(model.score(tokens)[0]) - want).abs().mean() < 0.1
 
 
 @pytest.fixture(scope="module")

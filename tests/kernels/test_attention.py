@@ -51,6 +51,7 @@ class Case:
     sinks: bool = False
     alibi: bool = False
     padding: int = 5
+    cache_dtype: str | None = None  # only for compiling
 
 
 def plain_attention(q, k, v, scoring, sinks, slopes):
@@ -185,12 +186,13 @@ def test_decode_reads_each_page_that_it_needs_once_and_no_other(window, chunk, m
     assert reads == {(page, head): 1 for page in needed for head in range(4)}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint8"])
 def test_the_twin_does_no_work_in_proportion_to_the_cache(dtype):
     def cost(pages):
-        new = jax.ShapeDtypeStruct((16, 2, 64), dtype)
+        new = jax.ShapeDtypeStruct((16, 2, 64), dtype if dtype == "float32" else "bfloat16")
         sequences = Sequences(jnp.zeros((4, pages // 4), "int32"), jnp.zeros(4, "int32"), jnp.zeros(5, "int32"))
-        step = jax.jit(partial(attention_xla.ragged_paged_attention, scoring=Scoring(1.0)), donate_argnums=3)
+        options = {"scoring": Scoring(1.0), "bytes_of": "float8_e4m3fn" if dtype == "uint8" else None}
+        step = jax.jit(partial(attention_xla.ragged_paged_attention, **options), donate_argnums=3)
         cache = jax.ShapeDtypeStruct((2, pages, 2, 16, 128), dtype)
         compiled = step.lower(new, new, new, cache, LAYER, sequences).compile()
         return compiled.memory_analysis().temp_size_in_bytes, compiled.cost_analysis()["flops"]
@@ -204,6 +206,8 @@ TPU_SHAPES = {
     "odd": Case(heads=21, kv_heads=3, key_size=80, sinks=True, alibi=True, chunk=1000),
     "small heads": Case(heads=32, kv_heads=32, key_size=64, dtype="bfloat16"),
     "long": Case(heads=8, kv_heads=1, key_size=128, dtype="bfloat16"),
+    "fp8": Case(heads=8, kv_heads=2, key_size=128, page_size=128, dtype="bfloat16", cache_dtype="float8_e4m3fn"),
+    "int8": Case(heads=8, kv_heads=2, key_size=64, page_size=32, dtype="bfloat16", cache_dtype="int8"),
 }
 # Every chip and every shape. The other pairs are marked slow.
 QUICK = {"v4:2x2x1": "gemma", "v5e:2x2": "odd", "v5p:2x2x1": "small heads", "v6e:2x2": "long", "tpu7x:2x2x1": "llama"}
@@ -226,7 +230,9 @@ def test_compiles_for_tpus_and_updates_the_cache_in_place(topology, shape):
 
     q, kv = (array((tokens, 4 * heads, case.key_size), axis=1) for heads in (case.heads, case.kv_heads))
     width = row_width(case.key_size, case.key_size)
-    cache = array((8, 65_536 // case.page_size, 4 * case.kv_heads, case.page_size, width), axis=2)
+    cache = array(
+        (8, 65_536 // case.page_size, 4 * case.kv_heads, case.page_size, width), case.cache_dtype or case.dtype, 2
+    )
     table = array((slots, context // case.page_size), "int32")
     sequences = Sequences(table, array((slots,), "int32"), array((slots + 1,), "int32"))
     sinks = array((4 * case.heads,), axis=0) if case.sinks else None

@@ -60,7 +60,27 @@ def test_a_model_that_does_not_fit_is_told_what_would():
     plan = ttb.plan(CONFIGS / "llama-8b", tpu="v5e-1", tokens=[64, 100])
     assert (plan.fits, plan.smallest_slice) == (False, "v5e-4")
     assert [(step.tokens, step.bucket, step.compiled) for step in plan.steps] == [(64, 64, None), (100, 256, None)]
-    assert re.search(r"does not fit on v5e-1.*need 16\.\d+ GiB.*v5e-4.*as int8", str(plan), re.S)
+    assert re.search(r"does not fit on v5e-1.*need 16\.\d+ GiB.*v5e-4.*quantization='int8'", str(plan), re.S)
+
+
+@pytest.mark.parametrize(("config", "tpu", "gibibytes"), [("llama-8b", "v5e-1", 8.5), slow("llama-70b", "v6e-4", 16.9)])
+def test_int8_fits_and_no_widened_copy_is_made(config, tpu, gibibytes):
+    plan = ttb.plan(CONFIGS / config, tpu=tpu, tokens=[64], quantization="int8")
+    memory = plan.steps[0].compiled.memory_analysis()
+    assert (plan.fits, plan.weight_bytes) == (True, pytest.approx(gibibytes * 2**30, rel=0.01))
+    assert memory.argument_size_in_bytes == pytest.approx(plan.weight_bytes + plan.cache_bytes, rel=0.01)
+    assert memory.temp_size_in_bytes < 2**28
+
+
+@pytest.mark.slow
+def test_an_fp8_cache_holds_twice_the_tokens_and_the_override_is_no_leaner():
+    options = {}, {"kv_cache_dtype": "fp8"}, {"impl": "flax_nnx"}
+    plain, narrow, override = (ttb.plan(CONFIGS / "llama-8b", tpu="v6e-4", tokens=[64], **each) for each in options)
+    assert narrow.cache_tokens == pytest.approx(2 * plain.cache_tokens, rel=0.001)
+    assert narrow.steps[0].compiled.memory_analysis().alias_size_in_bytes == narrow.cache_bytes
+    ours, theirs = (each.steps[0].compiled.cost_analysis()["bytes accessed"] for each in (plain, override))
+    assert ours <= 1.01 * theirs
+    assert plain.steps[0].collectives_per_layer == override.steps[0].collectives_per_layer
 
 
 def test_the_command_prints_json_for_a_model_on_the_dense_route_whose_cache_is_not_copied(tmp_path):

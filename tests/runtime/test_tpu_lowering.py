@@ -30,22 +30,43 @@ def chip(request, monkeypatch):
     jax.clear_caches()
 
 
+def step_for(config, devices=4, attention="pallas", **options):
+    source, target = Source.at(CONFIGS / config, None, False), Target(Compiler(make_mesh(devices)), attention)
+    model, _ = Recipe(source, max_model_len=8192, **options).build(source.config(), target)
+    return make_step(model, Limits(8192, 256, 2048, 128))
+
+
 @pytest.mark.parametrize(
-    ("config", "chip", "kernels", "layers_in_a_round"),
+    ("config", "chip", "options", "kernels", "layers_in_a_round"),
     [
-        ("llama-8b", "v6e", 3, 1),
-        ("qwen3-moe-30b", "v5p", 5, 1),
-        slow("llama-8b", "v4", 3, 1),
-        slow("qwen2-7b", "tpu7x", 3, 1),
-        slow("gemma2-9b", "v5e", 6, 2),
+        ("llama-8b", "v6e", {"quantization": "int8", "kv_cache_dtype": "fp8"}, 3, 1),
+        ("qwen3-moe-30b", "v5p", {}, 5, 1),
+        slow("llama-8b", "v4", {}, 3, 1),
+        slow("llama-8b", "v5e", {"impl": "flax_nnx", "quantization": "int4", "kv_cache_dtype": "int8"}, 3, 1),
+        slow("qwen3-moe-30b", "v6e", {"quantization": "fp8"}, 3, 1),
+        slow("qwen2-7b", "tpu7x", {}, 3, 1),
+        slow("gemma2-9b", "v5e", {}, 6, 2),
     ],
     indirect=["chip"],
 )
-def test_lowers_to_mosaic_with_two_sums_a_layer_and_the_cache_donated(config, chip, kernels, layers_in_a_round):
-    source = Source.at(CONFIGS / config, None, False)
-    model, _ = Recipe(source, max_model_len=8192).build(source.config(), Target(Compiler(make_mesh(4)), "pallas", True))
-    function, args = make_step(model, Limits(8192, 256, 2048, 128)).call_for(64, 256)
+def test_lowers_to_mosaic_with_two_sums_a_layer_and_the_cache_donated(
+    config, chip, options, kernels, layers_in_a_round
+):
+    function, args = step_for(config, **options).call_for(64, 256)
     text = function._jitted.trace(*function._abstract(args)).lower(lowering_platforms=("tpu",)).as_text()
     assert text.count("@tpu_custom_call") == kernels
     assert text.count("stablehlo.all_reduce") == 2 * layers_in_a_round + 1  # and one for the embeddings
     assert text.count("tf.aliasing_output") + text.count("jax.buffer_donor") == len(args[1]) > 0
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "layers_bytes"),
+    [("llama-8b", "int4", 6.98e9 * 4.375 / 8), slow("llama-8b", "int8", 6.98e9), slow("qwen3-moe-30b", "fp8", 29.9e9)],
+)
+def test_the_cpus_compiler_keeps_no_widened_copy_of_the_weights_or_the_cache(config, name, layers_bytes):
+    step = step_for(config, attention="xla", quantization=name, kv_cache_dtype="fp8")
+    memory, settings = step.lower(64, 256).compile().memory_analysis(), step.model.module.config
+    cache = 256 * 128 * settings.num_hidden_layers * settings.num_key_value_heads * 2 * 128
+    embeddings = 2 * 2 * settings.vocab_size * settings.hidden_size
+    assert memory.argument_size_in_bytes == pytest.approx((layers_bytes + embeddings + cache) / 4, rel=0.01)
+    assert memory.temp_size_in_bytes < 2**28

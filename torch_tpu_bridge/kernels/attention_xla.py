@@ -1,6 +1,7 @@
 """Ragged paged attention in plain XLA: the kernel's specification, and the path off a TPU."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ _PREFILL_QUERIES = 32
 _KEYS = 32  # more would be handed to a CPU's other threads, which costs more than it saves
 
 
-@partial(jax.jit, static_argnames="scoring")
+@partial(jax.jit, static_argnames=("scoring", "bytes_of"))
 def ragged_paged_attention(
     q: Float[Array, "tokens heads key_size"],
     k: Float[Array, "tokens kv_heads key_size"],
@@ -38,19 +39,23 @@ def ragged_paged_attention(
     scales: Scales | None = None,
     *,
     scoring: Scoring,
+    bytes_of: str | None = None,
 ) -> tuple[Float[Array, "tokens heads value_size"], Cache]:
     """Store `k` and `v` in `layer` of the cache, and attend causally within each sequence. Padding gives zeros.
 
     `sinks` are logits that take part in each head's softmax and have no value. `slopes` are ALiBi's: what a head's
-    logit loses for each position between the query and the key.
+    logit loses for each position between the query and the key. With `bytes_of`, the cache is of uint8 and holds
+    numbers of that type: a CPU would widen all of an fp8 array to write one row.
     """
-    q, k, v = in_steps(q, k, v, cache, scales)
+    like: Any = jax.ShapeDtypeStruct(cache.shape, bytes_of or cache.dtype)
+    q, k, v = in_steps(q, k, v, like, scales)
     count, heads, key_size = q.shape
     _, pages, kv_heads, page_size, _ = cache.shape
     value_size = v.shape[2]
     tokens = locate(sequences, count, page_size)
     target = jnp.where(jnp.arange(count) < tokens.end, tokens.page, pages)
-    cache = cache.at[layer, target, :, tokens.position % page_size].set(cache_rows(q, k, v, cache), mode="drop")
+    new = cache_rows(q, k, v, like).view(cache.dtype)
+    cache = cache.at[layer, target, :, tokens.position % page_size].set(new, mode="drop")
 
     einsum = partial(jnp.einsum, precision=precision_for(q.dtype), preferred_element_type=jnp.float32)
     span = max(_KEYS // page_size, 1)
@@ -70,7 +75,7 @@ def ragged_paged_attention(
             top, total, weighted = state
             wanted = first_page + j * span + jnp.arange(span)
             ids = sequences.page_table[slot, jnp.minimum(wanted, (kv_end - 1) // page_size)]
-            rows = cache[layer, ids].swapaxes(0, 1).reshape(kv_heads, span * page_size, -1)
+            rows = cache[layer, ids].view(like.dtype).swapaxes(0, 1).reshape(kv_heads, span * page_size, -1)
             at = wanted[0] * page_size + jnp.arange(span * page_size)
             rows = jnp.where((at < kv_end)[:, None], rows, 0).astype(jnp.float32)  # a weight of 0 would not stop NaN
             visible = (at <= positions[:, None]) & (at >= scoring.first_visible(positions)[:, None])

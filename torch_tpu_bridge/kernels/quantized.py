@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.pallas import tpu as pltpu
 from jax.tree import static
 from jaxtyping import Array, Float, Int8, Int32, Num
 
@@ -34,7 +35,10 @@ class Quantized:
         return (*stack, columns, rows) if self.transposed else self.values.shape
 
     def __getitem__(self, index: Any) -> "Quantized":
-        return jax.tree.map(lambda part: part[index], self)
+        stack = self
+        if not pltpu.is_tpu_device():  # a CPU would widen all of a stack ahead of the loop that reads it
+            stack, index = jax.lax.optimization_barrier((stack, index))
+        return jax.tree.map(lambda part: part[index], stack)
 
     def widened(self) -> Array:
         return self._matrix().swapaxes(-1, -2) if self.transposed else self._matrix()

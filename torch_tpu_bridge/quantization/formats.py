@@ -12,7 +12,13 @@ FP8, MXFP4 = Encoding("float8_e4m3fn"), Encoding("float4_e2m1fn", 32, scale_dtyp
 _SKIP_LISTS = "modules_to_not_convert", "ignored_layers", "ignore"
 _COMPRESSED = None, "int-quantized", "float-quantized", "naive-quantized", "pack-quantized"
 # vLLM's names for the kernels that it would run a checkpoint with.
-_ALIASES = {"auto_awq": "awq", "awq_marlin": "awq", "auto_gptq": "gptq", "gptq_marlin": "gptq", "gpt_oss_mxfp4": "mxfp4"}
+_ALIASES = {
+    "auto_awq": "awq",
+    "awq_marlin": "awq",
+    "auto_gptq": "gptq",
+    "gptq_marlin": "gptq",
+    "gpt_oss_mxfp4": "mxfp4",
+}
 
 
 class Format(NamedTuple):

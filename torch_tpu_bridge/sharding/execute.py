@@ -13,7 +13,7 @@ from jax import Array, lax
 from ..graph.axes import rebind
 from ..graph.loops import Loop
 from ..graph.program import Node, Program, Value
-from ..kernels.quantized import widened
+from ..kernels.quantized import Quantized, widened
 from .layout import Layout, local_shape, mine, move, without_copies
 from .mesh import AXIS
 from .plan import Plan
@@ -27,6 +27,11 @@ class Stacked(NamedTuple):
 
     stack: Any
     at: Array | int
+
+    def entry(self) -> Any:
+        if isinstance(self.stack, Quantized):
+            return self.stack[self.at]
+        return lax.dynamic_index_in_dim(self.stack, self.at, keepdims=False, allow_negative_indices=False)
 
 
 def execute(
@@ -68,8 +73,7 @@ class _Frame:
 
     def read(self, value: Value, layout: Layout | None) -> Any:
         if isinstance(array := self.arrays.get(value, value.constant), Stacked):
-            take = partial(lax.dynamic_index_in_dim, index=array.at, keepdims=False, allow_negative_indices=False)
-            array = jax.tree.map(take, array.stack)
+            array = array.entry()
         return array if (held := self.layouts.get(value)) == layout else move(widened(array), held, layout)
 
     def shape(self, value: Value) -> tuple[int, ...]:

@@ -31,7 +31,7 @@ def scale_placements(outline: Outline, mesh: Mesh) -> dict[str, Placement]:
 
 def needs_measuring(outline: Outline, saved: Mapping[int, Mapping[str, np.ndarray]]) -> bool:
     """A float has the same precision at any scale. An integer has almost none at the wrong one."""
-    integers = any(jnp.issubdtype(pool.dtype, jnp.integer) for pool in outline.pools)
+    integers = any(pool.dtype == jnp.int8 for pool in outline.pools)
     return integers and not all({"k", "v"} <= {*saved.get(site.number, ())} for site in outline.sites)
 
 

@@ -30,7 +30,10 @@ from .base import Encodings, Target
 from .shelf import Params
 from .weights import Weights
 
-KERNELS = {"pallas": attention_tpu.ragged_paged_attention, "xla": attention_xla.ragged_paged_attention}
+KERNELS: dict[str, Callable[..., Any]] = {
+    "pallas": attention_tpu.ragged_paged_attention,
+    "xla": attention_xla.ragged_paged_attention,
+}
 BY_KV_HEAD = PartitionSpec(None, None, AXIS)
 _WHOLE = PartitionSpec()
 
@@ -94,7 +97,9 @@ class Staged:
             for value, name in self.names.items()
         }
         self.plan = plan = make_plan(program, roles, mesh.size)
-        pools, sites = _assign_pools(program, plan, self.names, target.quantization.cache)
+        if (dtype := target.quantization.cache) and dtype.startswith("float") and target.attention == "xla":
+            self._kernel, dtype = partial(self._kernel, bytes_of=dtype), "uint8"
+        pools, sites = _assign_pools(program, plan, self.names, dtype)
         encodings = encode(program, self.names)
 
         def trait(part: Any) -> Hashable:
