@@ -107,6 +107,19 @@ def save_with_tokenizer(folder):
     return save(folder, vocab_size=len(tokenizer))
 
 
+def save_adapter(base, folder, targets, seed=0, spread=0.1, **settings):
+    """Return PEFT's own model, whose adapter is far from doing nothing."""
+    import peft
+
+    torch.manual_seed(seed)
+    module = peft.get_peft_model(eager(base), peft.LoraConfig(target_modules=targets, **{"r": 4} | settings))
+    with torch.no_grad():
+        for parameter in (parameter for parameter in module.parameters() if parameter.requires_grad):
+            parameter += torch.randn_like(parameter) * spread
+    module.save_pretrained(folder)
+    return module.eval()
+
+
 def prompts(*lengths):
     generator = torch.Generator().manual_seed(1)
     return [torch.randint(VOCAB, (length,), generator=generator).tolist() for length in lengths]

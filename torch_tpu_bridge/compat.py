@@ -1,14 +1,15 @@
 """Every patch to a dependency, each with the condition for removing it."""
 
 import importlib
+import inspect
 import os
 from contextlib import ExitStack
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, wraps
 from types import ModuleType
 from typing import Any
 from unittest import mock
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
@@ -101,6 +102,53 @@ def accept_any_causal_model(registry: Any, stand_in: str) -> None:
         return resolve(architecture, model_config)
 
     registry._try_resolve_transformers = resolve_or_accept
+
+
+@cache
+def load_adapters_first(engine: Any, async_engine: Any) -> None:
+    """vLLM reads a request's adapter within a step, where an error ends the engine. Drop this when it checks sooner."""
+    add, add_async = engine.add_request, async_engine.add_request
+
+    def unchecked(self: Any, method: Any, args: Any, kwargs: Any) -> Any:
+        given = inspect.signature(method).bind(self, *args, **kwargs).arguments
+        request = given.get("lora_request") or getattr(given["prompt"], "lora_request", None)
+        checked = vars(self).setdefault("_checked_adapters", {})
+        if request and self.vllm_config.lora_config and checked.get(request.lora_int_id) is not request:
+            return request
+        return None
+
+    @wraps(add)
+    def add_request(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if request := unchecked(self, add, args, kwargs):
+            self.engine_core.add_lora(request)
+            self._checked_adapters[request.lora_int_id] = request
+        return add(self, *args, **kwargs)
+
+    @wraps(add_async)
+    async def add_request_async(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if request := unchecked(self, add_async, args, kwargs):
+            await self.add_lora(request)
+            self._checked_adapters[request.lora_int_id] = request
+        return await add_async(self, *args, **kwargs)
+
+    engine.add_request, async_engine.add_request = add_request, add_request_async
+
+
+@cache
+def schedulers(scheduler: Any) -> Any:
+    """Those made from now on, by the identity of their configs.
+
+    A worker cannot clear the prefix cache or fail one request, and its scheduler can. Drop this when a worker can.
+    """
+    made, build = WeakValueDictionary[int, Any](), scheduler.__init__
+
+    @wraps(build)
+    def build_and_note(self: Any, *args: Any, **kwargs: Any) -> None:
+        build(self, *args, **kwargs)
+        made[id(self.vllm_config)] = self
+
+    scheduler.__init__ = build_and_note
+    return made
 
 
 _CONSTANTS = WeakKeyDictionary[Any, dict[Any, Any]]()

@@ -30,7 +30,7 @@ def folder(tmp_path):
         ({"load_format": "gguf"}, "auto or dummy"),
         ({"quantization": "nf4"}, "'nf4', but it must be int8, w8a8, fp8, int4"),
         ({"kv_cache_dtype": "int4"}, "kv_cache_dtype is 'int4'"),
-        ({"adapter": "lora"}, "adapter"),
+        ({"adapter": "./lora"}, "no adapter folder"),
     ],
 )
 def test_refuses_an_option_that_it_would_not_honour(folder, options, message):

@@ -61,7 +61,11 @@ def test_lowers_to_mosaic_with_two_sums_a_layer_and_the_cache_donated(
 
 @pytest.mark.parametrize(
     ("config", "name", "layers_bytes"),
-    [("llama-8b", "int4", 6.98e9 * 4.375 / 8), slow("llama-8b", "int8", 6.98e9), slow("qwen3-moe-30b", "fp8", 29.9e9)],
+    [
+        ("llama-8b", "int4", 6.98e9 * 4.375 / 8),
+        slow("llama-8b", "int8", 6.98e9),
+        slow("qwen3-moe-30b", "fp8", 29.9e9 + 48 * 128 * (2 * 768 + 4 * 2048) * 4),  # with its experts' scales
+    ],
 )
 def test_the_cpus_compiler_keeps_no_widened_copy_of_the_weights_or_the_cache(config, name, layers_bytes):
     step = step_for(config, attention="xla", quantization=name, kv_cache_dtype="fp8")

@@ -20,13 +20,21 @@ def start(folder, **options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"enable_lora": True}, "--enable-lora"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "--speculative-config"),
+        ({"enable_lora": True, "runner": "pooling"}, "--enable-lora is not supported with a pooling model"),
+        (
+            {
+                "speculative_config": {
+                    "method": "ngram",
+                    "num_speculative_tokens": 2,
+                    "rejection_sample_method": "block",
+                }
+            },
+            "rejection_sample_method",
+        ),
         ({"kv_cache_dtype": "fp8_inc"}, "kv_cache_dtype is 'fp8_inc'"),
         ({"quantization": "awq"}, "quantization is 'awq'"),
         ({"quantization": "fp8_per_block"}, "--quantization-config"),
         ({"logprobs_mode": "processed_logits"}, "--logprobs-mode"),
-        ({"runner": "pooling"}, "--runner"),
         ({"device_ids": [2]}, "--device-ids"),
         ({"mamba_cache_dtype": "float32"}, "--mamba-cache-dtype"),
         ({"load_format": "fastsafetensors"}, "needs a GPU"),

@@ -6,13 +6,14 @@ unknown primitive gets.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from ..kernels.grouped_matmul import grouped_matmul
+from ..kernels.paged import precision_for
 from ..kernels.quantized import Quantized, widened
 from .program import Node
 
@@ -134,6 +135,8 @@ def _scatter(numbers: Any, shapes: Sequence[tuple[int, ...]]) -> Subscripts:
 def rebind(node: Node, operands: Sequence[Any], shape: tuple[int, ...], **options: Any) -> list[Any]:
     """Apply `node` to operands whose labelled axes have changed in length, for a result of the given shape."""
     params = node.params | options
+    if rank := params.pop("low_rank", None):
+        return [_adapted(replace(node, params=params), operands, shape, rank)]
 
     def resized(sizes: Sequence[int]) -> tuple[int, ...]:
         triples = zip(sizes, node.inputs[0].shape, operands[0].shape, strict=True)
@@ -151,6 +154,17 @@ def rebind(node: Node, operands: Sequence[Any], shape: tuple[int, ...], **option
         case "slice":
             params["limit_indices"] = resized(params["limit_indices"])
     return bind(node, operands, params)
+
+
+def _adapted(node: Node, operands: Sequence[Any], shape: tuple[int, ...], rank: int) -> Any:
+    """A product or a lookup, plus that of each token's adapter. The factors hold all adapters side by side."""
+    *own, down, up, adapters = operands
+    (plain,) = rebind(node, own, shape)
+    (narrow,) = rebind(node, [down, own[1]] if node.name == "gather" else [own[0], down], (*shape[:-1], len(up)))
+    others = [axis for axis in range(len(shape) - 1) if axis != node.outputs[0].token_axis]
+    chosen = jnp.expand_dims(adapters[:, None] == jnp.arange(len(up)) // rank + 1, others)
+    change = jnp.matmul(jnp.where(chosen, narrow, 0).astype(up.dtype), up, precision=precision_for(up.dtype))
+    return plain + change.astype(plain.dtype)
 
 
 def bind(node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:

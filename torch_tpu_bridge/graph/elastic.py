@@ -73,7 +73,10 @@ class Elastic:
             operands = [arrays.get(value, constant) for value, constant in zip(node.inputs, constants, strict=True)]
             pin = self._pin(node)
             operands = pin(operands if node.name in PRODUCTS else [*map(widened, operands)])
-            results = _stretch(node, form, operands, count, capacity) if form else _bind(node, operands, node.params)
+            with node.named():
+                results = (
+                    _stretch(node, form, operands, count, capacity) if form else _bind(node, operands, node.params)
+                )
             arrays.update(zip(node.outputs, pin(results), strict=True))
         return [arrays.get(v, at(self._constants.get(v, v.constant), count)) for v in program.outputs]
 

@@ -6,6 +6,7 @@ computes exactly what the stretch does, and whatever a model does between its la
 
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -60,7 +61,9 @@ def find_loops(program: Program, weights: Collection[Value], trait: Callable[[No
                 return [loop, *within(low, start), *within(end, high)]
         return []
 
-    return within(0, len(nodes))
+    # A value that is output from between two layers must not lie inside a loop.
+    cuts = {0, len(nodes), *(at + 1 for at, node in enumerate(nodes) if {*node.outputs} & {*program.outputs})}
+    return [loop for low, high in pairwise(sorted(cuts)) for loop in within(low, high)]
 
 
 def _kind(node: Node) -> Hashable:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +32,15 @@ class Node:
     inputs: list[Value]
     outputs: list[Value]
     traceback: Any
+    scope: str = ""
 
     @property
     def name(self) -> str:
         return self.primitive.name
+
+    def named(self) -> AbstractContextManager[Any]:
+        """Within this, what is traced goes by the module's name in a profile."""
+        return jax.named_scope(self.scope) if self.scope else nullcontext()
 
     @property
     def place(self) -> str:
@@ -119,13 +125,16 @@ def _fold_transposes(nodes: Sequence[Node]) -> None:
 
 
 def trace(function: Callable[..., Any], *args: jax.ShapeDtypeStruct) -> Program:
-    """Trace `function`, inline its calls, and drop what its results do not depend on."""
+    """Trace `function`, inline its calls, and drop what its results do not depend on.
+
+    A node's scope is the innermost named scope that is written in angle brackets.
+    """
     nodes: list[Node] = []
 
     def fresh(var: Any, constant: Any = None) -> Value:
         return Value(var.aval.shape, var.aval.dtype, constant)
 
-    def inline(jaxpr: Any, inputs: Sequence[Value], caller: Any) -> list[Value]:
+    def inline(jaxpr: Any, inputs: Sequence[Value], caller: Any, outer: str) -> list[Value]:
         values = {var: fresh(var, constant) for var, constant in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
         values.update(zip(jaxpr.invars, inputs, strict=True))
 
@@ -134,16 +143,17 @@ def trace(function: Callable[..., Any], *args: jax.ShapeDtypeStruct) -> Program:
 
         for eqn in jaxpr.eqns:
             operands, traceback = [read(var) for var in eqn.invars], caller or eqn.source_info.traceback
+            scope = ["", *re.findall(r"<([^<>]+)>", str(eqn.source_info.name_stack))][-1] or outer
             if body := _CALLS.get(eqn.primitive.name):
-                results = inline(eqn.params[body], operands, traceback)
+                results = inline(eqn.params[body], operands, traceback, scope)
             else:
                 results = [fresh(var) for var in eqn.outvars]
-                nodes.append(Node(eqn.primitive, eqn.params, operands, results, traceback))
+                nodes.append(Node(eqn.primitive, eqn.params, operands, results, traceback, scope))
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
     inputs = [Value(arg.shape, arg.dtype) for arg in args]
-    outputs = inline(jax.make_jaxpr(function)(*args), inputs, None)
+    outputs = inline(jax.make_jaxpr(function)(*args), inputs, None, "")
     _fold_transposes(nodes)
     live = Program(inputs, nodes, outputs).between(inputs, outputs).nodes
     if reasons := dict.fromkeys(node.params["reason"] for node in live if node.name == "refusal"):

@@ -135,7 +135,11 @@ def _launch(
     new, most = jnp.diff(starts), min(len(sequences.kv_lens), count)
 
     slots, number = indices_of(new > 1, most)
-    out = prefill(q, cache, with_layer(number), slots, sequences, sinks, slopes, blocks=blocks.prefill, **options)
+    scalars = with_layer(number)
+    if scoring.ahead:
+        two_way = jnp.ones_like(new) if sequences.two_way is None else sequences.two_way
+        scalars = jnp.concatenate([scalars, scoring.ahead * two_way])
+    out = prefill(q, cache, scalars, slots, sequences, sinks, slopes, blocks=blocks.prefill, **options)
     out = jnp.where((jnp.arange(count) < starts[-1])[:, None, None], out, 0)
 
     slots, number = indices_of(new == 1, round_up(most, blocks.decode.sequences))

@@ -41,7 +41,7 @@ def ragged_paged_attention(
     scoring: Scoring,
     bytes_of: str | None = None,
 ) -> tuple[Float[Array, "tokens heads value_size"], Cache]:
-    """Store `k` and `v` in `layer` of the cache, and attend causally within each sequence. Padding gives zeros.
+    """Store `k` and `v` in `layer` of the cache, and attend within each sequence. Padding gives zeros.
 
     `sinks` are logits that take part in each head's softmax and have no value. `slopes` are ALiBi's: what a head's
     logit loses for each position between the query and the key. With `bytes_of`, the cache is of uint8 and holds
@@ -69,7 +69,8 @@ def ragged_paged_attention(
         length = jnp.minimum(end - start, size)
         positions = sequences.kv_lens[slot] - (end - start) + jnp.arange(size)
         first_page = scoring.first_visible(positions[0]) // page_size
-        kv_end = positions[0] + length
+        ahead = scoring.ahead * (1 if sequences.two_way is None else sequences.two_way[slot])
+        kv_end = jnp.minimum(positions[0] + length + ahead, sequences.kv_lens[slot])
 
         def step(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             top, total, weighted = state
@@ -78,7 +79,8 @@ def ragged_paged_attention(
             rows = cache[layer, ids].view(like.dtype).swapaxes(0, 1).reshape(kv_heads, span * page_size, -1)
             at = wanted[0] * page_size + jnp.arange(span * page_size)
             rows = jnp.where((at < kv_end)[:, None], rows, 0).astype(jnp.float32)  # a weight of 0 would not stop NaN
-            visible = (at <= positions[:, None]) & (at >= scoring.first_visible(positions)[:, None])
+            last = jnp.minimum(positions + ahead, kv_end - 1)
+            visible = (at <= last[:, None]) & (at >= scoring.first_visible(positions)[:, None])
             scores = scoring.logits(einsum("qhgd,hkd->hqgk", queries, rows[..., :key_size]))
             if slopes is not None:
                 scores += slopes.reshape(kv_heads, 1, -1, 1) * (at - positions[:, None])[:, None]

@@ -16,6 +16,8 @@ LANES = 128
 TILE = 16
 # Where a running maximum starts. It is finite, so that a row with every score masked gives exp(-inf), not NaN.
 LOWEST_SCORE = -1e30
+# For `Scoring.ahead`. Times the heads in a group, it must fit 32 bits.
+ALL_AHEAD = 2**22
 
 type Cache = Num[Array, "layers pages kv_heads page_size width"]
 # For an 8-bit cache: the step of the queries, keys and values of each KV head. Queries with 0 are not rounded.
@@ -28,17 +30,18 @@ class Sequences:
     """Which tokens of a flat batch belong to which sequence, and where each sequence's past is kept.
 
     Slot `i` owns tokens `query_starts[i]:query_starts[i + 1]`, the last of its `kv_lens[i]`. Any slot may be empty.
-    Tokens from `query_starts[-1]` on are padding.
+    Tokens from `query_starts[-1]` on are padding. If `two_way` is given, only slots where it is 1 may look ahead.
     """
 
     page_table: Int32[Array, "slots pages"]
     kv_lens: Int32[Array, " slots"]
     query_starts: Int32[Array, " slots+1"]
+    two_way: Int32[Array, " slots"] | None = None
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """How a query scores the keys at and before it. A `window` counts the query's own token.
+    """How a query scores the keys at and before it, and up to `ahead` later ones. A `window` counts its own token.
 
     With a `chunk`, positions fall into runs of that length, and a query sees only its own run.
     """
@@ -47,6 +50,7 @@ class Scoring:
     window: int | None = None
     soft_cap: float | None = None
     chunk: int | None = None
+    ahead: int = 0
 
     def logits(self, products: Array, factor: float = 1.0) -> Array:
         """The logits times `factor`, which costs no further multiplication."""
@@ -85,6 +89,17 @@ def locate(sequences: Sequences, count: int, page_size: int) -> Tokens:
     )
     position = jnp.where(index < end, length - (end - index), 0)
     return Tokens(slot, position, end, sequences.page_table[slot, position // page_size])
+
+
+def cut_into_runs(sequences: Sequences, two_way: Int32[Array, " tokens"]) -> Sequences:
+    """Give each run of a sequence's tokens that agree in `two_way` a slot, which ends where that run does."""
+    index, total = jnp.arange(len(two_way)), sequences.query_starts[-1]
+    tokens = locate(sequences, len(index), 2**30)
+    begins = (index == 0) | (tokens.slot != jnp.roll(tokens.slot, 1)) | (two_way != jnp.roll(two_way, 1))
+    starts = jnp.append(jnp.sort(jnp.where(begins & (index < total), index, total)), total)
+    first, lengths = jnp.minimum(starts[:-1], len(index) - 1), jnp.diff(starts)
+    kv_lens = jnp.where(lengths > 0, tokens.position[first] + lengths, 0)
+    return Sequences(sequences.page_table[tokens.slot[first]], kv_lens, starts, two_way[first])
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -55,7 +55,8 @@ def aligned_tokens(group: int) -> int:
 class _Item(NamedTuple):
     """Tokens `start:stop` of the `number`th prefill, which see keys `kv_start:kv_end`.
 
-    Its product begins at token `first`, on the edge of a tile, and that token would be at `position`.
+    Its product begins at token `first`, on the edge of a tile, and that token would be at `position`. A token
+    sees up to `ahead` later ones.
     """
 
     number: Array
@@ -65,6 +66,7 @@ class _Item(NamedTuple):
     position: Array
     kv_start: Array
     kv_end: Array
+    ahead: Array | int
 
 
 class _Scratch(NamedTuple):
@@ -104,8 +106,9 @@ def _kernel(
         first = jnp.minimum(start - lax.rem(start, aligned_tokens(group)), block_end - blocks.item)
         stop, offset = jnp.minimum(end, first + blocks.item), kv_lens[slot] - end
         visible = scoring.first_visible(offset + start)
-        kv_end = jnp.where(index < count, offset + stop, 0)
-        return _Item(index, start, stop, first, offset + first, visible - lax.rem(visible, page_size), kv_end)
+        ahead = scalars[2 + slot] if scoring.ahead else 0
+        kv_end = jnp.where(index < count, offset + (jnp.minimum(stop + ahead, end) if scoring.ahead else stop), 0)
+        return _Item(index, start, stop, first, offset + first, visible - lax.rem(visible, page_size), kv_end, ahead)
 
     def table_copy(item: _Item, table: Array | int) -> Any:
         return pltpu.make_async_copy(page_table.at[slots[item.number]], s.tables.at[table], s.semaphores.at[2])
@@ -135,7 +138,10 @@ def _kernel(
                 slopes, places = (across(ref[..., part, :], chunk.shape[1]) for ref in alibi)
                 scores += slopes * (distance.astype(jnp.float32) - places)
             if masked:  # a range of rows for each key, which spares a vector division by `group`
-                scores = jnp.minimum(scores, ceiling(part, distance * group))
+                first = distance
+                if scoring.ahead:
+                    first = jnp.where(distance + item.position < item.kv_end, distance - item.ahead, blocks.item)
+                scores = jnp.minimum(scores, ceiling(part, first * group))
                 if (reach := scoring.reach(distance + item.position)) is not None:
                     scores = jnp.minimum(scores, -ceiling(part, (distance + reach) * group))
             softmax = Softmax(*(ref.at[:, part] for ref in s.softmax))
@@ -150,7 +156,8 @@ def _kernel(
                 clear_rows(chunk, item.kv_end - key - offset)
                 attend(item, chunk, key + offset, masked=True)
 
-        seen_by_all = (key + blocks.buffer <= item.position) & (key >= scoring.first_visible(item.kv_end - 1))
+        end = jnp.minimum(item.position + item.ahead, item.kv_end) if scoring.ahead else item.position
+        seen_by_all = (key + blocks.buffer <= end) & (key >= scoring.first_visible(item.kv_end - 1))
         lax.cond(seen_by_all, lambda: attend(item, buffer, key, masked=False), in_chunks)
 
     def run_item(turn: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -198,7 +205,7 @@ def _kernel(
 def prefill(
     q: Float[Array, "tokens heads key_lanes"],
     cache: Cache,
-    scalars: Int32[Array, "2"],
+    scalars: Int32[Array, " scalars"],
     slots: Int32[Array, " prefills"],
     sequences: Sequences,
     sinks: Array | None,
@@ -209,7 +216,10 @@ def prefill(
     blocks: PrefillBlocks,
     target: Target,
 ) -> Float[Array, "tokens heads value_lanes"]:
-    """`scalars` holds the layer and how many of `slots` to attend in. Other tokens' results mean nothing."""
+    """`scalars` holds the layer, how many of `slots` to attend in, and how far each slot sees ahead, if any does.
+
+    Other tokens' results mean nothing.
+    """
     (count, heads, key_lanes), kv_heads = q.shape, cache.shape[2]
     group = heads // kv_heads
     padded, rows = round_up(count, blocks.tokens), blocks.item * group

@@ -42,7 +42,7 @@ class Conversion:
         patterns = self._converter(pattern).target_patterns if pattern else []
         return [name.replace(patterns[0], each) for each in patterns] or [name]
 
-    def __call__(self, saved: Iterable[Named]) -> Iterator[Named]:
+    def __call__(self, saved: Iterable[Named], strict: bool = False) -> Iterator[Named]:
         """The parts of a weight, such as its experts, may come in any order, and are held until they are all there."""
         parts: dict[str, dict[str, Named]] = defaultdict(dict)
         strangers = []
@@ -61,6 +61,8 @@ class Conversion:
         ignored = "|".join([*_OBSOLETE, *(self._module._keys_to_ignore_on_load_unexpected or ())])
         if strangers := [key for key in strangers if not re.search(ignored, key)]:
             model, some = type(self._module).__name__, ", ".join(strangers[:5])
+            if strict:
+                raise CheckpointError(f"{model} has no weights named {some}.")
             warnings.warn(f"{model} has no use for {len(strangers)} saved weights: {some}", stacklevel=2)
 
     def _oriented(self, name: str, weight: torch.Tensor | Coded) -> torch.Tensor | Coded:

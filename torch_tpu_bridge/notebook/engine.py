@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 import jax
 
@@ -43,6 +43,12 @@ class Engine:
             for request in requests:
                 request.abandoned = True
 
+    def update(self, change: Callable[[Params], None]) -> None:
+        """Change the weights between two steps. Requests that are under way compute their tokens again."""
+        with self._lock:
+            change(self.params)
+            self._requeue()
+
     def _advance(self) -> None:
         cache, self._cache = self._cache or self._start_afresh(), None  # a step that is interrupted takes it along
         self._admit()
@@ -59,11 +65,14 @@ class Engine:
         self._cache = cache
 
     def _start_afresh(self) -> list[jax.Array]:
+        self._requeue()
+        return make_cache(self.step.model, self.pages, self.step.limits.page_size)
+
+    def _requeue(self) -> None:
         for request in self._running:
             request.cached, request.pages = 0, []
         self._waiting.extendleft(reversed(self._running))
         self._running, self._free = [], list(range(self.pages))
-        return make_cache(self.step.model, self.pages, self.step.limits.page_size)
 
     def _admit(self) -> None:
         limits = self.step.limits

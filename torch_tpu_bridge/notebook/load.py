@@ -8,10 +8,11 @@ import torch
 from ..caching.programs import Compiler
 from ..caching.store import CacheOption, Store
 from ..errors import InputError
+from ..loading.adapter import Adapter
 from ..loading.checkpoint import Checkpoint
 from ..loading.source import Source, context_length
 from ..runtime.cache import check_fit, device_memory
-from ..runtime.recipe import Recipe, refuse_unsupported
+from ..runtime.recipe import Recipe
 from ..runtime.routes import make_step
 from ..sharding.mesh import make_mesh
 from ..wrappers.base import Target
@@ -34,7 +35,7 @@ def load(
     trust_remote_code: bool = False,
     quantization: str | None = None,
     kv_cache_dtype: str | None = None,
-    adapter: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     max_num_seqs: int = 64,
     max_num_batched_tokens: int | None = None,
     cache_tokens: int | None = None,
@@ -52,6 +53,7 @@ def load(
         load_format: "dummy" makes random weights and reads none.
         quantization: "int8", "fp8", "int4", or "w8a8" for int8 activations too. A quantized checkpoint needs none.
         kv_cache_dtype: "fp8" or "int8" halves a bfloat16 cache.
+        adapter: A PEFT LoRA folder or hub name. It is added to the weights as they load.
         max_num_seqs: The most sequences in one step.
         max_num_batched_tokens: The most tokens in one step. Longer prompts are cut into chunks.
         cache_tokens: The size of the KV cache. Prompts wait their turn for it.
@@ -61,7 +63,9 @@ def load(
     source = Source.at(name, revision, trust_remote_code)
     if load_format not in ("auto", "dummy"):
         raise InputError(f"load_format is {load_format!r}, but it must be auto or dummy.")
-    refuse_unsupported(adapter=adapter)
+    if adapter not in (None, "auto") and load_format == "dummy":
+        raise InputError("An adapter needs the model's weights, so load_format cannot be dummy.")
+    lora = None if adapter in (None, "auto") else Adapter(adapter)
     sizes = max_model_len, max_num_seqs, max_num_batched_tokens, cache_tokens
     recipe = Recipe(source, dtype, *sizes, quantization, kv_cache_dtype, impl)
     target = Target(Compiler.of(make_mesh(tensor_parallel), Store.at(compile_cache)), attention, layer_loop)
@@ -73,10 +77,13 @@ def load(
     tokenizer, generation_config = source.tokenizer(), source.generation_config(config)
     warn_of_unused(generation_config)
     checkpoint = None if load_format == "dummy" else Checkpoint(source, config)
-    model, limits = recipe.build(config, target, checkpoint)
+    model, limits = recipe.build(config, target, checkpoint, lora)
     if attention == "pallas" and model.why_not_paged:
         warnings.warn(f"The Pallas kernel is not used on the dense route. {model.why_not_paged}.", stacklevel=2)
     check_fit(model, device_memory(mesh).free)
-    params = model.load_weights(checkpoint.stream(model.module)) if checkpoint else model.random_weights()
+    weights = checkpoint and checkpoint.stream(model.module)
+    params = model.load_weights(lora.merged(weights) if lora else weights) if weights else model.random_weights()
     limits, pages = recipe.size_cache(model, limits, device_memory(mesh).free)
-    return Model(source.name, Engine(make_step(model, limits), params, pages), tokenizer, generation_config)
+    return Model(
+        source.name, Engine(make_step(model, limits), params, pages), tokenizer, generation_config, adapter=lora
+    )

@@ -10,6 +10,9 @@ import jinja2
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..errors import BridgeError, InputError
+from ..loading.adapter import Adapter
+from ..loading.conversion import Conversion
+from ..runtime.updates import NameMap, Update
 from .engine import Engine
 from .options import resolve, whole_number
 from .request import Completion, Request
@@ -23,12 +26,18 @@ class Model:
     """A causal language model on its devices. Make one with `load`. Threads may share it."""
 
     def __init__(
-        self, name: str, engine: Engine, tokenizer: PreTrainedTokenizerBase | None, generation_config: GenerationConfig
+        self,
+        name: str,
+        engine: Engine,
+        tokenizer: PreTrainedTokenizerBase | None,
+        generation_config: GenerationConfig,
+        *,
+        adapter: Adapter | None = None,
     ) -> None:
         self.name, self.tokenizer, self.generation_config = name, tokenizer, generation_config
         self.max_model_len = engine.step.limits.max_model_len
         self.route, self.route_reasons = engine.step.model.route, engine.step.model.route_reasons()
-        self.impl, self._engine = engine.step.model.impl, engine
+        self.impl, self._engine, self._adapter = engine.step.model.impl, engine, adapter
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, route={self.route!r}, tensor_parallel={self._engine.step.model.mesh.size})"
@@ -60,6 +69,21 @@ class Model:
         requests = [Request(tokens, len(tokens)) for tokens in self._encode_all(prompts, room=0)]
         self._finish([request for request in requests if request.pending])
         return [request.logprobs for request in requests]
+
+    def sync_weights(self, weights: Any, mapping: NameMap = None) -> None:
+        """Replace some or all of the weights, and compile nothing. If any is not fit, none is changed.
+
+        Args:
+            weights: A module, or PyTorch, JAX or NumPy arrays by name, in a dict, nested dicts or a list of pairs.
+            mapping: A dict or a function from those names to the model's. A name that maps to None is left out.
+        """
+        update, model = Update(weights, mapping), self._engine.step.model
+
+        def stream() -> Iterator[Any]:
+            converted = Conversion(model.module)(update, strict=True)
+            return self._adapter.merged(converted) if self._adapter else converted
+
+        self._engine.update(lambda params: model.update_weights(params, stream))
 
     def _finish(self, requests: list[Request]) -> list[Request]:
         deque(self._engine.run(requests), maxlen=0)

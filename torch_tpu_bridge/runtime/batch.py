@@ -1,6 +1,6 @@
 """The record that one step takes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -40,9 +40,15 @@ class Batch(NamedTuple):
     token_ids: Int32[Array, " tokens"]
     positions: Int32[Array, " tokens"]
     horizons: Int32[Array, " tokens"]
-    logit_rows: Int32[Array, " slots"]
+    logit_rows: Int32[Array, " rows"]
     state_slots: Int32[Array, " slots"]
     sequences: Sequences
+
+    def runs(self) -> Iterator[tuple[int, int, slice]]:
+        """For each sequence: its state slot, the position of its first token here, and its rows."""
+        for slot, (start, end) in enumerate(pairwise(self.sequences.query_starts.tolist())):
+            if start < end:
+                yield int(self.state_slots[slot]), int(self.positions[start]), slice(start, end)
 
     def joined(self) -> np.ndarray:
         """The one array of which all these are parts. It reaches a device in one transfer."""
@@ -58,6 +64,7 @@ class Limits:
     max_num_batched_tokens: int
     page_size: int
     least_tokens: int = 16
+    drafts: int = 0  # how many guessed tokens may follow a sequence's last
 
     @staticmethod
     def on(
@@ -79,6 +86,9 @@ class Limits:
             *(n for n in sizes if self.least_tokens <= n < self.max_num_batched_tokens),
             self.max_num_batched_tokens,
         ]
+
+    def logit_rows(self, tokens: int) -> int:
+        return min(tokens, self.max_num_seqs * (1 + self.drafts))
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -116,6 +126,7 @@ class Limits:
         found = {}
         for tokens in self.buckets:
             slots = min(tokens, self.max_num_seqs)
-            sizes = tokens, tokens, tokens, slots, slots, slots * self.pages_for(self.max_model_len), slots, slots + 1
+            table = slots * self.pages_for(self.max_model_len)
+            sizes = tokens, tokens, tokens, self.logit_rows(tokens), slots, table, slots, slots + 1
             found[sum(sizes)] = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
         return found

@@ -93,12 +93,12 @@ def pages_within(room: int, model: CausalModel, limits: Limits) -> int:
 
 
 def logits_bytes(model: CausalModel, limits: Limits) -> int:
-    return _LOGITS_COPIES * limits.max_num_seqs * model.vocab_size * 4
+    return _LOGITS_COPIES * limits.max_num_seqs * (1 + limits.drafts) * model.vocab_size * 4
 
 
-def serving_pages(room: int, model: CausalModel, limits: Limits) -> int:
-    """As `pages_within`, for a cache that takes all the room. vLLM keeps one page empty."""
-    return pages_within(room - logits_bytes(model, limits), model, limits) + 1
+def serving_pages(room: int, model: CausalModel, limits: Limits, share: float = 1) -> int:
+    """As `pages_within`, for a cache that takes that `share` of all the room. vLLM keeps one page empty."""
+    return pages_within(int((room - logits_bytes(model, limits)) * share), model, limits) + 1
 
 
 def cache_calls(model: CausalModel, pages: int, page_size: int) -> list[Call]:

@@ -51,7 +51,7 @@ class DenseStep(Step):
         hidden, horizons = self._no_hidden(), np.pad(batch.horizons, padding)
         for stride, capacity, pieces in self._schedule(batch):
             cache, hidden = self._advance(stride, capacity, params, cache, hidden, token_ids, horizons, pieces)
-        return Output(self.logits(params, self._take(hidden, batch.logit_rows)), hidden), cache
+        return Output(self.logits(params, self.take(hidden, batch.logit_rows)), hidden), cache
 
     def call_for(self, tokens: int, pages: int) -> Call:
         """Of the programs for pieces of at most `tokens`, the largest."""
@@ -66,7 +66,7 @@ class DenseStep(Step):
         return [
             *(self._call(pages, *room, size) for room in rooms for size in self._sizes(*room)),
             *map(self._head_call, slots),
-            *(Call(self._take, (self._hidden(most), np.zeros(count, np.int32))) for count in slots),
+            *(self.take_call(most, count) for count in slots),
             Call(self._fill_in, (np.zeros(most, np.int32), self._no_tokens)),
             self._no_hidden,
         ]

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError
 from ..impl import chosen_impl
+from ..loading.adapter import Adapter
 from ..loading.checkpoint import Checkpoint
 from ..loading.source import Source, context_length
 from ..overrides.choice import try_override
@@ -50,14 +51,22 @@ class Recipe:
                 check_size(name, getattr(self, name))
 
     def build(
-        self, config: PreTrainedConfig, target: Target, checkpoint: Checkpoint | None = None
+        self,
+        config: PreTrainedConfig,
+        target: Target,
+        checkpoint: Checkpoint | None = None,
+        adapter: Adapter | None = None,
     ) -> tuple[CausalModel, Limits]:
         """The model has no weights yet."""
         length, source = context_length(config, self.max_model_len), self.source
         limits = Limits.on(target.compiler.mesh, length, self.max_num_seqs, self.max_num_batched_tokens)
         dtype, asked = self._choose_dtype(config, checkpoint), self.asked_of(config)
         target = target._replace(quantization=checkpoint.quantization(asked) if checkpoint else asked)
-        untie = checkpoint.untie if checkpoint else lambda module: module
+
+        def untie(module: Any) -> Any:
+            module = checkpoint.untie(module) if checkpoint else module
+            return adapter.untie(module) if adapter else module
+
         if chosen_impl(self.impl) == "flax_nnx":
             if not isinstance(found := try_override(config, dtype, target, source.trust_remote_code, untie), str):
                 return found, limits
@@ -103,9 +112,3 @@ class Recipe:
 def check_size(name: str, size: Any) -> None:
     if not isinstance(size, Integral) or isinstance(size, bool) or int(size) < 1:
         raise InputError(f"{name} is {size!r}, but it must be a whole number of at least 1.")
-
-
-def refuse_unsupported(**options: Any) -> None:
-    for option, value in options.items():
-        if value not in (None, "auto"):
-            raise UnsupportedError(f"{option}={value!r} is not supported.")

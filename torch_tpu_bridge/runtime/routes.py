@@ -19,8 +19,13 @@ def wrap(build: Callable[[bool], Any], target: Target, limits: Limits) -> Causal
         return TransformersForCausalLM(build(True), target)
     except UnsupportedError as error:
         why_not_paged = cause_of(error.__cause__ or error)
-    if target.quantization.cache:
-        raise UnsupportedError(f"kv_cache_dtype needs the paged route, which this model cannot take. {why_not_paged}.")
+    wishes = {
+        "kv_cache_dtype": target.quantization.cache,
+        "--enable-lora": target.adapters,
+        "Speculation": limits.drafts,
+    }
+    for name in filter(wishes.get, wishes):
+        raise UnsupportedError(f"{name} needs the paged route, which this model cannot take. {why_not_paged}.")
     module = build(False)
     try:
         model = DenseModel(module, target, limits.max_model_len, limits.max_num_seqs)

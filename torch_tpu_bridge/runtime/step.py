@@ -1,8 +1,8 @@
 """The model as jitted functions. Weights are arguments, and the cache is donated."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,12 +28,20 @@ class Output(NamedTuple):
     hidden: Float[Array, "tokens hidden"]
 
 
+# From a batch, to those of the model's extras that are not zero for it.
+type Feed = Callable[[Batch], Mapping[str, Any]]
+
+
 class Step(ABC):
     def __init__(self, model: CausalModel, limits: Limits) -> None:
         self.model, self.limits, self.restart = model, limits, model.restart_length()
-        self.rows, self.compiler = max(limits.max_num_seqs, _LEAST_ROWS), model.compiler.within(limits)
+        self.rows, self.compiler = (
+            max(limits.max_num_seqs * (1 + limits.drafts), _LEAST_ROWS),
+            model.compiler.within(limits),
+        )
         self.sampler = Sampler(model.target.compiler, self.rows, model.vocab_size, limits.least_tokens)
-        self.logits, self._take = self.compiler.jit(_logits, model, self.rows), model.target.compiler.jit(_take)
+        self.logits, self.take = self.compiler.jit(_logits, model, self.rows), model.target.compiler.jit(_take)
+        self.feeds: list[Feed] = []
         self._no_tokens = np.zeros(self.rows, np.int32)
         self._cache_shardings = [array.sharding for array in model.cache_shapes(1, limits.page_size)]
 
@@ -60,6 +68,9 @@ class Step(ABC):
 
     def _hidden(self, tokens: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((tokens, self.model.hidden[0]), self.model.hidden[1])
+
+    def take_call(self, tokens: int, rows: int) -> Call:
+        return Call(self.take, (self._hidden(tokens), np.zeros(rows, np.int32)))
 
     def _head_call(self, rows: int) -> Call:
         return Call(self.logits, (self.model.shelf.shapes, self._hidden(rows)))
@@ -88,7 +99,7 @@ class Step(ABC):
         wanted, parts = np.asarray(targets, np.int32), []
         for start in range(0, len(targets), self.rows):
             at = np.minimum(start + np.arange(self.rows, dtype=np.int32), len(targets) - 1)
-            logits = self.logits(params, self._take(output.hidden, first + at))
+            logits = self.logits(params, self.take(output.hidden, first + at))
             parts.append(self.sampler.report(logits, wanted[at], at[-1] + 1 - start, top))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(targets)], *jax.device_get(parts))
 
@@ -100,28 +111,46 @@ class PagedStep(Step):
         super().__init__(model, limits)
         placed = self.compiler.whole, self._cache_shardings
         self.program = self.compiler.jit(_step, model, limits, donate_argnums=1, out_shardings=placed)
+        self._zeros = dict[int, dict[str, Array]]()
 
     def run(
         self, params: Params, cache: list[Array], batch: Batch, newest: Array | None = None
     ) -> tuple[Output, list[Array]]:
-        return self.program(params, cache, batch.joined(), self._no_tokens if newest is None else newest)
+        extras = self._extras(batch) if self.model.extras else {}
+        return self.program(params, cache, batch.joined(), self._no_tokens if newest is None else newest, extras)
+
+    def _extras(self, batch: Batch) -> dict[str, Any]:
+        if (count := len(batch.token_ids)) not in self._zeros:
+            zeros = {name: np.zeros(x.shape, x.dtype) for name, x in self._extra_shapes(count).items()}
+            self._zeros[count] = jax.device_put(zeros, self.compiler.whole)
+        return self._zeros[count] | {name: array for feed in self.feeds for name, array in feed(batch).items()}
+
+    def _extra_shapes(self, count: int) -> dict[str, jax.ShapeDtypeStruct]:
+        return {name: jax.ShapeDtypeStruct((count, *x.shape), x.dtype) for name, x in self.model.extras.items()}
 
     def call_for(self, tokens: int, pages: int) -> Call:
         cache, batch = self.model.cache_shapes(pages, self.limits.page_size), self.limits.pack([], at_least=tokens)
-        return Call(self.program, (self.model.shelf.shapes, cache, batch.joined(), self._no_tokens))
+        extras = self._extra_shapes(len(batch.token_ids))
+        return Call(self.program, (self.model.shelf.shapes, cache, batch.joined(), self._no_tokens, extras))
 
     def _own_calls(self, pages: int) -> list[Call]:
         buckets = self.limits.buckets[::-1]
-        takes = (Call(self._take, (self._hidden(tokens), self._no_tokens)) for tokens in buckets)
+        takes = (self.take_call(tokens, self.rows) for tokens in buckets)
         return [*(self.call_for(tokens, pages) for tokens in buckets), *takes]
 
 
 def _step(
-    model: PagedModel, limits: Limits, params: Params, cache: list[Array], joined: Array, newest: Array
+    model: PagedModel,
+    limits: Limits,
+    params: Params,
+    cache: list[Array],
+    joined: Array,
+    newest: Array,
+    extras: dict[str, Array],
 ) -> tuple[Output, list[Array]]:
     batch = limits.split(joined)
     token_ids = fill_in(batch.token_ids, newest)
-    hidden, cache = model.forward(params, cache, token_ids, batch.positions, batch.sequences, batch.horizons)
+    hidden, cache = model.forward(params, cache, token_ids, batch.positions, batch.sequences, batch.horizons, extras)
     return Output(_logits(model, len(newest), params, hidden[batch.logit_rows]), hidden), cache
 
 

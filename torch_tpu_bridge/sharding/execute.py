@@ -1,5 +1,6 @@
 """Runs one device's share of a planned program, under `shard_map`."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -58,7 +59,8 @@ def execute(
         if node in starts:
             frame.repeat(starts[node])
         elif node not in rolled:
-            frame.apply(node)
+            with node.named():
+                frame.apply(node)
     return [frame.read(value, None) for value in program.outputs], frame.state
 
 
@@ -108,7 +110,8 @@ class _Frame:
                 arrays[value] = Stacked(jnp.asarray(np.array([x.constant for x in column], value.dtype)), index)
             frame = replace(self, arrays=arrays, state=carry[1])
             for node in loop.body:
-                frame.apply(node)
+                with replace(node, scope=re.sub(r"\.\d+\b", ".*", node.scope, count=1)).named():
+                    frame.apply(node)
             return [arrays[value] for value in made], frame.state
 
         with jax.named_scope(f"repeat_{len(loop.rounds)}"):  # a plan counts collectives by their scopes
@@ -134,11 +137,11 @@ def _run(
     return [lax.psum(apply()[0], AXIS)]
 
 
-def _own_rows(node: Node, layout: Layout, table: Array, ids: Array, *, shape: tuple[int, ...]) -> Array:
+def _own_rows(node: Node, layout: Layout, table: Array, ids: Array, *others: Array, shape: tuple[int, ...]) -> Array:
     """Look up the ids whose rows this device owns, and give zeros for those that another does."""
     ends = np.cumsum(layout.owned().sum(1))
     first, end = mine(np.append(0, ends[:-1])), mine(ends)
-    (rows,) = rebind(node, [table, ids - mine(layout.index[:, 0])], shape)
+    (rows,) = rebind(node, [table, ids - mine(layout.index[:, 0]), *others], shape)
     elsewhere = ((ids >= 0) & (ids < first)) | ((ids >= end) & (ids < layout.size))
     elsewhere = jnp.expand_dims(elsewhere[..., 0], node.params["dimension_numbers"].offset_dims)
     return jnp.where(elsewhere, jnp.zeros((), rows.dtype), rows)

@@ -24,7 +24,7 @@ from .rules import Split
 
 @dataclass(frozen=True)
 class Plan:
-    layouts: Mapping[Value, Layout | None]
+    layouts: dict[Value, Layout | None]
     splits: dict[Node, Split]
 
     def trait(self, part: Node | Value) -> Hashable:

@@ -92,6 +92,14 @@ class BridgePlatform(Platform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.BridgeWorker"
 
+        if vllm_config.speculative_config:  # the next guesses need this step's tokens on the host
+            vllm_config.scheduler_config.async_scheduling = False
+        if vllm_config.lora_config:
+            from vllm.v1.engine.async_llm import AsyncLLM
+            from vllm.v1.engine.llm_engine import LLMEngine
+
+            compat.load_adapters_first(LLMEngine, AsyncLLM)
+
         cache = vllm_config.cache_config
         cache.enable_extensible_kv_cache = False
         if not cache.user_specified_block_size:

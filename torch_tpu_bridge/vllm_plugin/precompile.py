@@ -28,9 +28,8 @@ class CompilingWorker(BridgeWorker):
         return compiler
 
     def _memory(self) -> Memory:
-        return self._empty._replace(
-            free=self._empty.free - (weight_bytes(self._model) if hasattr(self, "_model") else 0)
-        )
+        models = filter(None, (getattr(self, "_model", None), self._features.draft))
+        return self._empty._replace(free=self._empty.free - sum(map(weight_bytes, models)))
 
 
 def precompile(model: str, tpu: str | None, flags: Sequence[str], own: dict[str, Any]) -> int:

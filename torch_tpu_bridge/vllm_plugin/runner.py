@@ -8,7 +8,7 @@ costs no Python of its own.
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,23 +22,15 @@ from ..runtime.cache import make_cache
 from ..runtime.sampling import Report
 from ..runtime.step import Output, Step
 from ..wrappers.shelf import Params
-from .sequence import Sequence
-
-
-class _Work(NamedTuple):
-    """For each row of a batch: its request, that request's slot, and its tokens in the cache and in this step."""
-
-    names: list[str]
-    slots: np.ndarray
-    pasts: np.ndarray
-    counts: np.ndarray
+from .features import Features
+from .sequence import Sequence, Work
 
 
 @dataclass
 class Sampled(AsyncModelRunnerOutput):
     """A step's results, on the device until they are first asked for. `ready` says which rows made a token."""
 
-    work: _Work
+    work: Work
     ready: np.ndarray
     watched: dict[int, Sequence]
     last_tokens: np.ndarray
@@ -71,9 +63,10 @@ class Sampled(AsyncModelRunnerOutput):
 class Runner:
     """A sequence has a slot, which is its entry in the arrays here and in the model's recurrent state."""
 
-    def __init__(self, step: Step, params: Params, pages: int, top: int, seed: int) -> None:
+    def __init__(self, step: Step, params: Params, pages: int, top: int, seed: int, features: Features) -> None:
         """`top` is how many of the likeliest tokens a request may ask to be told of."""
         self.step, self.params, self.sequences, self._top = step, params, dict[str, Sequence](), top
+        self.features = features
         self._seeds, limits = np.random.default_rng(seed), step.limits
         self._cache = make_cache(step.model, pages, limits.page_size)
         self._slots, self._free_slots = dict[str, int](), list(range(limits.max_num_seqs))
@@ -84,33 +77,49 @@ class Runner:
         facts = np.zeros((5, limits.max_num_seqs), np.int32)
         self._cached, self._lengths, self._given_lengths, self._horizons, self._last_tokens = facts
         self._newest: Array | None = None
-        self._running: tuple[_Work, Output] | None = None
+        self._running: tuple[Work, Batch, Output, np.ndarray] | None = None
         self._sampled: Sampled | None = None
 
     def execute(self, schedule: SchedulerOutput) -> ModelRunnerOutput | None:
-        """Start the step. vLLM then calls `sample`, unless there was nothing to run."""
+        """Start the step. vLLM then calls `sample`, unless there was nothing to run or the model pools."""
         self._update(schedule)
         if not (counts := schedule.num_scheduled_tokens):
             return ModelRunnerOutput([])
         slots = self._slots_of(counts)
-        work = _Work(list(counts), slots, self._cached[slots], np.fromiter(counts.values(), np.int32, len(counts)))
-        self._running = work, self._forward(self._pack(work))
+        work = Work(list(counts), slots, self._cached[slots], np.fromiter(counts.values(), np.int32, len(counts)))
+        sound = self.features.prepare(work, schedule)
+        batch = self._pack(work)
+        if speculation := self.features.speculation:
+            speculation.insert(batch, work, schedule.scheduled_spec_decode_tokens)
+        output = self._forward(batch)
+        if pooling := self.features.pooling:
+            return pooling.pool(work, [self.sequences[name] for name in work.names], output, sound)
+        self._running = work, batch, output, sound
         return None
 
-    def sample(self, grammar: GrammarOutput | None) -> Sampled:
+    def sample(self, grammar: GrammarOutput | None) -> Sampled | ModelRunnerOutput:
         assert self._running
-        (work, output), self._running = self._running, None
+        (work, batch, output, sound), self._running = self._running, None
         if self._sampled:
             self._sampled.get_output()  # penalties and bad words need the last step's tokens
-        masks = (
-            dict(zip(grammar.structured_output_request_ids, grammar.grammar_bitmask, strict=True)) if grammar else {}
-        )
-        ready = work.pasts + work.counts == self._lengths[work.slots]
+        each = 1 + self.step.limits.drafts
+        guided = enumerate(grammar.structured_output_request_ids) if grammar else ()
+        masks = {name: grammar.grammar_bitmask[at * each : (at + 1) * each] for at, name in guided if grammar}
+        ready = sound & (work.pasts + work.counts >= self._lengths[work.slots])
         rows, slots = ready.nonzero()[0], work.slots[ready]
         watched = self._among(work, self._watched | masks.keys())
         scores = self._score_prompts(work, watched, output)
+        if speculation := self.features.speculation:
+            sampled, lists = speculation.verify(watched, ready, output, masks, self._top)
+            self._lengths[work.slots] = self._given_lengths[work.slots] = [len(s.tokens) for s in watched.values()]
+            speculation.propose(work, watched, ready, batch, output)
+            return ModelRunnerOutput(work.names, sampled, lists, scores)
         watched = {row: s for row, s in watched.items() if ready[row]}
-        edits = {row: s.edits(masks.get(s.id)) for row, s in watched.items() if s.edited or s.id in masks}
+        edits = {
+            row: s.edits(masks[s.id][0] if s.id in masks else None)
+            for row, s in watched.items()
+            if s.edited or s.id in masks
+        }
         sampler = self.step.sampler
         self._newest = tokens = sampler.choose(output.logits, rows, self._draws[slots], self._lengths[slots], edits)
         wanted = [row for row, s in watched.items() if s.params.logprobs is not None]
@@ -124,10 +133,13 @@ class Runner:
         """Run a step that changes nothing."""
         jax.block_until_ready(self._forward(self.step.limits.pack([])))
 
+    def settle(self) -> None:
+        jax.block_until_ready((self._cache, self._newest))
+
     def _slots_of(self, names: Collection[str]) -> np.ndarray:
         return np.fromiter(map(self._slots.__getitem__, names), int, len(names))
 
-    def _among(self, work: _Work, names: set[str]) -> dict[int, Sequence]:
+    def _among(self, work: Work, names: set[str]) -> dict[int, Sequence]:
         return {row: self.sequences[name] for row, name in enumerate(work.names) if name in names} if names else {}
 
     def _update(self, schedule: SchedulerOutput) -> None:
@@ -149,19 +161,23 @@ class Runner:
         self.sequences[s.id], self._slots[s.id], self._draws[slot] = s, slot, s.draw
         self._cached[slot], self._horizons[slot] = data.num_computed_tokens, s.prompt_length
         self._lengths[slot] = self._given_lengths[slot] = len(s.tokens)
-        if s.edited or s.params.logprobs is not None or s.prompt_reports is not None or self.step.restart:
+        self.features.admit(slot, data)
+        reported = s.params.logprobs is not None or s.prompt_reports is not None
+        if s.edited or reported or self.step.restart or self.features.speculation:
             self._watched.add(s.id)
         if data.num_computed_tokens and self.step.model.why_prefixes_differ(self.step.limits.max_model_len):
             # A stream of inputs goes on. vLLM has kept its pages, but cannot keep or roll back its state.
             chunk = Chunk((), data.num_computed_tokens, s.table, s.prompt_length, slot)
+            self.features.prepare(Work([s.id], *np.array([[slot], [0], [chunk.past]])), None)
             self._cache = self.step.replay(self.params, self._cache, chunk, s.tokens)
 
-    def _pack(self, work: _Work) -> Batch:
+    def _pack(self, work: Work) -> Batch:
         names, slots, pasts, counts = work
         token_ids, horizons = self._last_tokens[slots].repeat(counts), self._horizons[slots]
         for row in (pasts < self._given_lengths[slots]).nonzero()[0]:
             first, past, count = counts[:row].sum(), pasts[row], counts[row]
-            token_ids[first : first + count] = self.sequences[names[row]].tokens[past : past + count]
+            known = self.sequences[names[row]].tokens[past : past + count]
+            token_ids[first : first + len(known)] = known
         for row, name in enumerate(names) if self.step.restart else ():
             s, slot = self.sequences[name], slots[row]
             chunk = Chunk((), pasts[row], s.table, horizons[row], slot)
@@ -173,7 +189,7 @@ class Runner:
         output, self._cache = self.step.run(self.params, self._cache, batch, self._newest)
         return output
 
-    def _score_prompts(self, work: _Work, sequences: dict[int, Sequence], output: Output) -> dict[str, LogprobsTensors]:
+    def _score_prompts(self, work: Work, sequences: dict[int, Sequence], output: Output) -> dict[str, Any]:
         """vLLM takes a prompt's log-probabilities all at once, with its last chunk."""
         finished = {}
         for row, s in sequences.items():
@@ -181,7 +197,7 @@ class Runner:
                 first, past, count = int(work.counts[:row].sum()), work.pasts[row], work.counts[row]
                 if targets := s.tokens[past + 1 : past + 1 + count]:
                     s.prompt_reports.append(self.step.score(self.params, output, first, targets, self._top))
-                if past + count == s.prompt_length:
+                if past + count >= s.prompt_length:
                     if s.prompt_reports:
                         finished[s.id] = _joined(s.prompt_reports, s.params.prompt_logprobs)
                     s.prompt_reports = None

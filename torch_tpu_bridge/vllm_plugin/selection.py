@@ -62,14 +62,16 @@ def load_model(
         stream = checkpoint.stream(model.module) if checkpoint else _stream(config, model.module, reason)
         return model, model.load_weights(stream)
 
-    if chosen_impl() == "flax_nnx":
+    if chosen_impl() == "flax_nnx" and target.taps:
+        logger.warning("A Flax override gives EAGLE-3 no hidden states, so the model runs through PyTorch.")
+    elif chosen_impl() == "flax_nnx":
         own = settings.hf_config if type(settings.hf_config).__module__.startswith("vllm") else _hf_config(config)
         found = try_override(own, dtype, target, settings.trust_remote_code, lambda module: module)
         if not isinstance(found, str):
             logger.info("%s runs as the Flax override %s.", architecture, type(found.module).__name__)
             return filled(found, "a Flax override was asked for")
         logger.warning("%s", found)
-    if not (reason := _why_not_native(config, checkpoint)):
+    if not (reason := _why_not_native(config, target, checkpoint)):
         pristine = copy.deepcopy(settings.hf_config)
         try:
             native, params = filled(VllmForCausalLM(config, target), "")
@@ -91,10 +93,12 @@ def load_model(
     return filled(model, reason)
 
 
-def _why_not_native(config: VllmConfig, checkpoint: Checkpoint | None) -> str | None:
+def _why_not_native(config: VllmConfig, target: Target, checkpoint: Checkpoint | None) -> str | None:
     settings, architecture = config.model_config, config.model_config.architectures[0]
     if chosen_impl() == "transformers" or settings.model_impl == "transformers":
         return "it was asked for"
+    if target.adapters or target.taps:
+        return f"{'adapters' if target.adapters else 'EAGLE-3 drafts'} are made for Transformers' modules"
     if architecture in _DIFFERENT:
         return f"vLLM's class {_DIFFERENT[architecture]}"
     if re.search("'(dynamic|longrope)'", str(getattr(settings.hf_text_config, "rope_parameters", ""))):

@@ -1,6 +1,9 @@
 """A request as the runner knows it, and what its sampling parameters ask of the next token."""
 
+import copy
 from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from vllm import SamplingParams
@@ -10,13 +13,21 @@ from ..runtime.choice import Edits, pack_draw, token_bits
 from ..runtime.sampling import Report
 
 
+class Work(NamedTuple):
+    """For each row of a batch: its request, that request's slot, and its tokens in the cache and in this step."""
+
+    names: list[str]
+    slots: np.ndarray
+    pasts: np.ndarray
+    counts: np.ndarray
+
+
 class Sequence:
     """A request that is preempted is forgotten, and comes back as a new one with the tokens it had generated."""
 
     def __init__(self, data: NewRequestData, vocab_size: int, spare_seed: int, table: np.ndarray) -> None:
         """`table` is its row of the runner's page table."""
-        assert data.sampling_params is not None
-        self.params: SamplingParams = data.sampling_params
+        self.params, self.pooling = data.sampling_params or SamplingParams(), data.pooling_params
         self.id, self.tokens, self.prompt_length = data.req_id, list(data.prefill_token_ids), data.prompt_len
         self.table, self._pages = table, 0
         self.add_pages(data.block_ids[0])
@@ -43,6 +54,15 @@ class Sequence:
             self._counts[token] += 1
         if self._seen is not None:
             token_bits([token], self._vocab_size, self._seen)
+
+    def edits_along(self, drafts: list[int], grammar: np.ndarray | None) -> Iterator[Edits]:
+        """For its next token, and then for the one after each of `drafts`. `grammar` has a row for each."""
+        future = copy.copy(self)
+        future.tokens, future._counts = self.tokens.copy(), self._counts.copy()
+        for at, token in enumerate([*drafts, 0]):
+            yield future.edits(None if grammar is None else grammar[at])
+            future._seen = copy.copy(future._seen)
+            future.append(max(token, 0))
 
     def edits(self, grammar: np.ndarray | None) -> Edits:
         """`grammar` is this request's row of vLLM's bitmask."""

@@ -1,6 +1,7 @@
 """Lets vLLM's loaders fill a module on the host, without the host ever holding all of it."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,12 +27,15 @@ class Handover(TorchDispatchMode):
         self._names = {_identity(tensor): name for name, tensor in parameters.items()}
         self._written: dict[str, dict[tuple[Any, ...], int]] = {name: {} for name in parameters}
         self._sent: set[str] = set()
+        self.read = Counter[int]()  # how many entries of each storage
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         writes = op.overloadpacket in _WRITES
         for tensor in [] if op.is_view else pytree.tree_leaves((args[writes:], kwargs)):
-            if isinstance(tensor, torch.Tensor) and (name := self._names.get(_identity(tensor))) in self._sent:
-                raise UnsupportedError(f"It reads {name} back while loading")
+            if isinstance(tensor, torch.Tensor):
+                if (name := self._names.get(_identity(tensor))) in self._sent:
+                    raise UnsupportedError(f"It reads {name} back while loading")
+                self.read[_identity(tensor)] += tensor.numel()
         result = op(*args, **(kwargs or {}))
         if writes and args[0].numel() and (name := self._names.get(_identity(part := args[0]))):
             self._written[name][part.storage_offset(), part.shape, part.stride()] = part.numel()
@@ -39,8 +43,7 @@ class Handover(TorchDispatchMode):
                 self._send(name, whole)
                 self._sent.add(name)
                 self._written[name].clear()
-                storage, size = whole.untyped_storage(), whole.untyped_storage().nbytes()
-                storage.resize_(0).resize_(size)
+                give_back(whole)
         return result
 
     def finish(self) -> None:
@@ -51,8 +54,26 @@ class Handover(TorchDispatchMode):
             elif self._written[name] or name not in self._sent:
                 raise CheckpointError(f"The weight {name} is missing, in whole or in part")
 
+    def unsent(self) -> dict[str, bool]:
+        """Those that were written to and not sent, and whether each is full."""
+        return {name: self._full(name) for name, parts in self._written.items() if parts}
+
+    def noting_unread(self, tensors: Iterable[Any], unread: dict[str, torch.Tensor]) -> Iterator[Any]:
+        """vLLM's loaders skip some tensors, and cut others down to size."""
+        for name, tensor in tensors:
+            self.read.clear()
+            yield name, tensor
+            if self.read[_identity(tensor)] < tensor.numel():
+                unread[name] = tensor
+
     def _full(self, name: str) -> bool:
         return sum(self._written[name].values()) >= self._parameters[name].numel()
+
+
+def give_back(tensor: torch.Tensor) -> None:
+    """Forget its values, and so free its memory until it is next written to."""
+    storage, size = tensor.untyped_storage(), tensor.untyped_storage().nbytes()
+    storage.resize_(0).resize_(size)
 
 
 def _identity(tensor: torch.Tensor) -> int:

@@ -1,7 +1,9 @@
 """What we do not support, so that it is refused at start-up or with HTTP 400, and never ignored."""
 
-from operator import attrgetter
+from functools import reduce
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from .. import compat
 from ..errors import InputError, UnsupportedError
@@ -9,21 +11,29 @@ from ..errors import InputError, UnsupportedError
 if TYPE_CHECKING:
     from ..quantization.scheme import Quantization
 
+_SPECULATIVE = """
+    parallel_drafting quantization kv_cache_dtype draft_lm_head_quantization num_speculative_tokens_per_batch_size
+    enable_adaptive_verification draft_load_config subfolder
+"""
 # A flag, the part of vLLM's config that holds it, and the values that we honour.
 _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
-    ("--enable-lora", "lora_config", (None,)),
-    ("--speculative-config", "speculative_config", (None,)),
+    ("--default-mm-loras", "lora_config.default_mm_loras", (None,)),
+    ("--enable-tower-connector-lora", "lora_config.enable_tower_connector_lora", (None, False)),
+    ("The speculative method", "speculative_config.method", (None, "ngram", "ngram_gpu", "eagle3")),
+    ("The speculative rejection_sample_method", "speculative_config.rejection_sample_method", (None, "standard")),
+    ("The speculative draft_sample_method", "speculative_config.draft_sample_method", (None, "greedy")),
+    *((f"The speculative option {name}", f"speculative_config.{name}", (None, False)) for name in _SPECULATIVE.split()),
     ("--kv-transfer-config", "kv_transfer_config", (None,)),
     ("--ec-transfer-config", "ec_transfer_config", (None,)),
     ("--weight-transfer-config", "weight_transfer_config", (None,)),
     ("--watermark-config", "watermark_config", (None,)),
     ("--diffusion-config", "diffusion_config", (None,)),
-    ("--profiler-config", "profiler_config.profiler", (None,)),
+    ("--profiler-config", "profiler_config.profiler", (None, "torch")),
     ("--enable-return-routed-experts", "aux_output_config.enable_return_routed_experts", (False,)),
     ("--cpu-offload-gb", "offload_config.uva.cpu_offload_gb", (0,)),
     ("--offload-group-size", "offload_config.prefetch.offload_group_size", (0,)),
     ("--enable-dbo", "parallel_config.enable_dbo", (False,)),
-    ("--runner", "model_config.runner_type", ("generate",)),
+    ("--runner", "model_config.runner_type", ("generate", "pooling")),
     ("An encoder-decoder model", "model_config.is_encoder_decoder", (False,)),
     ("--quantization-config, or a shorthand for one,", "model_config.quantization_config", (None,)),
     ("--logits-processors", "model_config.logits_processors", (None, [])),
@@ -46,6 +56,7 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--nnodes", "parallel_config.nnodes", (1,)),
     ("--distributed-executor-backend", "parallel_config.distributed_executor_backend", (None, "uni", "mp")),
 ]
+_MOST_ADAPTERS = 256  # a token's adapter travels in its hidden states, where bfloat16 must count exactly
 _GPU_LOAD_FORMATS = "fastsafetensors", "instanttensor", "ipc_cache", "modelexpress"
 _PARAMETERS = (
     "logprob_token_ids",
@@ -58,11 +69,19 @@ _PARAMETERS = (
 
 def check_config(config: Any) -> None:
     for flag, path, honoured in _SETTINGS:
-        if (value := attrgetter(path)(config)) not in honoured:
+        if (value := reduce(lambda part, name: part and getattr(part, name), path.split("."), config)) not in honoured:
             given = f" ({value})" if type(value) in (str, int, float) else ""
             raise UnsupportedError(f"{flag}{given} is not supported by torch-tpu-bridge.")
     if (name := config.load_config.load_format) in _GPU_LOAD_FORMATS:
         raise UnsupportedError(f"--load-format ({name}) is not supported by torch-tpu-bridge, since it needs a GPU.")
+    if lora := config.lora_config:
+        if lora.max_loras > _MOST_ADAPTERS:
+            raise InputError(f"--max-loras is {lora.max_loras}, but at most {_MOST_ADAPTERS} can share a batch.")
+        if lora.lora_dtype not in ("auto", torch.float16, config.model_config.dtype):
+            raise UnsupportedError(f"--lora-dtype ({lora.lora_dtype}) is not supported, unless it is the model's.")
+    if config.model_config.runner_type == "pooling" and (lora or config.speculative_config):
+        flag = "--enable-lora" if lora else "--speculative-config"
+        raise UnsupportedError(f"{flag} is not supported with a pooling model (--runner pooling).")
     rows = 32 if quantization_of(config).cache and compat.expects_tpu() else 16  # in a tile
     if (cache := config.cache_config).user_specified_block_size and cache.block_size % rows:
         raise InputError(f"--block-size is {cache.block_size}, but it must be a multiple of {rows}.")

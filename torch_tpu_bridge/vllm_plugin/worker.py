@@ -4,6 +4,7 @@ import multiprocessing
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,20 +16,26 @@ from vllm.distributed import (
     ensure_model_parallel_initialized,
     init_distributed_environment,
 )
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from ..caching.programs import Compiler, compile_all
 from ..caching.store import Store
+from ..loading.conversion import Conversion
 from ..runtime.batch import Limits
 from ..runtime.cache import Memory, cache_calls, check_cache_fit, device_memory, page_bytes, serving_pages
 from ..runtime.routes import make_step
+from ..runtime.updates import NameMap, Update
 from ..sharding.mesh import make_mesh
 from ..wrappers.base import Target
+from .features import Features
+from .native import VllmForCausalLM
 from .platform import DEVICES_KEY
+from .profiler import Profiler
 from .runner import Runner
 from .selection import load_model, logger
 
@@ -44,6 +51,8 @@ class BridgeWorker(WorkerBase):
         compiler = self._compiler(own.get(DEVICES_KEY, 1), Store.at(own.get("compile_cache", True)))
         self.device, self._mesh = torch.device("cpu"), compiler.mesh
         self._target = Target(compiler, layer_loop=own.get("layer_loop", True))
+        self._features = Features(self.vllm_config)
+        self._profiler = Profiler(self.vllm_config.profiler_config, lambda: self.runner.settle())
         logger.info("Running on %d %s device(s).", self._mesh.size, self._mesh.devices.flat[0].device_kind)
         if backend := self.vllm_config.attention_config.backend:  # vLLM itself sets this for some models
             logger.warning("Attention runs in torch-tpu-bridge's own kernel, and not in %s.", backend.name)
@@ -57,9 +66,9 @@ class BridgeWorker(WorkerBase):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with set_current_vllm_config(self.vllm_config):
-            self._model, self._params = load_model(
-                self.vllm_config, self._target, self._limits(), self._room(), self._loads
-            )
+            target = self._features.needs(self._target)
+            self._model, self._params = load_model(self.vllm_config, target, self._limits(), self._room(), self._loads)
+            self._features.load(self._model, self._params, self._room())
         reason = self._model.why_prefixes_differ(self.model_config.max_model_len)
         if reason and self.cache_config.enable_prefix_caching:  # the scheduler is made after this, from the same config
             logger.info("Prefix caching is off for this model, since %s.", reason)
@@ -76,7 +85,7 @@ class BridgeWorker(WorkerBase):
             return fn(module)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return self._features.tasks()
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBHNC"]
@@ -95,7 +104,8 @@ class BridgeWorker(WorkerBase):
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes:
             return self.cache_config.kv_cache_memory_bytes
-        return serving_pages(self._room(), self._model, self._limits()) * self._page_bytes()
+        share = max(page_bytes(self._model, size := self.cache_config.block_size), size) / self._page_bytes()
+        return serving_pages(self._room(), self._model, self._limits(), share) * self._page_bytes()
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
@@ -105,9 +115,10 @@ class BridgeWorker(WorkerBase):
         check_cache_fit(self._model, pages, self.cache_config.block_size, self._memory().free)
         step, top = make_step(self._model, self._limits()), vocab_size if most < 0 else min(most, vocab_size)
         setting_up = [*cache_calls(self._model, pages, step.limits.page_size), *self._model.loading_calls()]
-        self._calls = lambda: step.calls(pages, top) + ([] if self._loads else setting_up)
+        self._features.start(step, pages)
+        self._calls = lambda: self._features.calls(step, pages, top) + ([] if self._loads else setting_up)
         if self._loads:
-            self.runner = Runner(step, self._params, pages, top, self.model_config.seed)
+            self.runner = Runner(step, self._params, pages, top, self.model_config.seed, self._features)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         start = time.perf_counter()
@@ -117,9 +128,10 @@ class BridgeWorker(WorkerBase):
         return CompilationTimes(time.perf_counter() - start, 0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        self._profiler.step()
         return self.runner.execute(scheduler_output)
 
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput | ModelRunnerOutput:
         return self.runner.sample(grammar_output)
 
     def probe_forward(self) -> str | None:
@@ -129,11 +141,39 @@ class BridgeWorker(WorkerBase):
             return repr(error)
         return None
 
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        return self._features.speculation.proposed if self._features.speculation else None
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        return self._features.need_adapters().add(lora_request)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._features.need_adapters().remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return self._features.need_adapters().pin(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return {*self._features.need_adapters().loaded}
+
+    def sync_weights(self, weights: Any, mapping: NameMap = None) -> None:
+        """As `Model.sync_weights`. Requests that are under way compute their tokens again."""
+        update, model = Update(weights, mapping), self._model
+        native = isinstance(model, VllmForCausalLM)
+        model.update_weights(self._params, lambda: update if native else Conversion(model.module)(update, strict=True))
+        self._features.forget()
+
+    def profile(self, is_start: bool = True, profile_prefix: str | None = None, **options: Any) -> None:
+        self._profiler.switch(is_start, profile_prefix, **options)
+
     def reset_encoder_cache(self) -> None:
-        """There is no encoder."""
+        if self._features.images:
+            self._features.images.clear()
 
     def shutdown(self) -> None:
-        for name in "runner", "_model", "_params", "_calls", "_target":
+        if hasattr(self, "_profiler"):
+            self._profiler.stop()
+        for name in "runner", "_model", "_params", "_calls", "_target", "_features":
             vars(self).pop(name, None)
         destroy_model_parallel()
         destroy_distributed_environment()
@@ -151,9 +191,11 @@ class BridgeWorker(WorkerBase):
 
     def _page_bytes(self) -> int:
         """vLLM divides by this, and a recurrent model's pages hold nothing."""
-        return max(page_bytes(self._model, self.cache_config.block_size), self.cache_config.block_size)
+        size, draft = self.cache_config.block_size, self._features.draft
+        return max(page_bytes(self._model, size), size) + (page_bytes(draft, size) if draft else 0)
 
     def _limits(self) -> Limits:
         scheduler, length = self.scheduler_config, self.model_config.max_model_len
         tokens = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * length)
-        return Limits.on(self._mesh, length, scheduler.max_num_seqs, tokens, self.cache_config.block_size)
+        limits = Limits.on(self._mesh, length, scheduler.max_num_seqs, tokens, self.cache_config.block_size)
+        return replace(limits, drafts=self.vllm_config.num_speculative_tokens)

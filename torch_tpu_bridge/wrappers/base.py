@@ -2,6 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,17 +26,27 @@ from ..quantization.scheme import Quantization
 from ..sharding.layout import Layout
 from ..sharding.placement import Placement
 from .fingerprint import fingerprint
+from .low_rank import Room
 from .shelf import Params, Shelf
 from .weights import Weights
 
 
 class Target(NamedTuple):
-    """Where and how a model is to run."""
+    """Where and how a model is to run. `taps` are layers whose inputs a step returns beside its hidden states."""
 
     compiler: Compiler
     attention: str = "auto"
     layer_loop: bool = True
     quantization: Quantization = Quantization()
+    adapters: Room | None = None
+    taps: tuple[int, ...] = ()
+
+
+class Extra(NamedTuple):
+    """What a model is given of each token beside its id and position. It is zero for a plain token."""
+
+    shape: tuple[int, ...] = ()
+    dtype: Any = np.int32
 
 
 # For each quantized weight: how it is held, and the axis of its inputs.
@@ -53,6 +64,7 @@ class CausalModel(ABC):
     shelf: Shelf
     vocab_size: int
     hidden: tuple[int, Any]
+    extras: Mapping[str, Extra] = {}
 
     def __init__(self, weights: Weights, target: Target, *options: Any) -> None:
         if not isinstance(target.layer_loop, bool):
@@ -85,16 +97,22 @@ class CausalModel(ABC):
         return {name: (found, use.axis) for name, use in uses.items() if (found := encoding(name, use))}
 
     def _place(
-        self, layouts: Mapping[str, Layout | None], encodings: Encodings, stacks: Sequence[Sequence[str]] = ()
+        self,
+        layouts: Mapping[str, Layout | None],
+        encodings: Encodings,
+        stacks: Sequence[Sequence[str]] = (),
+        factors: Mapping[str, tuple[tuple[int, ...], Any]] = {},
     ) -> None:
+        """`factors` are the shapes and types of the weights that the module does not hold."""
         tensors, asked, placements = self.weights.tensors, self.target.quantization, dict[str, Any]()
         for name, layout in layouts.items():
-            plain = Placement(tuple(tensors[name].shape), np.dtype(jax_dtype(tensors[name].dtype)), layout, self.mesh)
+            shape, dtype = factors.get(name) or (tuple(tensors[name].shape), jax_dtype(tensors[name].dtype))
+            plain = Placement(shape, np.dtype(dtype), layout, self.mesh)
             placements[name] = plain
             if held := encodings.get(name):
                 placements[name] = QuantizedPlacement(plain, *held, asked.int8_inputs and held[0] == Encoding("int8"))
         self.shelf = Shelf(placements, stacks, self.target.compiler)
-        sizes = {name: tensors[name].numel() for name in layouts if layer_number(name) is not None}
+        sizes = {name: tensors[name].numel() for name in layouts.keys() - factors if layer_number(name) is not None}
         if asked.weights and sum(sizes.get(name, 0) for name in encodings) < sum(sizes.values()) / 2:
             name = max(sizes.keys() - encodings.keys(), key=sizes.__getitem__)
             warnings.warn(f"Most of the layers' weights, such as {name}, are not held quantized.", stacklevel=2)
@@ -131,6 +149,17 @@ class CausalModel(ABC):
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor | Coded]]) -> Params:
         """Send named tensors, as in the module's `state_dict`, to their shards, one at a time."""
         return self._completed(self.weights.load(weights, self.shelf))
+
+    def update_weights(self, params: Params, weights: Callable[[], Iterable[Any]]) -> None:
+        """Change `params` in place, if all of `weights()` are fit to be loaded."""
+        if self._saved:
+            raise UnsupportedError(
+                "The weights of a quantized checkpoint cannot be replaced. Use quantization instead."
+            )
+        deque(self.weights.checked(weights(), self.shelf), maxlen=0)
+        for name, tensor in self.weights.checked(weights(), self.shelf):
+            self.weights.put(params, self.shelf, name, tensor)
+        params |= self._completed(params)
 
     def loading_calls(self) -> list[Call]:
         """The programs that loading runs."""

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
@@ -19,13 +20,15 @@ from ..graph.tokens import mark_token_axes, number_by_position, telltale_count, 
 from ..kernels.paged import Cache, Sequences
 from ..ops.dispatch import traced, value_of
 from ..ops.rope import use_horizons
-from .base import CausalModel, Target
+from .base import CausalModel, Extra, Target
 from .cache_scales import measure, needs_measuring, scale_placements, scale_tables
+from .low_rank import ADAPTERS
 from .shelf import Params
 from .staged import BY_KV_HEAD, KERNELS, Staged
 from .weights import Weights
 
 _MOST_PICKS = 8  # a model may look at its first and last tokens, and do nothing with them
+_TORCH_TYPES = {"int32": torch.int64, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
 def choose_attention(name: str, mesh: Mesh) -> str:
@@ -37,7 +40,9 @@ def choose_attention(name: str, mesh: Mesh) -> str:
 
 
 class PagedModel(CausalModel):
-    """`trace` makes a program of `weights`, and then of so many token ids, positions and horizons, that gives logits.
+    """`trace` makes a program of `weights`, and then of so many tokens' `extras`, ids, positions and horizons.
+
+    It gives logits, and then any other hidden states that a step is to return.
 
     If the compile cache knows the model, it is traced only when a program is found to be missing. `settings` are
     whatever the trace depends on that the module does not hold.
@@ -55,11 +60,14 @@ class PagedModel(CausalModel):
     ) -> None:
         self.attention = choose_attention(target.attention, target.compiler.mesh)
         self._trace, self._tp_plan, target = trace, tp_plan, target._replace(attention=self.attention)
-        super().__init__(weights, target, self.attention, target.layer_loop, sorted(tp_plan.items()), settings)
+        self._traced_extras = list(self.extras)
+        options = self.attention, target.layer_loop, target.adapters, target.taps, self.extras
+        super().__init__(weights, target, *options, sorted(tp_plan.items()), settings)
+        self.extras = {**self.extras, ADAPTERS: Extra()} if target.adapters else self.extras
         self.outline = outline = self._recall(lambda: self.staged.outline)
         self.vocab_size, self.hidden = outline.vocab_size, outline.hidden
         self.compiler = self.compiler.within(outline.digest)
-        self._place(outline.layouts, outline.encodings, outline.stacks)
+        self._place(outline.layouts, outline.encodings, outline.stacks, outline.factors)
         self._measuring = None
         if needs_measuring(outline, target.quantization.cache_scales):
             self._measuring = Call(self.compiler.jit(measure, self.forward, outline), (dict(self.shelf.shapes),))
@@ -71,7 +79,7 @@ class PagedModel(CausalModel):
         with jax.core.eval_context():  # a step that is being traced may be the first to ask
             program = trace_model(self._trace, self.weights)
         self._check_recalled(not hasattr(self, "outline") or program.digest() == self.outline.digest)
-        return Staged(program, self.weights, self._tp_plan, self.target, self._encodings)
+        return Staged(program, self.weights, self._traced_extras, self._tp_plan, self.target, self._encodings)
 
     def loading_calls(self) -> list[Call]:
         return super().loading_calls() + ([self._measuring] if self._measuring else [])
@@ -79,7 +87,8 @@ class PagedModel(CausalModel):
     def _completed(self, params: Params) -> Params:
         if not self._scales:
             return params
-        measured = self._measuring.function(params) if self._measuring else None
+        weights = {name: array for name, array in params.items() if name not in self._scales}
+        measured = self._measuring.function(weights) if self._measuring else None
         tables = scale_tables(self.outline, self.target.quantization.cache_scales, measured)
         return params | {name: at.put(table) for (name, at), table in zip(self._scales.items(), tables, strict=True)}
 
@@ -104,10 +113,16 @@ class PagedModel(CausalModel):
         positions: Int32[Array, " tokens"],
         sequences: Sequences,
         horizons: Int32[Array, " tokens"] | None = None,
+        extras: Mapping[str, Array] = {},
     ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
-        """Return what the head would be given for each token, and the cache with the tokens' keys and values."""
+        """Return each token's hidden states, and the cache with the tokens' keys and values.
+
+        A row of hidden states is what the head takes, then any others that the trace gave, and then its adapter.
+        """
         horizons = positions + 1 if horizons is None else horizons
-        return self.staged.forward(self._specs(params), params, cache, [token_ids, positions, horizons], sequences)
+        tokens = {name: jnp.zeros((len(token_ids), *shape), dtype) for name, (shape, dtype) in self.extras.items()}
+        tokens |= {**extras, "ids": token_ids, "positions": positions, "horizons": horizons}
+        return self.staged.forward(self._specs(params), params, cache, tokens, sequences)
 
     def compute_logits(self, params: Params, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         return self.staged.compute_logits(self._specs(params), params, hidden)
@@ -129,14 +144,16 @@ class _NoLoopOver(TorchFunctionMode):
         return result
 
 
-def trace_module(call: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], weights: Weights, count: int) -> Program:
-    """`call` maps token ids and positions, each `[1, count]`, to logits. It reads the tensors in `weights`."""
+def trace_module(call: Callable[..., Any], weights: Weights, extras: Mapping[str, Extra], count: int) -> Program:
+    """`call` maps token ids, positions and named `extras`, each `[1, count, ...]`, to logits and any other results."""
 
-    def logits(arrays: Sequence[Array], _: Any) -> Array:
-        with use_horizons(weights.module, arrays[2]), _NoLoopOver(len(arrays[0])):
-            return value_of(call(*(traced(array[None], torch.int64) for array in arrays[:2])))
+    def results(arrays: Sequence[Array], _: Any) -> list[Array]:
+        *others, token_ids, positions = (traced(x[None], _TORCH_TYPES[x.dtype.name]) for x in arrays[:-1])
+        with use_horizons(weights.module, arrays[-1]), _NoLoopOver(count):
+            return [*map(value_of, tree_leaves(call(token_ids, positions, **dict(zip(extras, others, strict=True)))))]
 
-    return weights.trace(logits, [jax.ShapeDtypeStruct((count,), "int32")] * 3)
+    inputs = [*extras.values(), *[Extra()] * 3]
+    return weights.trace(results, [jax.ShapeDtypeStruct((count, *shape), dtype) for shape, dtype in inputs])
 
 
 def trace_model(traced_at: Callable[[int], Program], weights: Weights) -> Program:

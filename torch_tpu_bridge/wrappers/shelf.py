@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from torch import Tensor
 
 from ..caching.programs import Call, Compiler, Jitted, compile_all
+from ..errors import UnsupportedError
 from ..ops.tensor import to_numpy
 from ..quantization.coded import Coded
 from ..quantization.placement import QuantizedPlacement
@@ -41,13 +42,27 @@ class Shelf:
         }
         self._randoms: dict[NamedSharding, Jitted] = {}
 
-    def put(self, params: Params, name: str, weight: Tensor | Coded) -> None:
+    def put(self, params: Params, name: str, weight: Tensor | Coded | np.ndarray) -> None:
         """Return once the devices have copies. A stack is filled in place, so it takes no more room than its parts."""
         if isinstance(placement := self.placements[name], QuantizedPlacement):
+            assert not isinstance(weight, np.ndarray)
             self._keep(params, name, placement.put(name, weight))
         else:
-            assert isinstance(weight, Tensor)
-            self._keep(params, name, placement.put(to_numpy(weight)))
+            assert not isinstance(weight, Coded)
+            array = to_numpy(weight) if isinstance(weight, Tensor) else weight.astype(placement.dtype, copy=False)
+            self._keep(params, name, placement.put(array))
+
+    def get(self, params: Params, name: str) -> np.ndarray:
+        """Bring a weight back to the host."""
+        if isinstance(placement := self.placements[name], QuantizedPlacement):
+            raise UnsupportedError(f"{name} is quantized, so it cannot be read back")
+        first, index = self.stacked.get(name, (name, ...))
+        array, layout = np.asarray(params[first])[index], placement.layout
+        return array.take(layout.owners(), layout.axis) if layout else array.copy()
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        placement = self.placements[name]
+        return (placement if isinstance(placement, Placement) else placement.plain).shape
 
     def put_random(self, params: Params, name: str, seed: int) -> None:
         """Small random values, each made on the device that holds it."""

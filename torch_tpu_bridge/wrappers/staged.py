@@ -1,5 +1,6 @@
 """A traced model as sharded functions over a flat batch and a paged cache."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -12,14 +13,14 @@ import numpy as np
 import torch
 from jax import Array
 from jax.sharding import PartitionSpec
-from jaxtyping import Float, Int32
+from jaxtyping import Float
 
 from ..errors import UnsupportedError
 from ..graph.loops import find_loops
 from ..graph.products import PRODUCTS
 from ..graph.program import Node, Program, Value
 from ..kernels import attention_tpu, attention_xla
-from ..kernels.paged import Cache, Sequences, row_width
+from ..kernels.paged import Cache, Sequences, cut_into_runs, row_width
 from ..quantization.cache_scales import layer_number
 from ..sharding.execute import Stacked, execute
 from ..sharding.layout import Layout
@@ -27,6 +28,7 @@ from ..sharding.mesh import AXIS
 from ..sharding.plan import Plan, make_plan
 from ..sharding.roles import Role, role_of
 from .base import Encodings, Target
+from .low_rank import ADAPTERS, attach
 from .shelf import Params
 from .weights import Weights
 
@@ -35,6 +37,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "xla": attention_xla.ragged_paged_attention,
 }
 BY_KV_HEAD = PartitionSpec(None, None, AXIS)
+SPANS = "spans"  # the extra that is 1 for the tokens of a run that attend both ways
 _WHOLE = PartitionSpec()
 
 
@@ -69,6 +72,7 @@ class Outline(NamedTuple):
     pools: dict[Pool, int]
     sites: list[Site]
     rounds: list[int]
+    factors: dict[str, tuple[tuple[int, ...], Any]]
 
 
 def scales_name(pool: int) -> str:
@@ -81,13 +85,15 @@ class Staged:
         self,
         program: Program,
         weights: Weights,
+        extras: Sequence[str],
         tp_plan: Mapping[str, str],
         target: Target,
         encode: Callable[[Program, Mapping[Value, str]], Encodings],
     ) -> None:
         self._mesh = mesh = target.compiler.mesh
         self.program, self._kernel, digest = program, KERNELS[target.attention], program.digest()
-        *inputs, self._token_ids, self._positions, self._horizons = program.inputs
+        inputs, others = program.inputs[: len(weights.tensors)], program.inputs[len(weights.tensors) :]
+        self._tokens = dict(zip([*extras, "ids", "positions", "horizons"], others, strict=True))
         self.body, self.head = _cut_at_head(program)
         self._hidden = hidden = self.body.outputs[0]
         used = {*self.body.inputs, *self.head.inputs}
@@ -100,7 +106,14 @@ class Staged:
         if (dtype := target.quantization.cache) and dtype.startswith("float") and target.attention == "xla":
             self._kernel, dtype = partial(self._kernel, bytes_of=dtype), "uint8"
         pools, sites = _assign_pools(program, plan, self.names, dtype)
-        encodings = encode(program, self.names)
+        encodings, factors = encode(program, self.names), {}
+        if target.adapters:
+            self._tokens[ADAPTERS] = replace(self._tokens["ids"])
+            covered = {name for alias, name in weights.names.items() if target.adapters.covers(alias)}
+            sources = {value: name for value, name in self.names.items() if name in covered}
+            factors = attach(program, plan, sources, target.adapters, self._tokens[ADAPTERS])
+            self.names |= factors
+        self._widths = [math.prod(value.shape[(value.token_axis or 0) + 1 :]) for value in self.body.outputs]
 
         def trait(part: Any) -> Hashable:
             return plan.trait(part), encodings.get(self.names.get(part, ""))
@@ -111,13 +124,14 @@ class Staged:
         self.outline = Outline(
             digest,
             program.outputs[0].shape[-1],
-            (int(np.prod(hidden.shape[(hidden.token_axis or 0) + 1 :])), hidden.dtype),
+            (sum(self._widths) + bool(factors), hidden.dtype),
             {name: plan.layouts.get(value) for value, name in self.names.items()},
             encodings,
             [[self.names[value] for value in stack] for stack in stacks],
             dict(pools),
             sites,
             [len(each.rounds) for each in self._loops],
+            {name: (value.shape, value.dtype) for value, name in factors.items()},
         )
 
     def forward(
@@ -125,24 +139,28 @@ class Staged:
         specs: Any,
         params: Params,
         cache: list[Cache],
-        tokens: Sequence[Int32[Array, " tokens"]],
+        tokens: Mapping[str, Array],
         sequences: Sequences,
     ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
-        """`specs` say how `params` are split. `tokens` are the ids, the positions and the horizons."""
+        """`specs` say how `params` are split. `tokens` are the ids, positions, horizons and extras."""
 
         @partial(self._on_each_device, inputs=(specs, BY_KV_HEAD, _WHOLE, _WHOLE), outputs=(_WHOLE, BY_KV_HEAD))
-        def run(params: Params, cache: list[Cache], tokens: list[Array], sequences: Sequences) -> Any:
+        def run(params: Params, cache: list[Cache], tokens: dict[str, Array], sequences: Sequences) -> Any:
+            pieces = cut_into_runs(sequences, tokens[SPANS]) if SPANS in tokens else sequences
+
             def attend(node: Node, operands: Sequence[Array], cache: list[Cache]) -> tuple[Array, list[Cache]]:
                 (q, k, v, *others, layer), pool, cache = operands, node.params["pool"], list(cache)
                 options = dict(zip(node.params["per_head"], others, strict=True), scoring=node.params["scoring"])
                 if scales_name(pool) in params:
                     options["scales"] = params[scales_name(pool)][layer]
-                out, cache[pool] = self._kernel(q, k, v, cache[pool], layer, sequences, **options)
+                seen = pieces if node.params["scoring"].ahead else sequences
+                out, cache[pool] = self._kernel(q, k, v, cache[pool], layer, seen, **options)
                 return out, cache
 
-            data = dict(zip((self._token_ids, self._positions, self._horizons), tokens, strict=True))
-            (hidden,), cache = execute(self.body, self.plan, self._weights(params), data, self._loops, attend, cache)
-            return hidden.reshape(len(tokens[0]), -1), cache
+            data = {value: tokens[name] for name, value in self._tokens.items()}
+            parts, cache = execute(self.body, self.plan, self._weights(params), data, self._loops, attend, cache)
+            parts += [tokens[ADAPTERS]] if self.outline.factors else []
+            return jnp.hstack([x.reshape(len(tokens["ids"]), -1).astype(self._hidden.dtype) for x in parts]), cache
 
         return run(params, cache, tokens, sequences)
 
@@ -152,7 +170,10 @@ class Staged:
         @partial(self._on_each_device, inputs=(specs, _WHOLE), outputs=_WHOLE)
         def run(params: Params, hidden: Array) -> Array:
             shape = [-1 if axis == self._hidden.token_axis else size for axis, size in enumerate(self._hidden.shape)]
-            (logits,), _ = execute(self.head, self.plan, self._weights(params), {self._hidden: hidden.reshape(shape)})
+            data = {self._hidden: hidden[:, : self._widths[0]].reshape(shape)}
+            if self.outline.factors:
+                data[self._tokens[ADAPTERS]] = hidden[:, -1].astype(jnp.int32)
+            (logits,), _ = execute(self.head, self.plan, self._weights(params), data)
             return logits.reshape(len(hidden), -1)
 
         with jax.named_scope("head"):
@@ -190,8 +211,8 @@ def _assign_pools(
 def _cut_at_head(program: Program) -> tuple[Program, Program]:
     """The head begins at the last matrix product."""
     hidden = max(program.last_product().inputs, key=lambda value: value.token_axis is not None)
-    head = program.between([hidden], program.outputs)
+    head = program.between([hidden], program.outputs[:1])
     alone = [value for value in head.inputs if value.token_axis is not None] == [hidden]
     if not alone or set(hidden.shape[: hidden.token_axis]) - {1}:
         raise UnsupportedError("The model's logits are not a function of each token's last hidden state")
-    return program.between([], [hidden]), head
+    return program.between([], [hidden, *program.outputs[1:]]), head

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -62,13 +63,22 @@ class TransformersForCausalLM(PagedModel):
             if numbers_its_own_positions(module):
                 raise UnsupportedError("It numbers its positions from the padding token, and skips those that are one")
             weights = Weights(module, module.all_tied_weights_keys)
-            super().__init__(partial(trace_module, self._call, weights), weights, module.tp_plan or {}, target)
+            super().__init__(
+                partial(trace_module, self._call, weights, self.extras), weights, module.tp_plan or {}, target
+            )
         except Exception as error:  # and so may `forward`
             if isinstance(error, BridgeError) and not isinstance(error, UnsupportedError):
                 raise
             raise UnsupportedError(f"{type(module).__name__} cannot be paged. {cause_of(error)}.") from error
 
-    def _call(self, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        # With no mask, Transformers would look in the positions for packed sequences, which is the kernel's job.
-        mask = torch.ones_like(token_ids)
-        return call(self.module, token_ids, position_ids=positions, attention_mask=mask, use_cache=False)["logits"]
+    def _call(self, token_ids: torch.Tensor, positions: torch.Tensor, **given: Any) -> Any:
+        taps = dict[int, torch.Tensor]()
+        with ExitStack() as hooks:
+            for number in self.target.taps:  # the one after the last layer is the final norm
+                decoder = self.module.get_decoder()
+                layer = decoder.layers[number] if number < len(decoder.layers) else decoder.norm
+                note = partial(lambda number, _, args: taps.update({number: args[0]}), number)
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+            # With no mask, Transformers would look in the positions for packed sequences, which is the kernel's job.
+            given |= {"position_ids": positions, "attention_mask": torch.ones_like(token_ids), "use_cache": False}
+            return call(self.module, token_ids, **given)["logits"], [taps[number] for number in self.target.taps]

@@ -20,8 +20,11 @@ from ..ops.tensor import jax_dtype, to_numpy
 from ..quantization.coded import Coded
 from ..quantization.placement import QuantizedPlacement
 from .attributes import Address
+from .scopes import module_scopes
 from .shelf import Params, Shelf
 from .snapshot import Snapshot, undoing
+
+type Named = tuple[str, torch.Tensor | Coded]
 
 _ONE_TRACE_AT_A_TIME = threading.RLock()
 _MUCH_LATER = 2**24
@@ -32,6 +35,7 @@ class Weights:
 
     def __init__(self, module: torch.nn.Module, tied: Mapping[str, str]) -> None:
         self.module = module
+        self.on_host: list[str] = []  # those that are loaded into the module itself, for programs other than the step
         named = dict(module.named_parameters(remove_duplicate=False)) | dict(
             module.named_buffers(remove_duplicate=False)
         )
@@ -87,12 +91,11 @@ class Weights:
                 items = table.items() if isinstance(table, dict) else enumerate(table) if type(table) is list else ()
                 for key, name in [(key, self._by_identity[id(x)]) for key, x in items if id(x) in self._by_identity]:
                     table[key] = stand_ins[name]
-            with tracing():
+            with tracing(), module_scopes(self.module):
                 yield Snapshot(self.module)
 
-    def load(self, stream: Iterable[tuple[str, torch.Tensor | Coded]], shelf: Shelf) -> Params:
-        """Place each tensor as it arrives. Those with no place have no effect on the output, and are skipped."""
-        params: Params = {}
+    def checked(self, stream: Iterable[Named], shelf: Shelf) -> Iterator[Named]:
+        """Each tensor under its own name and in its own type. Those with no effect on the output are skipped."""
         checksums, aliases = dict[str, int](), Counter(self.names.values())
         for given, tensor in stream:
             if (name := self.names.get(given)) is None:
@@ -102,7 +105,7 @@ class Weights:
                 tensor = tensor.to(like.dtype)  # the model does more than multiply by it
             if tensor.shape != like.shape:
                 raise CheckpointError(f"The weight {given} has shape {tuple(tensor.shape)}, not {tuple(like.shape)}.")
-            if placement:
+            if placement or name in self.on_host:
                 checksum = 0
                 if isinstance(tensor, torch.Tensor):
                     if like.is_floating_point() and (not tensor.is_floating_point() or tensor.itemsize < 2):
@@ -112,22 +115,40 @@ class Weights:
                     checksum = zlib.crc32(to_numpy(tensor).ravel().view(np.uint8)) if aliases[name] > 1 else 0
                 if checksums.setdefault(name, checksum) != checksum:
                     raise CheckpointError(f"The weight {given} is tied to another, but their values differ.")
-                shelf.put(params, name, tensor)
+                yield name, tensor
+
+    def put(self, params: Params, shelf: Shelf, name: str, tensor: Any) -> None:
+        if name in shelf.placements:
+            shelf.put(params, name, tensor)
+        if name in self.on_host and (own := self.tensors[name]).is_meta:
+            torch.utils.swap_tensors(own, torch.nn.Parameter(tensor.clone(), requires_grad=False))
+        elif name in self.on_host:
+            own.detach().copy_(tensor)
+
+    def load(self, stream: Iterable[Named], shelf: Shelf) -> Params:
+        """Place each tensor as it arrives."""
+        params, placed = dict[str, Any](), set[str]()
+        for name, tensor in self.checked(stream, shelf):
+            self.put(params, shelf, name, tensor)
+            placed.add(name)
         stored = self.module.state_dict().keys()
-        if missing := [name for name in shelf.placements if name not in checksums and name in stored]:
+        if missing := [name for name in (*shelf.placements, *self.on_host) if name not in placed and name in stored]:
             more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
             raise CheckpointError(f"Weights are missing: {', '.join(missing[:5])}{more}.")
-        return self.with_computed(params, shelf, checksums)
+        return self.with_computed(params, shelf, placed)
 
     def random(self, shelf: Shelf) -> Params:
         params: Params = {}
-        empty = [name for name in shelf.placements if isinstance(self.tensors[name], torch.nn.Parameter)]
+        empty = [name for name in shelf.placements if isinstance(self.tensors.get(name), torch.nn.Parameter)]
         for seed, name in enumerate(empty):
             shelf.put_random(params, name, seed)
+        for name in self.on_host:
+            if (like := self.tensors[name]).is_meta:
+                self.put({}, shelf, name, torch.rand(like.shape, generator=torch.Generator()).to(like.dtype) * 0.03)
         return self.with_computed(params, shelf, empty)
 
     def with_computed(self, params: Params, shelf: Shelf, placed: Iterable[str]) -> Params:
-        """Add the buffers that the module computed for itself, such as rotary frequencies."""
+        """Add the buffers that the module computed for itself, such as rotary frequencies, and zeros for adapters."""
         for name in sorted(shelf.placements.keys() - placed):
-            shelf.put(params, name, self.tensors[name])
+            shelf.put(params, name, self.tensors[name] if name in self.tensors else np.zeros(shelf.shape_of(name)))
         return params

@@ -1,0 +1,133 @@
+"""EAGLE-3: a draft model that guesses from the hidden states of a few of the target's layers."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax import Array
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.model_loader import get_model_loader
+
+from ..caching.programs import Call
+from ..errors import CheckpointError, InputError
+from ..ops.tensor import to_numpy, to_torch
+from ..quantization.scheme import Quantization
+from ..runtime.batch import Batch, Limits
+from ..runtime.cache import cache_calls, make_cache
+from ..runtime.choice import pack_draw
+from ..runtime.step import Output, PagedStep
+from ..wrappers.base import CausalModel, Extra
+from ..wrappers.shelf import Params
+from .native import VllmForCausalLM
+from .sequence import Sequence, Work
+
+
+def tapped_layers(config: Any) -> tuple[int, ...]:
+    """The target's layers whose inputs the draft was trained on."""
+    draft, count = (
+        config.speculative_config.draft_model_config.hf_config,
+        config.model_config.get_total_num_hidden_layers(),
+    )
+    listed = getattr(draft, key := "eagle_aux_hidden_state_layer_ids", None)
+    layers = tuple(listed or (getattr(draft, "eagle_config", None) or {}).get(key) or (2, count // 2, count - 3))
+    if not all(0 <= number <= count for number in layers):
+        raise InputError(f"The EAGLE-3 draft reads layers {layers}, but the model has {count}.")
+    return layers
+
+
+class Draft(VllmForCausalLM):
+    """A token at one position goes with the hidden states of the one before: the target's, or `later` the draft's."""
+
+    def __init__(self, config: VllmConfig, target: CausalModel, params: Params) -> None:
+        assert config.speculative_config
+        own, (width, dtype) = config.speculative_config.draft_model_config, target.hidden
+        self._source, self._size = (target, params), config.model_config.get_hidden_size()
+        theirs = getattr(own.hf_config, "target_hidden_size", None) or own.get_hidden_size()
+        if (theirs, own.get_vocab_size()) != (self._size, config.model_config.get_vocab_size()):
+            raise InputError(f"The draft {own.model} is for another model: its hidden size or vocabulary differs.")
+        self.extras = {
+            "theirs": Extra((width,), dtype),
+            "ours": Extra((2 * own.get_hidden_size(),), dtype),
+            "later": Extra(),
+        }
+        super().__init__(config, target.target._replace(quantization=Quantization(), adapters=None, taps=()), own)
+
+    def _call(self, token_ids: torch.Tensor, positions: torch.Tensor, **given: torch.Tensor) -> Any:
+        taps = given["theirs"][0, :, self._size : self._size * (1 + len(self._source[0].target.taps))]
+        with set_current_vllm_config(self._config), set_forward_context(None, self._config):
+            own = given["ours"][0].chunk(2, 1)[1]
+            states = torch.where(given["later"][0, :, None] > 0, own, self.module.combine_hidden_states(taps))
+            hidden, following = self.module(token_ids[0], positions[0], states)
+            return self.module.logits_processor(self.module.lm_head, hidden), following
+
+    def _fill(self) -> None:
+        self.module.load_weights(self._saved_or_borrowed())
+
+    def _saved_or_borrowed(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Most drafts are published without embeddings, and use the target's."""
+        (target, params), names = self._source, ""
+        for name, tensor in get_model_loader(self._config.load_config).get_all_weights(self._own, self.module):
+            names += f" {name}"
+            yield name, tensor
+        if self.module.draft_id_to_target_id is not None and "d2t" not in names:
+            raise CheckpointError(f"The draft {self._own.model} has a vocabulary of its own, and no d2t to map it.")
+        if "embed_tokens" not in names:
+            table = target.module.get_input_embeddings().weight
+            name = next(name for name, tensor in target.weights.tensors.items() if tensor is table)
+            yield "embed_tokens.weight", to_torch(target.shelf.get(params, name), table.dtype)
+
+
+class Eagle:
+    """The draft has a cache of its own, under the target's page table."""
+
+    def __init__(self, draft: Draft, params: Params, limits: Limits, pages: int) -> None:
+        self.step, self._params, self._pages = PagedStep(draft, replace(limits, drafts=0)), params, pages
+        self._count, self._cache = limits.drafts, make_cache(draft, pages, limits.page_size) if params else []
+        shifts = draft.module.draft_id_to_target_id
+        self._ids = np.arange(draft.vocab_size, dtype=np.int32) + (
+            0 if shifts is None else to_numpy(shifts).astype(np.int32)
+        )
+        self._ids = jax.device_put(self._ids, draft.compiler.whole) if params else self._ids
+        self._given: dict[str, Any] = {}
+        self.step.feeds.append(lambda batch: self._given)
+
+    def calls(self) -> list[Call]:
+        step, limits = self.step, self.step.limits
+        small = {len(limits.pack([], min(n, limits.max_num_seqs)).token_ids) for n in limits.buckets}
+        takes = [step.take_call(tokens, rows) for tokens in limits.buckets for rows in small if rows <= tokens]
+        ids = Call(step.take, (self._ids, np.zeros(step.rows, np.int32)))
+        return [*step.calls(self._pages), *takes, ids, *cache_calls(step.model, self._pages, limits.page_size)]
+
+    def guess(
+        self, work: Work, sequences: Mapping[int, Sequence], ready: np.ndarray, batch: Batch, output: Output
+    ) -> list[list[int]]:
+        """First over the step's own tokens, of which those that were rejected do no harm, and then one at a time."""
+        limits, tables = self.step.limits, np.asarray(batch.sequences.page_table)[: len(ready)]
+        lengths = np.array([len(s.tokens) for s in sequences.values()])
+        spans = zip(sequences.values(), work.pasts, work.counts, strict=True)
+        following = [token for s, past, n in spans for token in (s.tokens[past + 1 : past + 1 + n] + [0] * n)[:n]]
+        ours = limits.lay_out(following, (work.counts, work.pasts, lengths, work.slots), tables)
+        rows = work.counts.cumsum() - work.counts + np.clip(lengths - 2 - work.pasts, 0, work.counts - 1)
+        np.asarray(ours.logit_rows)[: len(rows)] = rows
+        output, tokens = self._run(ours, None, {"theirs": output.hidden})
+
+        going = (ready & (lengths + self._count <= limits.max_model_len)).nonzero()[0]
+        found, rows, sources = [(tokens, going)], rows[going], going
+        for ahead in range(self._count - 1 if len(going) else 0):
+            facts = np.ones_like(going), lengths[going] - 1 + ahead, lengths[going], work.slots[going]
+            ours = limits.lay_out(-1 - sources, facts, tables[going])
+            states = self.step.take(output.hidden, np.resize(rows, len(ours.token_ids)).astype(np.int32))
+            output, tokens = self._run(ours, tokens, {"ours": states, "later": np.ones_like(ours.token_ids)})
+            found.append((tokens, rows := (sources := np.arange(len(going)))))
+        guesses = dict(zip(going, np.stack([np.asarray(x)[at] for x, at in found], 1).tolist(), strict=True))
+        return [guesses.get(row, []) for row in sequences]
+
+    def _run(self, batch: Batch, newest: Array | None, given: dict[str, Any]) -> tuple[Output, Array]:
+        self._given, count = given, len([*batch.runs()])
+        output, self._cache = self.step.run(self._params, self._cache, batch, newest)
+        chosen = self.step.sampler.choose(output.logits, range(count), [pack_draw()] * count, [0] * count, {})
+        return output, self.step.take(self._ids, chosen)

@@ -1,0 +1,96 @@
+"""The features that a config turns on, and the stages at which the worker and the runner call them."""
+
+from typing import Any
+
+import numpy as np
+from vllm.config import VllmConfig
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from .. import compat
+from ..caching.programs import Call
+from ..errors import InputError, UnsupportedError
+from ..runtime.cache import check_fit
+from ..runtime.step import Step
+from ..wrappers.base import CausalModel, Target
+from ..wrappers.shelf import Params
+from .eagle import Draft, Eagle, tapped_layers
+from .lora import Adapters, room_for
+from .selection import logger
+from .sequence import Work
+from .speculation import Lookup, Speculation
+
+
+class Features:
+    """One that is off is None."""
+
+    adapters: Adapters | None = None
+    draft: Draft | None = None
+    speculation: Speculation | None = None
+    images: Any = None
+    pooling: Any = None
+
+    def __init__(self, config: VllmConfig) -> None:
+        self._config, self._schedulers = config, compat.schedulers(Scheduler)
+        self._method = config.speculative_config and config.speculative_config.method
+
+    def needs(self, target: Target) -> Target:
+        """What they ask of the model's programs."""
+        taps = tapped_layers(self._config) if self._method == "eagle3" else ()
+        return target._replace(adapters=room_for(self._config.lora_config), taps=taps)
+
+    def load(self, model: CausalModel, params: Params, room: int) -> None:
+        """`params` is empty if only programs are wanted."""
+        config = self._config
+        if self._method and (model.restart_length() or 2**31) < config.model_config.max_model_len:
+            raise UnsupportedError("Speculation is not supported where LongRoPE computes a sequence again.")
+        if config.lora_config:
+            self.adapters = Adapters(model, params, config.lora_config, self.forget)
+        if self._method == "eagle3":
+            self.draft, self._draft_params = Draft(config, model, params), {}
+            check_fit(self.draft, room)
+            if params:
+                dummy = config.load_config.load_format == "dummy"
+                self._draft_params = self.draft.random_weights() if dummy else self.draft.load_checkpoint()
+
+    def tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def start(self, step: Step, pages: int) -> None:
+        step.feeds += [each.feed for each in (self.adapters, self.images, self.pooling) if each]
+        if self.draft:
+            self.speculation = Speculation(step, Eagle(self.draft, self._draft_params, step.limits, pages))
+        elif spec := self._config.speculative_config:
+            lengths: Any = spec.prompt_lookup_min, spec.prompt_lookup_max
+            self.speculation = Speculation(step, Lookup(lengths[0], lengths[1], step.limits.drafts))
+
+    def calls(self, step: Step, pages: int, top: int) -> list[Call]:
+        return step.calls(pages, top) + (self.speculation.calls() if self.speculation else [])
+
+    def admit(self, slot: int, data: NewRequestData) -> None:
+        if self.adapters:
+            self.adapters.admit(slot, data.lora_request)
+
+    def prepare(self, work: Work, schedule: SchedulerOutput | None) -> np.ndarray:
+        """Get ready for a step. Return which rows are sound. The others' requests fail, and the engine goes on."""
+        failed = self.adapters.place(work.slots.tolist()) if self.adapters else {}
+        sound = np.ones(len(work.names), bool)
+        for slot, error in failed.items():
+            sound[row := work.slots.tolist().index(slot)] = False
+            logger.error("Request %s has failed. %s", work.names[row], error)
+            # The scheduler ends the requests that it finds there.
+            self._scheduler().grammar_compile_error_reqs[work.names[row]] = RequestError("validation_error", str(error))
+        return sound
+
+    def forget(self) -> None:
+        """All that was computed with the weights as they were."""
+        self._scheduler().reset_prefix_cache(reset_running_requests=True)
+
+    def need_adapters(self) -> Adapters:
+        if not self.adapters:
+            raise InputError("Adapters need --enable-lora.")
+        return self.adapters
+
+    def _scheduler(self) -> Any:
+        return self._schedulers[id(self._config)]

@@ -1,0 +1,115 @@
+"""Speculative decoding: a step also runs guesses at the next tokens, and keeps those that the model would have drawn.
+
+A guess is certain, and not drawn. Rejection sampling then comes to drawing each token from the model, and keeping the
+draws up to the first that differs from its guess. Since a draw depends only on its seed and position, the tokens are
+those that the model gives with no speculation.
+"""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int32
+from vllm.v1.outputs import DraftTokenIds, LogprobsLists
+
+from ..caching.programs import Call
+from ..runtime.batch import Batch
+from ..runtime.choice import Edits
+from ..runtime.step import Output, Step
+from .sequence import Sequence, Work
+
+
+class Proposer(Protocol):
+    def guess(
+        self, work: Work, sequences: Mapping[int, Sequence], ready: np.ndarray, batch: Batch, output: Output
+    ) -> list[list[int]]:
+        """For each row of the step that has just run."""
+
+    def calls(self) -> list[Call]: ...
+
+
+class Lookup:
+    """Guesses that a sequence's last tokens go on as they did before."""
+
+    def __init__(self, shortest: int, longest: int, count: int) -> None:
+        self._lengths, self._count = range(longest, shortest - 1, -1), count
+        self._texts = dict[int, tuple[Sequence, str]]()  # a character for each token, since strings search quickly
+
+    def guess(
+        self, work: Work, sequences: Mapping[int, Sequence], ready: np.ndarray, batch: Batch, output: Output
+    ) -> list[list[int]]:
+        return [self._after(work.slots[row], s) if ready[row] else [] for row, s in sequences.items()]
+
+    def calls(self) -> list[Call]:
+        return []
+
+    def _after(self, slot: int, s: Sequence) -> list[int]:
+        owner, text = self._texts.get(slot, (None, ""))
+        text = text if owner is s else ""
+        text += "".join(map(chr, s.tokens[len(text) :]))
+        self._texts[slot] = s, text
+        ends = (at + n for n in self._lengths if (at := text.find(text[-n:], 0, -1)) >= 0)
+        return next((s.tokens[end : end + self._count] for end in ends), [])
+
+
+class Speculation:
+    def __init__(self, step: Step, proposer: Proposer) -> None:
+        self._step, self._proposer, self._keep = step, proposer, step.model.target.compiler.jit(_keep)
+        self._drafts: list[list[int]] = []
+        self.proposed: DraftTokenIds | None = None
+
+    def calls(self) -> list[Call]:
+        return [*self._proposer.calls(), Call(self._keep, (np.zeros(self._step.rows, np.int32),) * 3)]
+
+    def insert(self, batch: Batch, work: Work, drafts: Mapping[str, list[int]]) -> None:
+        """Put the guesses in their places, and ask for logits before and after each. One of -1 is only padding."""
+        self._drafts, rows = [drafts.get(name, []) for name in work.names], list[int]()
+        for end, guesses in zip(work.counts.cumsum(), self._drafts, strict=True):
+            np.asarray(batch.token_ids)[end - len(guesses) : end] = np.maximum(guesses, 0)
+            rows += range(end - len(guesses) - 1, end)
+        np.asarray(batch.logit_rows)[: len(rows)] = rows
+
+    def verify(
+        self,
+        sequences: Mapping[int, Sequence],
+        ready: np.ndarray,
+        output: Output,
+        masks: Mapping[str, np.ndarray],
+        top: int,
+    ) -> tuple[list[list[int]], LogprobsLists | None]:
+        """Add to each sequence the tokens that it keeps, and return them."""
+        sampler, starts = self._step.sampler, np.cumsum([0, *(len(guesses) + 1 for guesses in self._drafts)]).tolist()
+        guessed, firsts = np.zeros((2, self._step.rows), np.int32)
+        draws, positions, edits = dict[int, bytes](), list[int](), dict[int, Edits]()
+        for row in ready.nonzero()[0]:
+            s, guesses, own = sequences[row], self._drafts[row], range(starts[row], starts[row + 1])
+            guessed[own[:-1]], firsts[own] = guesses, own[0]
+            draws |= dict.fromkeys(own, s.draw)
+            positions += range(len(s.tokens), len(s.tokens) + len(own))
+            if s.edited or s.id in masks:
+                edits |= zip(own, s.edits_along(guesses, masks.get(s.id)), strict=True)
+        tokens = sampler.choose(output.logits, [*draws], draws.values(), positions, edits)
+        wanted = any(s.params.logprobs is not None for s in sequences.values())
+        report = sampler.report(output.logits, tokens, starts[-1], top) if wanted else None
+        kept, report = jax.device_get((self._keep(tokens, guessed, firsts), report))
+        sampled = [
+            [t for t in kept[starts[row] : starts[row + 1]].tolist() if t >= 0 and ready[row]] for row in sequences
+        ]
+        for s, new in zip(sequences.values(), sampled, strict=True):
+            for token in new:
+                s.append(token)
+        return sampled, LogprobsLists._make([*report, starts]) if report else None
+
+    def propose(
+        self, work: Work, sequences: Mapping[int, Sequence], ready: np.ndarray, batch: Batch, output: Output
+    ) -> None:
+        self.proposed = DraftTokenIds(work.names, self._proposer.guess(work, sequences, ready, batch, output))
+
+
+def _keep(tokens: Int32[Array, " rows"], guessed: Int32[Array, " rows"], firsts: Int32[Array, " rows"]) -> Array:
+    """The tokens, with -1 after each sequence's first wrong guess. `firsts` has each row's sequence's first row."""
+    wrong = tokens != guessed
+    before = jnp.cumsum(wrong) - wrong
+    return jnp.where(before == before[firsts], tokens, -1)
