@@ -95,6 +95,15 @@ class Source:
         warnings.warn(f"The tokenizer of {self.name} has no vocabulary. Is tokenizer.json missing?", stacklevel=3)
         return None
 
+    def sees(self, config: PreTrainedConfig) -> bool:
+        """Whether it is a vision-language model that has the files to prepare a picture."""
+        known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+        return known and any(map(self.find, ("processor_config.json", "preprocessor_config.json")))
+
+    def processor(self) -> Any:
+        with self.reading("the processor"):
+            return transformers.AutoProcessor.from_pretrained(self.name, **self.options)
+
     @property
     def options(self) -> dict[str, Any]:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}

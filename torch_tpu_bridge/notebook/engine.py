@@ -86,6 +86,8 @@ class Engine:
                     break
                 request.pages = [self._free.pop() for _ in range(needed)]
                 request.state_slot = free_slot(r.state_slot for r in self._running)
+                if self.step.pictures:
+                    self.step.pictures.scenes[request.state_slot] = request.scene
                 self._running.append(request)
             self._waiting.popleft()
 

@@ -7,16 +7,18 @@ import torch
 
 from ..caching.programs import Compiler
 from ..caching.store import CacheOption, Store
-from ..errors import InputError
+from ..errors import CheckpointError, InputError
 from ..loading.adapter import Adapter
 from ..loading.checkpoint import Checkpoint
 from ..loading.source import Source, context_length
 from ..runtime.cache import check_fit, device_memory
+from ..runtime.encoder import Encoder
 from ..runtime.recipe import Recipe
 from ..runtime.routes import make_step
 from ..sharding.mesh import make_mesh
 from ..wrappers.base import Target
 from ..wrappers.paged import choose_attention
+from ..wrappers.vision import VisionLanguageModel
 from .engine import Engine
 from .model import Model
 from .options import warn_of_unused
@@ -84,6 +86,10 @@ def load(
     weights = checkpoint and checkpoint.stream(model.module)
     params = model.load_weights(lora.merged(weights) if lora else weights) if weights else model.random_weights()
     limits, pages = recipe.size_cache(model, limits, device_memory(mesh).free)
-    return Model(
-        source.name, Engine(make_step(model, limits), params, pages), tokenizer, generation_config, adapter=lora
-    )
+    engine, encoder = Engine(make_step(model, limits), params, pages), None
+    if isinstance(model, VisionLanguageModel):
+        try:
+            encoder = Encoder(model, source.processor(), limits)
+        except CheckpointError as error:
+            warnings.warn(f"This model takes only text here. {error}", stacklevel=2)
+    return Model(source.name, engine, tokenizer, generation_config, adapter=lora, encoder=encoder)

@@ -9,11 +9,13 @@ from typing import Any
 import jinja2
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from ..errors import BridgeError, InputError
+from ..errors import BridgeError, InputError, UnsupportedError
 from ..loading.adapter import Adapter
 from ..loading.conversion import Conversion
+from ..runtime.encoder import Encoder
 from ..runtime.updates import NameMap, Update
 from .engine import Engine
+from .images import Illustrated, media_in, render
 from .options import resolve, whole_number
 from .request import Completion, Request
 from .text import Transcript
@@ -33,11 +35,13 @@ class Model:
         generation_config: GenerationConfig,
         *,
         adapter: Adapter | None = None,
+        encoder: Encoder | None = None,
     ) -> None:
         self.name, self.tokenizer, self.generation_config = name, tokenizer, generation_config
         self.max_model_len = engine.step.limits.max_model_len
         self.route, self.route_reasons = engine.step.model.route, engine.step.model.route_reasons()
         self.impl, self._engine, self._adapter = engine.step.model.impl, engine, adapter
+        self._encoder = encoder
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, route={self.route!r}, tensor_parallel={self._engine.step.model.mesh.size})"
@@ -52,7 +56,10 @@ class Model:
         return [request.completion() for request in self._finish(self._requests(prompts, options))]
 
     def chat(self, messages: Conversation | Sequence[Conversation], **options: Any) -> list[Completion]:
-        """Answer a conversation of `{"role": ..., "content": ...}` messages, or each of a list of them."""
+        """Answer a conversation of `{"role": ..., "content": ...}` messages, or each of a list of them.
+
+        For a vision-language model, content may be a list of parts as Transformers takes them, with images among them.
+        """
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         return self.generate([self._render(each) for each in (messages if several else [messages])], **options)
 
@@ -118,7 +125,8 @@ class Model:
                 self._need_tokenizer("stop strings")
             length = min(len(tokens) + options.max_new_tokens, self.max_model_len)
             transcript = None if self.tokenizer is None else Transcript(self.tokenizer, tokens, options.stop)
-            requests.append(Request(tokens, length, options, transcript, () if options.ignore_eos else end_tokens))
+            ends, scene = () if options.ignore_eos else end_tokens, getattr(tokens, "scene", None)
+            requests.append(Request(list(tokens), length, options, transcript, ends, scene=scene))
         return requests
 
     def _encode_all(self, prompts: Any, room: int) -> list[list[int]]:
@@ -139,6 +147,8 @@ class Model:
         if len(tokens) + room > self.max_model_len:
             leaving = ", which must leave room for a new one" if room else ""
             raise InputError(f"{name} has {len(tokens)} tokens, but max_model_len is {self.max_model_len}{leaving}.")
+        if isinstance(tokens, Illustrated):
+            return tokens
         vocab_size = self._engine.step.model.vocab_size
         for token in tokens:
             if not whole_number(token) or not 0 <= token < vocab_size:
@@ -147,13 +157,18 @@ class Model:
 
     def _render(self, messages: Any) -> list[int]:
         tokenizer = self._need_tokenizer("chat")
-        if not tokenizer.chat_template:
+        by_processor = self._encoder and self._encoder.processor.chat_template
+        if not (tokenizer.chat_template or by_processor):
             raise InputError(f"{self.name} has no chat template. Use generate with a plain prompt.")
         listed = isinstance(messages, list | tuple) and messages
         if not listed or not all(
             isinstance(m, Mapping) and "role" in m and {"content", "tool_calls"} & m.keys() for m in messages
         ):
             raise InputError('A conversation must be a list of messages like {"role": "user", "content": "Hello"}.')
+        if self._encoder and by_processor:
+            return render(self._encoder, messages, self.max_model_len)
+        if kinds := media_in(messages):
+            raise UnsupportedError(f"{self.name} takes only text here, and the conversation has {min(kinds)}.")
         try:
             text = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
         except (jinja2.TemplateError, TypeError) as error:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..runtime.batch import Chunk
 from ..runtime.choice import Edits, pack_draw, token_bits
+from ..runtime.pictures import Scene
 from .options import Options
 from .text import Transcript
 
@@ -40,6 +41,7 @@ class Request:
     cached: int = 0
     pages: list[int] = field(default_factory=list)
     state_slot: int = 0
+    scene: Scene | None = None
     _seen: np.ndarray | None = None
 
     @property

@@ -1,21 +1,29 @@
 """Our implementation of Transformers' `AttentionInterface`, and of the mask interface that goes with it."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Literal
 
+import jax
 import torch
+from jax.sharding import Mesh, PartitionSpec
+from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from ..errors import UnsupportedError
 from ..graph.primitives import attention
-from ..kernels.paged import Scoring
+from ..kernels.packed import packed_attention
+from ..kernels.paged import ALL_AHEAD, Scoring
 from .dispatch import traced, value_of
 
 NAME = "torch_tpu_bridge"
 # Eager attention, the oracle, reads none of these: the mask holds the window and the causality.
 _WITHOUT_EFFECT = {"position_ids", "use_cache", "sliding_window", "is_causal", "return_dict", "logits_to_keep"}
-_WITHOUT_EFFECT |= {"output_router_logits", "output_hidden_states"}
+_WITHOUT_EFFECT |= {"output_router_logits", "output_hidden_states", "deterministic"}
+_AHEAD, _IN_PICTURES = ContextVar("ahead", default=""), "pictures"
 
 
 def register() -> str:
@@ -23,6 +31,40 @@ def register() -> str:
     AttentionInterface.register(NAME, _attend)
     AttentionMaskInterface.register(NAME, _Mask)
     return NAME
+
+
+@contextmanager
+def looking_ahead(where: Literal["anywhere", "in pictures"]) -> Iterator[None]:
+    """Within this, a mask may let tokens attend to later ones."""
+    token = _AHEAD.set(where)
+    try:
+        yield
+    finally:
+        _AHEAD.reset(token)
+
+
+def two_way_tokens(masks: Any) -> list[torch.Tensor]:
+    """For each mask in which some runs of tokens attend both ways, which tokens those are."""
+    terms = (term for mask in tree_leaves(masks) if isinstance(mask, _Mask) for term in _terms(mask.rule))
+    return [ids >= 0 for term in terms for ids in _blocks(term)[1] if (ids >= 0).any()]
+
+
+def register_packed(kernel: Callable[..., Any], mesh: Mesh) -> str:
+    """For a vision tower. It tells an attention where its windows begin only if that is named as FlashAttention."""
+
+    def attend(_: Any, *qkv: torch.Tensor, scaling: float, cu_seq_lens_q: torch.Tensor, **others: Any) -> Any:
+        _refuse_unknown({name: x for name, x in others.items() if not name.startswith(("cu_", "max_"))})
+        if others.get("is_causal") is not False or qkv[0].shape[0] != 1:
+            raise UnsupportedError("A vision tower's attention is causal, or takes a batch")
+        heads = PartitionSpec(None, None if qkv[1].shape[1] % mesh.size else mesh.axis_names[0])
+        run: Any = partial(packed_attention, kernel, Scoring(float(scaling), ahead=ALL_AHEAD))
+        run = jax.shard_map(run, mesh=mesh, in_specs=(*[heads] * 3, PartitionSpec()), out_specs=heads, check_vma=False)
+        return traced(
+            run(*(value_of(x)[0].swapaxes(0, 1) for x in qkv), value_of(cu_seq_lens_q))[None], qkv[0].dtype
+        ), None
+
+    AttentionInterface.register(name := f"{NAME}_flash_{kernel.__module__}_{mesh.size}", attend)
+    return name
 
 
 class _Mask:
@@ -43,9 +85,16 @@ class _Mask:
 
     def limits(self) -> dict[str, Any]:
         """Transformers builds masks from a few closures, so their code says exactly what a mask is."""
-        windows, chunks, others = [], set(), []
+        windows, chunks, others, ahead, causal = [], set(), [], ALL_AHEAD, masking_utils.causal_mask_function
         for term in _terms(self.rule):
-            if window := _captured(term, masking_utils.sliding_window_overlay(1)):
+            first, blocks = _blocks(term)
+            if blocks and first is causal and _AHEAD.get() == "in pictures":
+                others.append(_IN_PICTURES)
+            elif blocks and all(_all(ids, -1) for ids in blocks):  # there are no pictures
+                return _Mask(masking_utils.and_masks(*(first if x is term else x for x in _terms(self.rule)))).limits()
+            elif window := _captured(term, masking_utils.sliding_window_bidirectional_overlay(1)):
+                windows.append((ahead := min(ahead, window["sliding_window"])) + 1)
+            elif window := _captured(term, masking_utils.sliding_window_overlay(1)):
                 windows.append(window["sliding_window"])
             elif (chunk := _captured(term, masking_utils.chunked_overlay(1, torch.empty(0)))) and _all(
                 chunk["left_padding"], 0
@@ -53,12 +102,14 @@ class _Mask:
                 chunks.add(chunk["chunk_size"])
             else:
                 others.append(term)
-        if set(others) != {masking_utils.causal_mask_function} or len(chunks) > 1:
+        two_way = {"anywhere": masking_utils.bidirectional_mask_function, "in pictures": _IN_PICTURES}.get(_AHEAD.get())
+        if set(others) not in ({causal}, {two_way}) or len(chunks) > 1:
             names = ", ".join(getattr(term, "__qualname__", repr(term)).split(".")[0] for term in others)
             raise UnsupportedError(f"The attention mask ({names}) is not causal, within a window or a chunk")
         if min(windows, default=1) < 1:
             raise UnsupportedError(f"A sliding window of {min(windows)} leaves nothing to attend to")
-        return {"window": min(windows, default=None), "chunk": min(chunks, default=None)}
+        ahead = 0 if causal in others else ahead
+        return {"window": min(windows, default=None), "chunk": min(chunks, default=None), "ahead": ahead}
 
 
 def _captured(rule: Any, like: Any) -> Mapping[str, Any]:
@@ -71,15 +122,24 @@ def _all(tensor: torch.Tensor, value: int) -> bool:
 
 
 def _terms(rule: Any) -> list[Any]:
-    """The rules that must all hold. An alternative for the tokens of images is left out if there are none."""
-    if both := _captured(rule, masking_utils.and_masks()):
-        return [term for part in both["mask_functions"] for term in _terms(part)]
-    if either := _captured(rule, masking_utils.or_masks()):
-        first, *rest = either["mask_functions"]
-        blocks = [_captured(part, masking_utils.blockwise_overlay(torch.empty(0))) for part in rest]
-        if all(block and _all(block["block_sequence_ids"], -1) for block in blocks):
-            return _terms(first)
-    return [rule]
+    """The rules that must all hold."""
+    both = _captured(rule, masking_utils.and_masks())
+    return [term for part in both["mask_functions"] for term in _terms(part)] if both else [rule]
+
+
+def _blocks(rule: Any) -> tuple[Any, list[torch.Tensor]]:
+    """If `rule` is another, or else being in the same run of tokens: that other, and the tokens' numbers for runs."""
+    first, *rest = _captured(rule, masking_utils.or_masks()).get("mask_functions", [rule])
+    blocks = [_captured(part, masking_utils.blockwise_overlay(torch.empty(0))) for part in rest]
+    return first, [block["block_sequence_ids"] for block in blocks] if all(blocks) else []
+
+
+def _refuse_unknown(given: dict[str, Any]) -> None:
+    given["dropout"] = given.get("dropout") or None
+    if unknown := [
+        name for name, x in given.items() if x is not None and x is not False and name not in _WITHOUT_EFFECT
+    ]:
+        raise UnsupportedError(f"Attention was given {', '.join(unknown)}, which the kernel does not apply")
 
 
 def _attend(
@@ -94,10 +154,7 @@ def _attend(
     s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    others["dropout"] = dropout or None
-    unknown = [name for name, given in others.items() if given is not None and given is not False]
-    if unknown := [name for name in unknown if name not in _WITHOUT_EFFECT]:
-        raise UnsupportedError(f"Attention was given {', '.join(unknown)}, which the kernel does not apply")
+    _refuse_unknown(others | {"dropout": dropout})
     if not isinstance(attention_mask, _Mask):
         raise UnsupportedError("Attention was given no causal mask, or one that the model computed itself")
     if query.shape[0] != 1 or key.shape[2] != query.shape[2]:

@@ -72,10 +72,10 @@ class _Programs:
 
 
 class Calls:
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, x64: bool = True) -> None:
         self.mesh, self._programs, self._lock = mesh, dict[Any, _Programs](), threading.RLock()
         self._on_devices = WeakIdKeyDictionary()  # a tensor's copy, and the state of the tensor when that was made
-        self._generating = 0
+        self._generating, self._x64 = 0, x64
 
     @contextmanager
     def generating(self) -> Iterator[None]:
@@ -92,7 +92,7 @@ class Calls:
         objects, weights = Objects(), Weights(module, {})
         given = objects.describe((args, dict(kwargs)))
         cached = any(isinstance(x, Branch) and x.kind and issubclass(x.kind, Cache) for x in walk(given))
-        with self._lock, jax.enable_x64(), torch.inference_mode(False):
+        with self._lock, jax.enable_x64(self._x64), torch.inference_mode(False):
             family, count = self._find(module, weights, given, cached or self._generating > 0)
             self._forget_changed([weights.tensors[name] for name in family.layouts])
             arrays = [self._weight(name, weights.tensors[name], layout) for name, layout in family.layouts.items()]

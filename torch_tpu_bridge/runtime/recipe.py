@@ -21,7 +21,7 @@ from ..wrappers.base import CausalModel, Target
 from ..wrappers.transformers import build_module
 from .batch import Limits
 from .cache import check_cache_fit, pages_within
-from .routes import wrap
+from .routes import wrap, wrap_with_images
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "float16": torch.float16}
 
@@ -72,9 +72,13 @@ class Recipe:
                 return found, limits
             warnings.warn(found, stacklevel=3)
 
-        def build(paged: bool) -> PreTrainedModel:
-            return untie(build_module(config, dtype, source.trust_remote_code, paged, source.revision))
+        def build(paged: bool = True, auto: Any = None) -> PreTrainedModel:
+            return untie(build_module(config, dtype, source.trust_remote_code, paged, source.revision, auto))
 
+        if source.sees(config):
+            if not isinstance(found := wrap_with_images(build, target), str):
+                return found, limits
+            warnings.warn(found, stacklevel=3)
         return wrap(build, target, limits), limits
 
     def asked_of(self, config: PreTrainedConfig) -> Quantization:

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from transformers import AutoModelForImageTextToText
+
 from ..errors import UnsupportedError, cause_of
 from ..wrappers.base import CausalModel, Target
 from ..wrappers.dense import DenseModel
 from ..wrappers.paged import PagedModel
 from ..wrappers.transformers import TransformersForCausalLM
+from ..wrappers.vision import VisionLanguageModel
 from .batch import Limits
 from .dense_step import DenseStep
 from .step import PagedStep, Step
@@ -33,6 +36,14 @@ def wrap(build: Callable[[bool], Any], target: Target, limits: Limits) -> Causal
         raise UnsupportedError(f"{type(module).__name__} is not supported. {cause_of(error)}.") from error
     model.why_not_paged = why_not_paged
     return model
+
+
+def wrap_with_images(build: Callable[..., Any], target: Target) -> CausalModel | str:
+    """The model, or a warning. `build(auto=...)` makes the module by that class of Transformers'."""
+    try:
+        return VisionLanguageModel(build(auto=AutoModelForImageTextToText), target)
+    except UnsupportedError as error:
+        return f"This model takes only text here. {cause_of(error)}."
 
 
 def make_step(model: CausalModel, limits: Limits) -> Step:

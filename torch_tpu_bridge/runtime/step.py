@@ -14,8 +14,10 @@ from ..kernels.paged import pad_axis
 from ..wrappers.base import CausalModel
 from ..wrappers.paged import PagedModel
 from ..wrappers.shelf import Params
+from ..wrappers.vision import VisionLanguageModel
 from .batch import Batch, Chunk, Limits
 from .choice import Sampler
+from .pictures import Pictures
 from .sampling import Report
 
 _LEAST_ROWS = 16
@@ -41,7 +43,8 @@ class Step(ABC):
         )
         self.sampler = Sampler(model.target.compiler, self.rows, model.vocab_size, limits.least_tokens)
         self.logits, self.take = self.compiler.jit(_logits, model, self.rows), model.target.compiler.jit(_take)
-        self.feeds: list[Feed] = []
+        self.pictures = Pictures(model) if isinstance(model, VisionLanguageModel) else None
+        self.feeds: list[Feed] = [self.pictures.feed] if self.pictures else []
         self._no_tokens = np.zeros(self.rows, np.int32)
         self._cache_shardings = [array.sharding for array in model.cache_shapes(1, limits.page_size)]
 
@@ -78,7 +81,13 @@ class Step(ABC):
     def prepare(
         self, params: Params, cache: list[Array], chunk: Chunk, tokens: Sequence[int], length: int
     ) -> tuple[Chunk, list[Array]]:
-        """If its sequence, now of `length` `tokens`, has just outgrown the model's short context, compute it again."""
+        """Compute again what `chunk` outdates of its sequence, which now has `length` `tokens`.
+
+        That is the start of a picture whose tokens attend both ways, or all, once it outgrows a short context.
+        """
+        if self.pictures and (run := self.pictures.cut_run(chunk.state_slot, chunk.past, len(chunk.token_ids))):
+            whole = chunk._replace(token_ids=tokens[run.start : run.stop], past=run.start)
+            _, cache = self.run(params, cache, self.limits.pack([whole]))
         if self.restart is None or not chunk.horizon <= self.restart < length:
             return chunk, cache
         chunk = chunk._replace(horizon=self.restart + 1)

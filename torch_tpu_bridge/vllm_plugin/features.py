@@ -11,15 +11,23 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from .. import compat
 from ..caching.programs import Call
 from ..errors import InputError, UnsupportedError
+from ..loading.source import Source
+from ..runtime.batch import Limits
 from ..runtime.cache import check_fit
+from ..runtime.encoder import Encoder
 from ..runtime.step import Step
 from ..wrappers.base import CausalModel, Target
+from ..wrappers.pooling import PoolingModel
 from ..wrappers.shelf import Params
+from ..wrappers.vision import VisionLanguageModel
 from .eagle import Draft, Eagle, tapped_layers
+from .images import Images
 from .lora import Adapters, room_for
+from .pooling import Pooling
 from .selection import logger
 from .sequence import Work
 from .speculation import Lookup, Speculation
+from .support import takes_images
 
 
 class Features:
@@ -28,8 +36,8 @@ class Features:
     adapters: Adapters | None = None
     draft: Draft | None = None
     speculation: Speculation | None = None
-    images: Any = None
-    pooling: Any = None
+    images: Images | None = None
+    pooling: Pooling | None = None
 
     def __init__(self, config: VllmConfig) -> None:
         self._config, self._schedulers = config, compat.schedulers(Scheduler)
@@ -40,11 +48,15 @@ class Features:
         taps = tapped_layers(self._config) if self._method == "eagle3" else ()
         return target._replace(adapters=room_for(self._config.lora_config), taps=taps)
 
-    def load(self, model: CausalModel, params: Params, room: int) -> None:
+    def load(self, model: CausalModel, params: Params, limits: Limits, room: int) -> None:
         """`params` is empty if only programs are wanted."""
         config = self._config
         if self._method and (model.restart_length() or 2**31) < config.model_config.max_model_len:
             raise UnsupportedError("Speculation is not supported where LongRoPE computes a sequence again.")
+        if isinstance(model, PoolingModel):
+            self.pooling = Pooling(model, config)
+        if takes_images(config) and params:
+            self.images = Images(self._encoder(model, limits) if isinstance(model, VisionLanguageModel) else None)
         if config.lora_config:
             self.adapters = Adapters(model, params, config.lora_config, self.forget)
         if self._method == "eagle3":
@@ -55,10 +67,12 @@ class Features:
                 self._draft_params = self.draft.random_weights() if dummy else self.draft.load_checkpoint()
 
     def tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return self.pooling.tasks() if self.pooling else ("generate",)
 
     def start(self, step: Step, pages: int) -> None:
-        step.feeds += [each.feed for each in (self.adapters, self.images, self.pooling) if each]
+        step.feeds += [each.feed for each in (self.adapters, self.pooling) if each]
+        if self.images:
+            self.images.pictures = step.pictures
         if self.draft:
             self.speculation = Speculation(step, Eagle(self.draft, self._draft_params, step.limits, pages))
         elif spec := self._config.speculative_config:
@@ -66,15 +80,24 @@ class Features:
             self.speculation = Speculation(step, Lookup(lengths[0], lengths[1], step.limits.drafts))
 
     def calls(self, step: Step, pages: int, top: int) -> list[Call]:
+        if self.pooling:
+            buckets, classifier = step.limits.buckets[::-1], self.pooling.model.classifier
+            return [*(step.call_for(tokens, pages) for tokens in buckets), *([classifier.call()] if classifier else [])]
         return step.calls(pages, top) + (self.speculation.calls() if self.speculation else [])
 
     def admit(self, slot: int, data: NewRequestData) -> None:
-        if self.adapters:
-            self.adapters.admit(slot, data.lora_request)
+        for each in self.adapters, self.images, self.pooling:
+            if each:
+                each.admit(slot, data)
+
+    def tidy(self, schedule: SchedulerOutput) -> None:
+        if self.images:
+            self.images.clear(schedule.free_encoder_mm_hashes)
 
     def prepare(self, work: Work, schedule: SchedulerOutput | None) -> np.ndarray:
         """Get ready for a step. Return which rows are sound. The others' requests fail, and the engine goes on."""
         failed = self.adapters.place(work.slots.tolist()) if self.adapters else {}
+        failed |= self.images.prepare(work, schedule) if self.images else {}
         sound = np.ones(len(work.names), bool)
         for slot, error in failed.items():
             sound[row := work.slots.tolist().index(slot)] = False
@@ -86,11 +109,29 @@ class Features:
     def forget(self) -> None:
         """All that was computed with the weights as they were."""
         self._scheduler().reset_prefix_cache(reset_running_requests=True)
+        if self.images:
+            self._scheduler().reset_encoder_cache()
+            self.images.clear()
 
     def need_adapters(self) -> Adapters:
         if not self.adapters:
             raise InputError("Adapters need --enable-lora.")
         return self.adapters
+
+    def _encoder(self, model: VisionLanguageModel, limits: Limits) -> Encoder:
+        """Its first run puts its weights on the devices, which must come before the cache takes the rest."""
+        settings = self._config.model_config
+        encoder = Encoder(
+            model, Source(settings.model, settings.revision, settings.trust_remote_code).processor(), limits
+        )
+        try:
+            encoder.check()
+        except UnsupportedError as error:
+            logger.warning("%s", error)
+        else:
+            if not settings.enforce_eager:
+                encoder.warm_up()
+        return encoder
 
     def _scheduler(self) -> Any:
         return self._schedulers[id(self._config)]

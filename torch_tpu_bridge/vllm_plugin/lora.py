@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
+from vllm.v1.core.sched.output import NewRequestData
 
 from ..errors import InputError, UnsupportedError
 from ..loading.adapter import Adapter, Change
@@ -61,10 +62,10 @@ class Adapters:
         self._pinned.add(number)
         return True
 
-    def admit(self, slot: int, request: LoRARequest | None) -> None:
+    def admit(self, slot: int, data: NewRequestData) -> None:
         self._requests.pop(slot, None)
-        if request:
-            self._requests[slot] = request
+        if data.lora_request:
+            self._requests[slot] = data.lora_request
 
     def place(self, slots: Collection[int]) -> dict[int, Exception]:
         """Put these sequences' adapters on the devices. Return the error for each whose files cannot be read now."""

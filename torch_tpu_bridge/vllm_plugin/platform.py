@@ -104,8 +104,7 @@ class BridgePlatform(Platform):
         cache.enable_extensible_kv_cache = False
         if not cache.user_specified_block_size:
             cache.block_size = 128 if compat.expects_tpu() else 16
-        if multimodal := vllm_config.model_config.multimodal_config:
-            multimodal.language_model_only = True
+        support.limit_media(vllm_config.model_config)
         if "jax" in sys.modules and compat.jax_has_started():  # its threads would not survive a fork
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 

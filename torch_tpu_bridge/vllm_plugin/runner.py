@@ -66,7 +66,7 @@ class Runner:
     def __init__(self, step: Step, params: Params, pages: int, top: int, seed: int, features: Features) -> None:
         """`top` is how many of the likeliest tokens a request may ask to be told of."""
         self.step, self.params, self.sequences, self._top = step, params, dict[str, Sequence](), top
-        self.features = features
+        self.features, self._revises = features, bool(step.restart or (step.pictures and step.pictures.two_way))
         self._seeds, limits = np.random.default_rng(seed), step.limits
         self._cache = make_cache(step.model, pages, limits.page_size)
         self._slots, self._free_slots = dict[str, int](), list(range(limits.max_num_seqs))
@@ -83,6 +83,7 @@ class Runner:
     def execute(self, schedule: SchedulerOutput) -> ModelRunnerOutput | None:
         """Start the step. vLLM then calls `sample`, unless there was nothing to run or the model pools."""
         self._update(schedule)
+        self.features.tidy(schedule)
         if not (counts := schedule.num_scheduled_tokens):
             return ModelRunnerOutput([])
         slots = self._slots_of(counts)
@@ -93,7 +94,7 @@ class Runner:
             speculation.insert(batch, work, schedule.scheduled_spec_decode_tokens)
         output = self._forward(batch)
         if pooling := self.features.pooling:
-            return pooling.pool(work, [self.sequences[name] for name in work.names], output, sound)
+            return pooling.pool(work, [self.sequences[name] for name in work.names], output)
         self._running = work, batch, output, sound
         return None
 
@@ -178,9 +179,9 @@ class Runner:
             first, past, count = counts[:row].sum(), pasts[row], counts[row]
             known = self.sequences[names[row]].tokens[past : past + count]
             token_ids[first : first + len(known)] = known
-        for row, name in enumerate(names) if self.step.restart else ():
+        for row, name in enumerate(names) if self._revises else ():
             s, slot = self.sequences[name], slots[row]
-            chunk = Chunk((), pasts[row], s.table, horizons[row], slot)
+            chunk = Chunk(range(counts[row]), pasts[row], s.table, horizons[row], slot)
             chunk, self._cache = self.step.prepare(self.params, self._cache, chunk, s.tokens, self._lengths[slot])
             horizons[row] = chunk.horizon
         return self.step.limits.lay_out(token_ids, (counts, pasts, horizons, slots), self._tables.take(slots, 0))

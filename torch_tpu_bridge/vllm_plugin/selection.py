@@ -3,7 +3,6 @@
 import copy
 import re
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -25,13 +24,14 @@ from ..quantization.formats import format_of
 from ..quantization.scheme import Quantization
 from ..runtime.batch import Limits
 from ..runtime.cache import check_fit
-from ..runtime.routes import wrap
+from ..runtime.routes import wrap, wrap_with_images
 from ..wrappers.base import CausalModel, Target
+from ..wrappers.pooling import PoolingModel, auto_class
 from ..wrappers.shelf import Params
 from ..wrappers.transformers import build_module
 from .native import VllmForCausalLM
 from .registry import vllm_has
-from .support import quantization_of
+from .support import quantization_of, takes_images
 
 logger = init_logger("vllm.torch_tpu_bridge")
 
@@ -62,6 +62,26 @@ def load_model(
         stream = checkpoint.stream(model.module) if checkpoint else _stream(config, model.module, reason)
         return model, model.load_weights(stream)
 
+    revision = settings.code_revision or settings.revision
+
+    def build(paged: bool = True, auto: Any = None) -> Any:
+        return build_module(_hf_config(config), dtype, settings.trust_remote_code, paged, revision, auto)
+
+    if settings.runner_type == "pooling":
+        classifies = settings.convert_type == "classify" or architecture.endswith("Classification")
+        try:
+            pooling = PoolingModel(build(auto=auto_class(architecture, classifies)), target)
+        except UnsupportedError as error:
+            raise UnsupportedError(
+                f"{architecture} cannot be served by --runner pooling. {cause_of(error)}."
+            ) from error
+        logger.info("%s runs as Transformers' %s, since it pools.", architecture, type(pooling.module).__name__)
+        return filled(pooling, "it pools")
+    if takes_images(config):
+        if not isinstance(seeing := wrap_with_images(build, target), str):
+            logger.info("%s runs as torch-tpu-bridge's TransformersForCausalLM, since it takes images.", architecture)
+            return filled(seeing, "it takes images")
+        logger.warning("%s", seeing)
     if chosen_impl() == "flax_nnx" and target.taps:
         logger.warning("A Flax override gives EAGLE-3 no hidden states, so the model runs through PyTorch.")
     elif chosen_impl() == "flax_nnx":
@@ -86,8 +106,6 @@ def load_model(
             logger.info("%s runs as vLLM's %s.%s, the default.", architecture, kind.__module__, kind.__name__)
             return native, params
     logger.info("%s runs as torch-tpu-bridge's TransformersForCausalLM, since %s.", architecture, reason)
-    revision = settings.code_revision or settings.revision
-    build = partial(build_module, _hf_config(config), dtype, settings.trust_remote_code, revision=revision)
     if (model := wrap(build, target, limits)).why_not_paged:
         logger.info("It takes the dense route. %s.", model.why_not_paged)
     return filled(model, reason)

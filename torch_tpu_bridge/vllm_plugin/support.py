@@ -23,6 +23,9 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("The speculative rejection_sample_method", "speculative_config.rejection_sample_method", (None, "standard")),
     ("The speculative draft_sample_method", "speculative_config.draft_sample_method", (None, "greedy")),
     *((f"The speculative option {name}", f"speculative_config.{name}", (None, False)) for name in _SPECULATIVE.split()),
+    ("--enable-mm-embeds", "model_config.multimodal_config.enable_mm_embeds", (None, False)),
+    ("--mm-processor-cache-type", "model_config.multimodal_config.mm_processor_cache_type", (None, "lru")),
+    ("--mm-encoder-only", "model_config.multimodal_config.mm_encoder_only", (None, False)),
     ("--kv-transfer-config", "kv_transfer_config", (None,)),
     ("--ec-transfer-config", "ec_transfer_config", (None,)),
     ("--weight-transfer-config", "weight_transfer_config", (None,)),
@@ -59,6 +62,8 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
 _MOST_ADAPTERS = 256  # a token's adapter travels in its hidden states, where bfloat16 must count exactly
 _GPU_LOAD_FORMATS = "fastsafetensors", "instanttensor", "ipc_cache", "modelexpress"
 _PARAMETERS = (
+    "late_chunking_params",
+    "late_interaction_params",
     "logprob_token_ids",
     "prompt_logprob_start",
     "prompt_logprob_token_ids",
@@ -87,6 +92,25 @@ def check_config(config: Any) -> None:
         raise InputError(f"--block-size is {cache.block_size}, but it must be a multiple of {rows}.")
 
 
+def limit_media(model: Any) -> None:
+    """Of a multimodal model's inputs, leave only images, and those only if Transformers can encode them."""
+    from vllm.config.multimodal import MultiModalConfig
+
+    from ..loading.source import Source
+
+    if not (media := model.multimodal_config):
+        return
+    sees = Source(model.model, model.revision).sees(model.hf_config) if not media.language_model_only else False
+    media.language_model_only = not sees or model.skip_tokenizer_init or model.runner_type != "generate"
+    none: Any = {"audio": 0, "video": 0}
+    media.limit_per_prompt.update(MultiModalConfig(limit_per_prompt=none).limit_per_prompt)
+    media.mm_device_do_normalize = False
+
+
+def takes_images(config: Any) -> bool:
+    return bool((media := config.model_config.multimodal_config) and media.get_limit_per_prompt("image"))
+
+
 def quantization_of(config: Any) -> "Quantization":
     from ..quantization.formats import format_of
     from ..quantization.scheme import Quantization
@@ -100,9 +124,10 @@ def check_request(inputs: Any, params: Any) -> None:
     from vllm.exceptions import VLLMValidationError
 
     refused = [name for name in _PARAMETERS if getattr(params, name, None) is not None]
-    if inputs["type"] != "token":
+    if inputs["type"] not in ("token", "multimodal"):
         refused.append(f"{inputs['type']} input")
-    if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
+    refused += [f"{kind} input" for kind in inputs.get("mm_placeholders", ()) if kind != "image"]
+    if getattr(params, "prompt_logprobs", None) is not None and not params.skip_reading_prefix_cache:
         refused.append("prompt_logprobs without skip_reading_prefix_cache")
     if refused:
         raise VLLMValidationError(f"{refused[0]} is not supported by torch-tpu-bridge.", parameter=refused[0])

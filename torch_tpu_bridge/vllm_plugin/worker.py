@@ -68,7 +68,7 @@ class BridgeWorker(WorkerBase):
         with set_current_vllm_config(self.vllm_config):
             target = self._features.needs(self._target)
             self._model, self._params = load_model(self.vllm_config, target, self._limits(), self._room(), self._loads)
-            self._features.load(self._model, self._params, self._room())
+            self._features.load(self._model, self._params, self._limits(), self._room())
         reason = self._model.why_prefixes_differ(self.model_config.max_model_len)
         if reason and self.cache_config.enable_prefix_caching:  # the scheduler is made after this, from the same config
             logger.info("Prefix caching is off for this model, since %s.", reason)

@@ -37,7 +37,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "xla": attention_xla.ragged_paged_attention,
 }
 BY_KV_HEAD = PartitionSpec(None, None, AXIS)
-SPANS = "spans"  # the extra that is 1 for the tokens of a run that attend both ways
+SPANS = "spans"  # the extra that is 1 for a picture's tokens, whose runs may attend both ways
 _WHOLE = PartitionSpec()
 
 
@@ -73,6 +73,7 @@ class Outline(NamedTuple):
     sites: list[Site]
     rounds: list[int]
     factors: dict[str, tuple[tuple[int, ...], Any]]
+    two_way: bool
 
 
 def scales_name(pool: int) -> str:
@@ -132,6 +133,7 @@ class Staged:
             sites,
             [len(each.rounds) for each in self._loops],
             {name: (value.shape, value.dtype) for value, name in factors.items()},
+            any(node.params["scoring"].ahead for node in program.nodes if node.name == "attention"),
         )
 
     def forward(
@@ -146,7 +148,7 @@ class Staged:
 
         @partial(self._on_each_device, inputs=(specs, BY_KV_HEAD, _WHOLE, _WHOLE), outputs=(_WHOLE, BY_KV_HEAD))
         def run(params: Params, cache: list[Cache], tokens: dict[str, Array], sequences: Sequences) -> Any:
-            pieces = cut_into_runs(sequences, tokens[SPANS]) if SPANS in tokens else sequences
+            pieces = cut_into_runs(sequences, tokens[SPANS]) if SPANS in tokens and self.outline.two_way else sequences
 
             def attend(node: Node, operands: Sequence[Array], cache: list[Cache]) -> tuple[Array, list[Cache]]:
                 (q, k, v, *others, layer), pool, cache = operands, node.params["pool"], list(cache)

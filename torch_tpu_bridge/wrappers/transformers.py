@@ -8,7 +8,14 @@ from typing import Any
 
 import accelerate
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ..errors import BridgeError, UnsupportedError, cause_of
@@ -26,11 +33,18 @@ def build_module(
     trust_remote_code: bool = False,
     paged: bool = True,
     revision: str | None = None,
+    auto: Any = None,
 ) -> PreTrainedModel:
     """The model as its authors define it, with no storage behind its parameters. If `paged`, with our attention."""
+    sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    own = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    kind_of_model = "a pooling model" if auto and auto is not AutoModelForImageTextToText else "a causal language model"
+    auto = auto or (
+        AutoModelForImageTextToText if sees and not own and not config.is_encoder_decoder else AutoModelForCausalLM
+    )
     try:
-        make: Any = partial(AutoModelForCausalLM.from_config, trust_remote_code=False)
-        if trust_remote_code and (remote := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
+        make: Any = partial(auto.from_config, trust_remote_code=False)
+        if trust_remote_code and (remote := getattr(config, "auto_map", {}).get(auto.__name__)):
             # `from_config` would fetch the newest code, whatever revision was asked for.
             kind: Any = get_class_from_dynamic_module(remote, config._name_or_path, revision=revision)
             make = kind._from_config
@@ -45,7 +59,7 @@ def build_module(
         if isinstance(error, KeyError) and error.args == (attention_hook.NAME,):
             raise UnsupportedError("It picks its attention from a table of its own") from None
         cause = cause_of(error).partition(" Model type should be")[0]
-        raise UnsupportedError(f"{config.model_type} cannot be built as a causal language model. {cause}") from error
+        raise UnsupportedError(f"{config.model_type} cannot be built as {kind_of_model}. {cause}") from error
     for pattern, kept in module._get_dtype_plan(dtype).items():
         for name, parameter in module.named_parameters():
             if re.search(pattern.replace("*", ".*"), name):

@@ -1,0 +1,94 @@
+"""Embeddings, labels and scores. The devices compute hidden states, and vLLM's own poolers finish on the host."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.pooler import DispatchPooler
+from vllm.model_executor.layers.pooler.seqwise import get_seq_pooling_method, pooler_for_classify
+from vllm.model_executor.layers.pooler.tokwise import pooler_for_token_classify
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
+
+from ..errors import InputError
+from ..ops.tensor import to_torch
+from ..runtime.batch import Batch
+from ..runtime.step import Output
+from ..wrappers.pooling import SHIFTS, TYPES, PoolingModel
+from .selection import logger
+from .sequence import Sequence, Work
+
+
+class Pooling:
+    def __init__(self, model: PoolingModel, config: VllmConfig) -> None:
+        self.model, self._rows, self._extras = model, dict[int, list[torch.Tensor]](), dict[int, Any]()
+        settings: Any = config.model_config.pooler_config
+        classifier, scheduler = model.classifier, config.scheduler_config
+        if not classifier:
+            self._pooler = DispatchPooler.for_embedding(settings)
+        elif not classifier.pooling:
+            self._pooler = DispatchPooler(
+                {"token_classify": pooler_for_token_classify(settings, classifier=classifier)}
+            )
+        else:
+            if classifier.pooling != settings.seq_pooling_type:
+                logger.warning(
+                    "The classifier pools by %s, and not by %s.", classifier.pooling, settings.seq_pooling_type
+                )
+            method = get_seq_pooling_method(classifier.pooling)
+            self._pooler = DispatchPooler(
+                {"classify": pooler_for_classify(settings, pooling=method, classifier=classifier)}
+            )
+        if ((classifier and classifier.pooling) or settings.seq_pooling_type) != "LAST":
+            config.cache_config.enable_prefix_caching = False  # it needs every token's hidden states
+        if model.outline.two_way:
+            if (
+                scheduler.max_num_batched_tokens < config.model_config.max_model_len
+                or scheduler.long_prefill_token_threshold
+            ):
+                raise InputError(
+                    "An encoder takes each prompt whole, so --max-num-batched-tokens must be at least --max-model-len, "
+                    "and --long-prefill-token-threshold cannot be set."
+                )
+            scheduler.enable_chunked_prefill = False
+
+    def tasks(self) -> tuple[str, ...]:
+        return tuple(sorted(self._pooler.get_supported_tasks()))
+
+    def admit(self, slot: int, data: NewRequestData) -> None:
+        assert data.pooling_params
+        tokens, extras = np.array(data.prefill_token_ids), {}
+        if TYPES in self.model.extras:
+            start, end = (data.pooling_params.extra_kwargs or {}).get("compressed_token_type_ids") or (0, 0)
+            extras[TYPES] = np.isin(np.arange(len(tokens)), range(start, end))
+        if SHIFTS in self.model.extras:  # positions follow the padding token's id, and skip those that are one
+            real = tokens != (padding := self.model.module.config.pad_token_id)
+            extras[SHIFTS] = real.cumsum() * real + padding - np.arange(len(tokens))
+        self._rows[slot], self._extras[slot] = [], extras
+
+    def feed(self, batch: Batch) -> dict[str, np.ndarray]:
+        extras = {name: np.zeros_like(batch.token_ids) for name in self.model.extras}
+        for slot, past, rows in batch.runs():
+            for name, array in self._extras[slot].items():
+                extras[name][rows] = array[past : past + rows.stop - rows.start]
+        return extras
+
+    def pool(self, work: Work, sequences: list[Sequence], output: Output) -> ModelRunnerOutput:
+        """A sequence's rows wait on the host until it has them all."""
+        hidden = to_torch(np.asarray(output.hidden)[: work.counts.sum()], torch.float32).split(work.counts.tolist())
+        results: list[Any] = [None] * len(sequences)
+        for row, (s, slot) in enumerate(zip(sequences, work.slots.tolist(), strict=True)):
+            self._rows[slot].append(hidden[row])
+            if work.pasts[row] + work.counts[row] == len(s.tokens):
+                results[row] = self._pool(s, torch.cat(self._rows.pop(slot)))
+        return ModelRunnerOutput(work.names, [[] for _ in sequences], pooler_output=results)
+
+    @torch.no_grad()
+    def _pool(self, s: Sequence, rows: torch.Tensor) -> torch.Tensor | None:
+        assert s.pooling
+        length, tokens = torch.tensor([len(rows)]), torch.tensor([s.tokens[-len(rows) :]])
+        metadata = PoolingMetadata(length, tokens, tokens, [s.pooling], [PoolingStates()])
+        metadata.build_pooling_cursor(length.numpy(), length, rows.device)
+        return self._pooler(rows, metadata)[0]

@@ -1,0 +1,122 @@
+"""A Transformers model whose hidden states are pooled: an encoder, an embedding model or a classifier."""
+
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax import Array
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification
+
+from ..caching.programs import Call
+from ..errors import UnsupportedError
+from ..graph.axes import bind
+from ..graph.program import Program
+from ..ops.attention import looking_ahead
+from ..ops.dispatch import value_of
+from ..ops.tensor import to_numpy, to_torch
+from .base import Extra, Target
+from .carry import numbers_its_own_positions
+from .paged import PagedModel, trace_module
+from .weights import Weights
+
+TYPES, SHIFTS = "token_type_ids", "shifts"
+_POOLS = {"CLS": lambda rows: rows[:1], "LAST": lambda rows: rows[-1:], "MEAN": lambda rows: rows.mean(0)[None]}
+_ROWS_AT_ONCE = 64
+
+
+def auto_class(architecture: str, classifies: bool) -> Any:
+    if architecture.endswith("ForTokenClassification") and classifies:
+        return AutoModelForTokenClassification
+    return AutoModelForSequenceClassification if classifies else AutoModel
+
+
+class PoolingModel(PagedModel):
+    """A step's hidden states are the base model's last. An encoder's keys pass through the cache as a decoder's do."""
+
+    def __init__(self, module: Any, target: Target) -> None:
+        self.module, self._takes = module, inspect.signature(module.base_model.forward).parameters
+        self.extras = {TYPES: Extra()} if TYPES in self._takes else {}
+        self.extras |= {SHIFTS: Extra()} if numbers_its_own_positions(module) else {}
+        weights = Weights(module, module.all_tied_weights_keys)
+        super().__init__(partial(trace_module, self._call, weights, self.extras), weights, module.tp_plan or {}, target)
+        self.classifier = None if module.base_model is module else Classifier(self)
+
+    def _call(self, token_ids: torch.Tensor, positions: torch.Tensor, **given: Any) -> torch.Tensor:
+        given |= {"position_ids": positions + given.pop(SHIFTS, 0), "attention_mask": torch.ones_like(token_ids)}
+        given = {name: x for name, x in (given | {"use_cache": False}).items() if name in self._takes}
+        with looking_ahead("anywhere"):
+            hidden = self.module.base_model(token_ids, **given)[0]
+        return hidden @ hidden.new_ones(hidden.shape[-1], 1)  # a trace is cut at its last product
+
+    def why_prefixes_differ(self, max_model_len: int) -> str | None:
+        return "its tokens attend to later ones" if self.outline.two_way else super().why_prefixes_differ(max_model_len)
+
+
+class Classifier:
+    """What the model does after its last hidden states, for a sequence of one token, and so for any pooled row.
+
+    `pooling` is how it pools a longer one, or None if it labels each token.
+    """
+
+    def __init__(self, model: PoolingModel) -> None:
+        self._model, (self._head, self._names) = model, _head(model, 1)
+        model.weights.on_host += self._names
+        self._apply = model.compiler.within(self._head.digest()).jit(_each_row, self._head)
+        self.pooling = None if len(self._head.outputs[0].shape) == 3 else self._find_pooling()
+
+    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        weights = [to_numpy(self._model.weights.tensors[name]) for name in self._names]
+        padded = np.resize(to_numpy(rows.float()), (-(-len(rows) // _ROWS_AT_ONCE), _ROWS_AT_ONCE, rows.shape[1]))
+        return to_torch(np.concatenate([self._apply(block, weights) for block in padded])[: len(rows)], rows.dtype)
+
+    def call(self) -> Call:
+        hidden, *weights = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in self._head.inputs)
+        return Call(self._apply, (np.zeros((_ROWS_AT_ONCE, hidden.shape[-1]), np.float32), weights))
+
+    def _find_pooling(self) -> str:
+        random, (longer, _) = np.random.default_rng(0), _head(self._model, 3)
+        rows, *weights = (random.normal(0, 0.5, x.shape).astype(x.dtype) / len(x.shape) ** 2 for x in longer.inputs)
+        want = np.asarray(jax.jit(partial(_run, longer))(rows, weights), np.float32)
+        pooled = np.concatenate([pool(rows[0].astype(np.float32)) for pool in _POOLS.values()])
+        errors = np.abs(jax.jit(partial(_each_row, self._head))(pooled, weights) - want).max(1)
+        if errors.min() > 0.1 * np.median(errors):
+            raise UnsupportedError("Its classifier takes neither the first token, nor the last, nor their mean")
+        return list(_POOLS)[errors.argmin()]
+
+
+def _head(model: PoolingModel, count: int) -> tuple[Program, list[str]]:
+    """A program of `count` hidden states and then of the named weights."""
+    module, weights = model.module, model.weights
+
+    def results(*_: Any) -> list[Array]:
+        seen: list[Array] = []
+        token_ids = torch.full((1, count), int(getattr(module.config, "pad_token_id", None) == 0))
+        hook = module.base_model.register_forward_hook(lambda _, __, output: seen.append(value_of(output[0])))
+        with hook, looking_ahead("anywhere"):
+            logits = module(token_ids, attention_mask=torch.ones_like(token_ids), return_dict=True)["logits"]
+        return [seen[0], value_of(logits)]
+
+    whole = weights.trace(results, [])
+    head, names = (
+        whole.between(whole.outputs[:1], whole.outputs[1:]),
+        dict(zip(whole.inputs, weights.tensors, strict=True)),
+    )
+    if any(node.name == "attention" for node in head.nodes):
+        raise UnsupportedError("Its classifier reads more than the last hidden states")
+    return head, [names[value] for value in head.inputs[1:]]
+
+
+def _run(head: Program, hidden: Array, weights: Sequence[Array]) -> Array:
+    arrays = {value: array.astype(value.dtype) for value, array in zip(head.inputs, [hidden, *weights], strict=True)}
+    for node in head.nodes:
+        operands = [arrays.get(value, value.constant) for value in node.inputs]
+        arrays.update(zip(node.outputs, bind(node, operands, node.params), strict=True))
+    return arrays[head.outputs[0]].ravel().astype(np.float32)
+
+
+def _each_row(head: Program, rows: Array, weights: Sequence[Array]) -> Array:
+    return jax.vmap(partial(_run, head), (0, None))(rows[:, None, None], weights)
