@@ -74,7 +74,9 @@ def tpu_devices(topology):
 
 
 def eager(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+    return AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def make_module(model_type="llama", **changes):

@@ -22,7 +22,7 @@ _app = Typer(
 )
 
 _LOADING = "dtype tensor_parallel max_model_len attention load_format revision trust_remote_code layer_loop"
-_LOADING += " quantization kv_cache_dtype"
+_LOADING += " quantization kv_cache_dtype adapter"
 _Dtype = Annotated[str, Option(help="auto, bfloat16 or float32.")]
 _Devices = Annotated[int | None, Option(help="How many devices to use. All, by default.")]
 _Loop = Annotated[bool, Option(help="Compile repeated layers once, as a loop.")]
@@ -55,6 +55,7 @@ def _shared(
     compile_cache: _Folder = None,
     quantization: _Quantization = None,
     kv_cache_dtype: _CacheDtype = None,
+    adapter: Annotated[str | None, Option(help="A PEFT LoRA folder or hub name.")] = None,
 ) -> None:
     """The options of every command that generates."""
 

@@ -80,6 +80,11 @@ def leave_quantization_to_us(model_config: Any, vllm_config: Any) -> None:
     vllm_config._get_quantization_config = staticmethod(lambda *_: None)
 
 
+def allow_adapters(model_config: Any) -> None:
+    """vLLM asks its own class whether it takes LoRA, and ours is a pass. Drop this when a platform is asked."""
+    model_config.is_lora_supported = True
+
+
 def inspect_models_in_process(registry: Any) -> None:
     """vLLM imports a model's class in a new interpreter, lest it start CUDA, which adds many seconds to a first start.
 

@@ -1,7 +1,7 @@
 """The kernel and its twin against attention written out in NumPy."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -16,7 +16,7 @@ from tiny import slow
 
 from torch_tpu_bridge.kernels import attention_tpu, attention_xla
 from torch_tpu_bridge.kernels.decode import DecodeBlocks
-from torch_tpu_bridge.kernels.paged import Scoring, Sequences, row_width
+from torch_tpu_bridge.kernels.paged import ALL_AHEAD, Scoring, Sequences, row_width
 from torch_tpu_bridge.kernels.prefill import PrefillBlocks
 
 # These programs run once, so optimising their machine code would take longer than it saves.
@@ -51,6 +51,8 @@ class Case:
     sinks: bool = False
     alibi: bool = False
     padding: int = 5
+    ahead: int = 0
+    two_way: tuple | None = None
     cache_dtype: str | None = None  # only for compiling
 
 
@@ -61,7 +63,7 @@ def plain_attention(q, k, v, scoring, sinks, slopes):
         scores = scoring.soft_cap * np.tanh(scores / scoring.soft_cap)
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
     run = np.arange(len(k)) // (scoring.chunk or len(k))
-    visible = (distance >= 0) & (distance < (scoring.window or len(k))) & (run[-len(q) :, None] == run)
+    visible = (distance >= -scoring.ahead) & (distance < (scoring.window or len(k))) & (run[-len(q) :, None] == run)
     weights = np.exp(scores - (0 if slopes is None else slopes[:, None, None] * abs(distance))) * visible
     total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
     return np.einsum("hqk,khd->qhd", weights / total, v.repeat(group, 1))
@@ -72,7 +74,7 @@ def check(kernel, case, seed=0, poisoned=None):
     rng = np.random.default_rng(seed)
     key_size, value_size, page_size = case.key_size, case.value_size or case.key_size, case.page_size
     width = row_width(key_size, value_size)
-    scoring = Scoring(key_size**-0.5, case.window, case.soft_cap, case.chunk)
+    scoring = Scoring(key_size**-0.5, case.window, case.soft_cap, case.chunk, case.ahead)
     slopes = 0.5 ** np.arange(1, case.heads + 1, dtype=np.float32) if case.alibi else None
     sinks = rng.normal(size=case.heads).astype(np.float32) if case.sinks else None
     needed = [-(-total // page_size) for _, total in case.slots]
@@ -101,9 +103,11 @@ def check(kernel, case, seed=0, poisoned=None):
             cache[LAYER, table[slot, at // page_size], :, at % page_size] = rows[at]
         for array, part in zip(inputs, (q, k, v), strict=True):
             array[starts[slot] : starts[slot + 1]] = part[-new:]
-        want[starts[slot] : starts[slot + 1]] = plain_attention(q, k, v, scoring, sinks, slopes)
+        own = replace(scoring, ahead=0) if case.two_way and not case.two_way[slot] else scoring
+        want[starts[slot] : starts[slot + 1]] = plain_attention(q, k, v, own, sinks, slopes)
 
-    sequences = Sequences(table, np.array([total for _, total in case.slots], np.int32), starts)
+    two_way = case.two_way and np.array(case.two_way, np.int32)
+    sequences = Sequences(table, np.array([total for _, total in case.slots], np.int32), starts, two_way)
     arrays = [jnp.asarray(array, case.dtype) for array in (*inputs, before)]
     out, cache = kernel(*arrays, LAYER, sequences, sinks, slopes, scoring=scoring)
     assert out.dtype == case.dtype
@@ -158,6 +162,16 @@ def test_matches_plain_attention_on_random_batches(kernel, seed):
     check(partial(KERNELS[kernel], blocks=blocks) if kernel == "pallas" else KERNELS[kernel], case, seed)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"ahead": ALL_AHEAD, "two_way": (1, 0, 1, 1, 1)}, slow({"ahead": 20, "window": 21}), slow({"ahead": ALL_AHEAD})],
+)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_attends_both_ways(kernel, options):
+    case = Case(slots=((3, 3), (20, 30), (1, 9), (0, 0), (70, 290)), **options)
+    check(partial(KERNELS[kernel], blocks=small_blocks(2)) if kernel == "pallas" else KERNELS[kernel], case)
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_nan_in_one_sequence_stays_there(kernel):
     check(KERNELS[kernel], Case(), poisoned=2)
@@ -206,6 +220,7 @@ TPU_SHAPES = {
     "odd": Case(heads=21, kv_heads=3, key_size=80, sinks=True, alibi=True, chunk=1000),
     "small heads": Case(heads=32, kv_heads=32, key_size=64, dtype="bfloat16"),
     "long": Case(heads=8, kv_heads=1, key_size=128, dtype="bfloat16"),
+    "two-way": Case(heads=48, kv_heads=48, dtype="bfloat16", ahead=ALL_AHEAD),
     "fp8": Case(heads=8, kv_heads=2, key_size=128, page_size=128, dtype="bfloat16", cache_dtype="float8_e4m3fn"),
     "int8": Case(heads=8, kv_heads=2, key_size=64, page_size=32, dtype="bfloat16", cache_dtype="int8"),
 }
@@ -238,7 +253,10 @@ def test_compiles_for_tpus_and_updates_the_cache_in_place(topology, shape):
     sinks = array((4 * case.heads,), axis=0) if case.sinks else None
     args = q, kv, kv, cache, array((), "int32"), sequences, sinks, sinks if case.alibi else None
     step = jax.shard_map(
-        partial(attention_tpu.ragged_paged_attention, scoring=Scoring(0.1, case.window, case.soft_cap, case.chunk)),
+        partial(
+            attention_tpu.ragged_paged_attention,
+            scoring=Scoring(0.1, case.window, case.soft_cap, case.chunk, case.ahead),
+        ),
         mesh=mesh,
         in_specs=jax.tree.map(lambda a: a.sharding.spec, args),
         out_specs=(q.sharding.spec, cache.sharding.spec),

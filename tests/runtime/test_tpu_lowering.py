@@ -1,5 +1,6 @@
 """Full-size steps as far as JAX takes them towards a TPU. This needs no libtpu, and so sees no tiling or memory."""
 
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -8,6 +9,9 @@ from jax._src import tpu_info
 from tiny import slow
 
 from torch_tpu_bridge.caching.programs import Compiler
+from torch_tpu_bridge.kernels.attention_tpu import ragged_paged_attention
+from torch_tpu_bridge.kernels.packed import packed_attention
+from torch_tpu_bridge.kernels.paged import ALL_AHEAD, Scoring
 from torch_tpu_bridge.loading.source import Source
 from torch_tpu_bridge.planning.slices import CHIPS
 from torch_tpu_bridge.runtime.batch import Limits
@@ -28,6 +32,16 @@ def chip(request, monkeypatch):
     jax.clear_caches()
     yield
     jax.clear_caches()
+
+
+@pytest.mark.parametrize("chip", ["v6e"], indirect=True)
+def test_attention_that_looks_ahead_lowers_to_mosaic(chip):
+    kernel = partial(packed_attention, ragged_paged_attention, Scoring(0.1, ahead=ALL_AHEAD))
+    x, starts = jax.ShapeDtypeStruct((1024, 16, 80), "bfloat16"), jax.ShapeDtypeStruct((67,), "int32")
+    assert (
+        jax.jit(kernel).trace(x, x, x, starts).lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call")
+        == 3
+    )
 
 
 def step_for(config, devices=4, attention="pallas", **options):

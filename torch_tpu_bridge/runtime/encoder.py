@@ -158,24 +158,15 @@ class _Reached(Exception):
     """Carries what the language model was about to be given."""
 
 
-class _StandIn(torch.nn.Module):
-    """Has a module's attributes, and another `forward`."""
-
-    def __init__(self, module: torch.nn.Module, forward: Callable[..., Any]) -> None:
-        super().__init__()
-        vars(self).update(forward=forward, _original=module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_original"], name)
-
-
 def _replacing(module: Any, stand_ins: Mapping[Any, Any]) -> Any:
     """A shallow copy in which some parts have another `forward`. The module itself may be traced meanwhile."""
     if module is None or stand_ins.keys().isdisjoint(module.modules()):
         return module
     view = copy.copy(module)
     view._modules = {name: _replacing(child, stand_ins) for name, child in module._modules.items()}
-    return _StandIn(view, stand_ins[module]) if module in stand_ins else view
+    if module in stand_ins:
+        view.forward = stand_ins[module]
+    return view
 
 
 def _call_with(function: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
