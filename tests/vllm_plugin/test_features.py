@@ -36,7 +36,12 @@ def test_quantization_with_an_adapter_speculation_and_new_weights(impl, tmp_path
     module, (prompt,) = tiny.save(base := tmp_path / "base"), tiny.prompts(20)
     tiny.sharpened(module).save_pretrained(tmp_path / "trained")
     adapted = tiny.save_adapter(tmp_path / "trained", tmp_path / "adapter", ["q_proj", "down_proj"])
-    options = serving.QUICK | {"quantization": "int8", "kv_cache_dtype": "int8", "tensor_parallel_size": 2}
+    options = serving.QUICK | {
+        "quantization": "int8",
+        "kv_cache_dtype": "int8",
+        "tensor_parallel_size": 2,
+        "max_num_seqs": 2,
+    }
     with serving.serve(base, enable_lora=True, speculative_config=NGRAM, **options) as llm:
         llm.collective_rpc("sync_weights", args=(module,))
         adapter = LoRARequest("a", 1, str(tmp_path / "adapter"))
@@ -50,7 +55,8 @@ def test_quantization_with_an_adapter_speculation_and_new_weights(impl, tmp_path
 @pytest.mark.parametrize(
     ("option", "name"), [({"enable_lora": True}, "--enable-lora"), ({"speculative_config": NGRAM}, "Speculation")]
 )
-def test_the_dense_route_refuses_what_it_cannot_do(option, name, tmp_path):
+def test_the_dense_route_refuses_what_it_cannot_do(option, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("MODEL_IMPL_TYPE", "transformers")
     tiny.save(tmp_path, "bloom")
     with (
         pytest.raises(NotImplementedError, match=f"{name} needs the paged route"),
