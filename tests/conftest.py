@@ -21,6 +21,8 @@ os.environ.update(
     DO_NOT_TRACK="1",
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system, this keeps Ray on loopback
     GLOO_SOCKET_IFNAME="lo",
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
 )

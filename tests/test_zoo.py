@@ -38,7 +38,10 @@ def test_matches_eager_on_its_route(family, tmp_path):
 
 
 def test_the_code_names_model_families_in_one_table_only():
-    """Docstrings may give examples. Overrides are for families, and two of vLLM's flags are named for Mamba."""
+    """Docstrings may give examples. Overrides are for families, and two of vLLM's flags are named for Mamba.
+
+    Latent attention compares a model's code with that of the first family to have it.
+    """
     classes = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     names = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *(re.sub("ForCausalLM|LMHeadModel", "", name) for name in classes)}
     family = re.compile(rf"\b({'|'.join(map(re.escape, names))})(?![a-z])")
@@ -46,4 +49,4 @@ def test_the_code_names_model_families_in_one_table_only():
     for file in Path(ttb.__file__).parent.rglob("*.py"):
         code = re.sub(r'(?s)""".*?"""', "", ast.unparse(ast.parse(file.read_text())))
         found += [file.name for _ in family.finditer(code) if file.parent.name != "overrides"]
-    assert sorted(found) == [*["selection.py"] * 4, "support.py", "support.py", "worker.py"]
+    assert sorted(found) == [*["latent.py"] * 3, *["selection.py"] * 4, "support.py", "support.py", "worker.py"]

@@ -22,9 +22,11 @@ _app = Typer(
 )
 
 _LOADING = "dtype tensor_parallel max_model_len attention load_format revision trust_remote_code layer_loop"
-_LOADING += " quantization kv_cache_dtype adapter"
+_LOADING += " quantization kv_cache_dtype adapter pipeline_parallel expert_parallel"
 _Dtype = Annotated[str, Option(help="auto, bfloat16 or float32.")]
 _Devices = Annotated[int | None, Option(help="How many devices to use. All, by default.")]
+_Stages = Annotated[int, Option(help="How many stages to deal the layers out to.")]
+_ByExpert = Annotated[bool, Option("--expert-parallel", help="Give each device whole experts.")]
 _Loop = Annotated[bool, Option(help="Compile repeated layers once, as a loop.")]
 _Folder = Annotated[str | None, Option(help="The folder for compiled programs.")]
 _Length = Annotated[int | None, Option(min=1, help="The most tokens of prompt and continuation.")]
@@ -56,6 +58,8 @@ def _shared(
     quantization: _Quantization = None,
     kv_cache_dtype: _CacheDtype = None,
     adapter: Annotated[str | None, Option(help="A PEFT LoRA folder or hub name.")] = None,
+    pipeline_parallel: _Stages = 1,
+    expert_parallel: _ByExpert = False,
 ) -> None:
     """The options of every command that generates."""
 
@@ -138,6 +142,8 @@ def _plan(
     trust_remote_code: _Trust = False,
     quantization: _Quantization = None,
     kv_cache_dtype: _CacheDtype = None,
+    pipeline_parallel: _Stages = 1,
+    expert_parallel: _ByExpert = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Say whether a model fits a TPU, with its memory and bounds on its speed. Needs its config, and no TPU."""
@@ -167,6 +173,8 @@ def _precompile(
     trust_remote_code: _Trust = False,
     quantization: _Quantization = None,
     kv_cache_dtype: _CacheDtype = None,
+    pipeline_parallel: _Stages = 1,
+    expert_parallel: _ByExpert = False,
 ) -> None:
     """Fill the compile cache, so that the model starts with nothing to compile. Needs its config, and no TPU."""
     if tpu:
@@ -186,8 +194,11 @@ def _precompile(
         given = {"max-model-len": max_model_len, "max-num-seqs": max_num_seqs, "dtype": dtype, "revision": revision}
         given |= {"max-num-batched-tokens": max_num_batched_tokens, "tensor-parallel-size": tensor_parallel}
         given |= {"quantization": quantization, "kv-cache-dtype": kv_cache_dtype}
+        given |= {"pipeline-parallel-size": pipeline_parallel}
         flags = [f"--{flag}={value}" for flag, value in given.items() if value is not None]
-        flags += ["--trust-remote-code"] * trust_remote_code + context.args
+        flags += (
+            ["--trust-remote-code"] * trust_remote_code + ["--enable-expert-parallel"] * expert_parallel + context.args
+        )
         count = through_vllm(model, tpu, flags, {"compile_cache": compile_cache or True, "layer_loop": layer_loop})
     elif context.args:
         raise ttb.InputError(f"{' '.join(context.args)} is not understood. vLLM's flags need --vllm.")
@@ -198,8 +209,8 @@ def _precompile(
 
         sizes = max_model_len, 64 if max_num_seqs is None else max_num_seqs, max_num_batched_tokens, None
         recipe = Recipe(source, dtype, *sizes, quantization, kv_cache_dtype)
-        compiler, memory = target_devices(tpu, tensor_parallel, store)
-        count = precompile(recipe, Target(compiler, layer_loop=layer_loop), memory)
+        compiler, memory = target_devices(tpu, tensor_parallel, store, pipeline_parallel)
+        count = precompile(recipe, Target(compiler, layer_loop=layer_loop, expert_parallel=expert_parallel), memory)
     print(f"Compiled {count} program(s) that were not yet in {store.folder}.")
 
 

@@ -54,11 +54,12 @@ def import_torchax() -> ModuleType:
 
 @cache
 def allow_any_head_count(model_config: Any) -> None:
-    """vLLM wants `-tp` to divide the heads, and checks before any hook of a platform runs. Drop this when one does."""
+    """vLLM holds the parallel sizes to its own classes, before any hook of a platform runs. Drop this when one does."""
     verify = model_config.verify_with_parallel_config
 
     def verify_for_one_device(self: Any, parallel_config: Any) -> None:
-        with mock.patch.object(parallel_config, "tensor_parallel_size", 1):
+        whole = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "enable_expert_parallel": False}
+        with mock.patch.dict(vars(parallel_config), whole):
             verify(self, parallel_config)
 
     model_config.verify_with_parallel_config = verify_for_one_device
@@ -78,6 +79,16 @@ def leave_quantization_to_us(model_config: Any, vllm_config: Any) -> None:
     """
     model_config._verify_quantization = lambda self: None
     vllm_config._get_quantization_config = staticmethod(lambda *_: None)
+
+
+def keep_replicas_apart(model_config: Any) -> None:
+    """vLLM steps the replicas of a mixture of experts together, and ours share nothing. Drop this when it asks."""
+    model_config.is_moe = False
+
+
+def own_placement_group(executor: ModuleType) -> Any:
+    """vLLM refuses a placement group that gives a worker several chips. Drop this when it does not."""
+    return mock.patch.object(executor, "initialize_ray_cluster")
 
 
 def allow_adapters(model_config: Any) -> None:
@@ -141,19 +152,30 @@ def load_adapters_first(engine: Any, async_engine: Any) -> None:
 
 @cache
 def schedulers(scheduler: Any) -> Any:
-    """Those made from now on, by the identity of their configs.
+    """Those made from now on, by the identity of their configs. They end the requests in a step's `errors`.
 
     A worker cannot clear the prefix cache or fail one request, and its scheduler can. Drop this when a worker can.
     """
-    made, build = WeakValueDictionary[int, Any](), scheduler.__init__
+    made, build, update = WeakValueDictionary[int, Any](), scheduler.__init__, scheduler.update_from_output
 
     @wraps(build)
     def build_and_note(self: Any, *args: Any, **kwargs: Any) -> None:
         build(self, *args, **kwargs)
         made[id(self.vllm_config)] = self
 
-    scheduler.__init__ = build_and_note
+    @wraps(update)
+    def update_and_fail(self: Any, schedule: Any, output: Any) -> Any:
+        self.grammar_compile_error_reqs |= getattr(output, "errors", {})  # it ends the requests that it finds there
+        return update(self, schedule, output)
+
+    scheduler.__init__, scheduler.update_from_output = build_and_note, update_and_fail
     return made
+
+
+def forget_computed(scheduler: Any) -> None:
+    """Its prefix and encoder caches, and the tokens of running requests. Drop this with `schedulers`."""
+    scheduler.reset_prefix_cache(reset_running_requests=True)
+    scheduler.reset_encoder_cache()
 
 
 _CONSTANTS = WeakKeyDictionary[Any, dict[Any, Any]]()
@@ -228,10 +250,20 @@ def _heed_afresh() -> None:
 
 def expects_tpu() -> bool:
     """Whether JAX would start on a TPU. Starting it to see would take the chips, and JAX has no public way to ask."""
+    return (os.environ.get("JAX_PLATFORMS") or "tpu").startswith("tpu") and tpu_chips() > 0
+
+
+def tpu_chips() -> int:
+    """Nor has it one to count them."""
     from jax._src import hardware_utils
 
-    platforms = os.environ.get("JAX_PLATFORMS") or "tpu"
-    return platforms.startswith("tpu") and hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+    return hardware_utils.num_available_tpu_chips_and_device_id()[0]
+
+
+def devices_on_a_chip() -> int:
+    from jax._src import hardware_utils
+
+    return 2 if hardware_utils.num_available_tpu_chips_and_device_id()[1] == hardware_utils.TpuVersion.tpu7x else 1
 
 
 def jax_has_started() -> bool:

@@ -45,7 +45,7 @@ class Compiler:
         host = np._core._multiarray_umath.__cpu_features__ if platform == "cpu" else None  # type: ignore[attr-defined]
         flags = [os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
         settings = [jax.config.values[f"jax_{name}"] for name in _SETTINGS.split()]
-        return Compiler(mesh, store.within(devices, host, flags, settings), absent)
+        return Compiler(mesh, store.within(devices, mesh.axis_sizes, host, flags, settings), absent)
 
     def within(self, *parts: Any) -> "Compiler":
         """For programs that also depend on `parts`."""
@@ -54,6 +54,10 @@ class Compiler:
     @property
     def whole(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
+
+    def put(self, array: np.ndarray) -> jax.Array:
+        """Whole on each device. `device_put` would first compare it across hosts."""
+        return jax.make_array_from_callback(array.shape, self.whole, lambda _: array)
 
     def zeros(self, like: jax.ShapeDtypeStruct) -> "Call":
         if (sharding := like.sharding or self.whole) not in self._zeros:

@@ -42,7 +42,7 @@ class Store:
         if option is True:
             own = str(settings["jax_compilation_cache_dir"] or "")  # JAX also takes a bucket's address
             option = Path(own if own and "://" not in own else os.environ.get("XDG_CACHE_HOME") or "~/.cache", _NAME)
-        return Store(Path(option).expanduser().absolute()).within(_versions())
+        return Store(Path(option).expanduser().absolute()).within(versions())
 
     def within(self, *parts: Any) -> "Store":
         return Store(self.folder, hashlib.sha256(repr((self.key, parts)).encode()).hexdigest())
@@ -93,8 +93,8 @@ class CacheWarning(UserWarning):
 
 
 @cache
-def _versions() -> tuple[Any, ...]:
+def versions() -> dict[str, str | None]:
     """Our own source stands for our version, which an edit does not change."""
-    versions = [next((found.version for found in metadata.distributions(name=name)), None) for name in _PACKAGES]
+    found = {name: next((each.version for each in metadata.distributions(name=name)), None) for name in _PACKAGES}
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    return versions, hashlib.sha256(sources).hexdigest()
+    return found | {_NAME: hashlib.sha256(sources).hexdigest()[:16]}

@@ -124,7 +124,9 @@ def _launch(
         return jnp.stack([jnp.clip(jnp.int32(layer), 0, layers - 1), number])
 
     tokens = locate(sequences, count, page_size)
-    cache = write_rows(cache_rows(q, k, v, cache), cache, with_layer(starts[-1]), tokens, target.interpret)
+    cache = write_rows(
+        cache_rows(q, k, v, cache, scoring.latent), cache, with_layer(starts[-1]), tokens, target.interpret
+    )
 
     wide: Any = jax.ShapeDtypeStruct(cache.shape, q.dtype)  # an 8-bit row is widened before it is multiplied
     blocks = blocks or choose_blocks(count, group, wide, sequences.page_table.shape, target.vmem, target.cores)

@@ -54,7 +54,7 @@ def ragged_paged_attention(
     value_size = v.shape[2]
     tokens = locate(sequences, count, page_size)
     target = jnp.where(jnp.arange(count) < tokens.end, tokens.page, pages)
-    new = cache_rows(q, k, v, like).view(cache.dtype)
+    new = cache_rows(q, k, v, like, scoring.latent).view(cache.dtype)
     cache = cache.at[layer, target, :, tokens.position % page_size].set(new, mode="drop")
 
     einsum = partial(jnp.einsum, precision=precision_for(q.dtype), preferred_element_type=jnp.float32)

@@ -43,7 +43,8 @@ class Sequences:
 class Scoring:
     """How a query scores the keys at and before it, and up to `ahead` later ones. A `window` counts its own token.
 
-    With a `chunk`, positions fall into runs of that length, and a query sees only its own run.
+    With a `chunk`, positions fall into runs of that length, and a query sees only its own run. If `latent`, a value is
+    the last entries of its key, and a row of the cache holds only that key.
     """
 
     scale: float
@@ -51,6 +52,7 @@ class Scoring:
     soft_cap: float | None = None
     chunk: int | None = None
     ahead: int = 0
+    latent: bool = False
 
     def logits(self, products: Array, factor: float = 1.0) -> Array:
         """The logits times `factor`, which costs no further multiplication."""
@@ -116,9 +118,10 @@ def row_width(key_size: int, value_size: int) -> int:
     return round_up(key_size + value_size, LANES)
 
 
-def cache_rows(q: Array, k: Array, v: Array, cache: Cache) -> Float[Array, "tokens kv_heads width"]:
+def cache_rows(q: Array, k: Array, v: Array, cache: Cache, latent: bool) -> Float[Array, "tokens kv_heads width"]:
     """Pack new keys and values as the cache holds them, once their shapes are seen to fit it."""
     _, _, kv_heads, page_size, width = cache.shape
+    v = v[..., :0] if latent else v
     if k.shape[1] != kv_heads or q.shape[1] % kv_heads or width != row_width(k.shape[2], v.shape[2]):
         raise ValueError(f"Queries {q.shape}, keys {k.shape} and values {v.shape} do not fit a cache of {cache.shape}.")
     if page_size % TILE:

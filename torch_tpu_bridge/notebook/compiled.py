@@ -8,6 +8,7 @@ import torch
 from ..errors import InputError, UnsupportedError
 from ..ops.dispatch import is_tracing
 from ..runtime.calls import Calls
+from ..runtime.joining import join
 from ..sharding.mesh import make_mesh
 
 
@@ -27,6 +28,7 @@ def compile[M: torch.nn.Module](module: M, *, tensor_parallel: int | None = 1) -
             raise UnsupportedError("TorchScript modules cannot be traced. Compile the module that was scripted.")
         if any(map(torch.nn.parameter.is_lazy, part.parameters(recurse=False))):
             raise InputError(f"{type(part).__name__} has no weights yet. Call the module once before compiling it.")
+    join()
     return _view(getattr(module, "_uncompiled", module), Calls(make_mesh(tensor_parallel)), {})
 
 

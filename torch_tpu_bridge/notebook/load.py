@@ -13,8 +13,10 @@ from ..loading.checkpoint import Checkpoint
 from ..loading.source import Source, context_length
 from ..runtime.cache import check_fit, device_memory
 from ..runtime.encoder import Encoder
+from ..runtime.joining import join
 from ..runtime.recipe import Recipe
 from ..runtime.routes import make_step
+from ..sharding.hosts import from_each
 from ..sharding.mesh import make_mesh
 from ..wrappers.base import Target
 from ..wrappers.paged import choose_attention
@@ -43,6 +45,8 @@ def load(
     cache_tokens: int | None = None,
     layer_loop: bool = True,
     compile_cache: CacheOption = True,
+    pipeline_parallel: int = 1,
+    expert_parallel: bool = False,
 ) -> Model:
     """Load a causal language model from a folder or the Hugging Face hub, sharded over `tensor_parallel` devices.
 
@@ -61,6 +65,8 @@ def load(
         cache_tokens: The size of the KV cache. Prompts wait their turn for it.
         layer_loop: Compile repeated layers once, as a loop. If False, each is compiled in its place.
         compile_cache: A folder for compiled programs, True for the default one, or False. Trust it as you would code.
+        pipeline_parallel: How many stages to deal the layers out to. Each has `tensor_parallel` devices.
+        expert_parallel: Give each device whole experts, and not a part of every one.
     """
     source = Source.at(name, revision, trust_remote_code)
     if load_format not in ("auto", "dummy"):
@@ -70,8 +76,10 @@ def load(
     lora = None if adapter in (None, "auto") else Adapter(adapter)
     sizes = max_model_len, max_num_seqs, max_num_batched_tokens, cache_tokens
     recipe = Recipe(source, dtype, *sizes, quantization, kv_cache_dtype, impl)
-    target = Target(Compiler.of(make_mesh(tensor_parallel), Store.at(compile_cache)), attention, layer_loop)
-    choose_attention(attention, mesh := target.compiler.mesh)
+    join()
+    mesh = make_mesh(tensor_parallel, stages=pipeline_parallel)
+    target = Target(Compiler.of(mesh, Store.at(compile_cache)), attention, layer_loop, expert_parallel=expert_parallel)
+    choose_attention(attention, mesh)
 
     config = source.config()
     context_length(config, max_model_len)
@@ -82,10 +90,11 @@ def load(
     model, limits = recipe.build(config, target, checkpoint, lora)
     if attention == "pallas" and model.why_not_paged:
         warnings.warn(f"The Pallas kernel is not used on the dense route. {model.why_not_paged}.", stacklevel=2)
-    check_fit(model, device_memory(mesh).free)
+    check_fit(model, min(from_each(device_memory(mesh).free)))
     weights = checkpoint and checkpoint.stream(model.module)
     params = model.load_weights(lora.merged(weights) if lora else weights) if weights else model.random_weights()
-    limits, pages = recipe.size_cache(model, limits, device_memory(mesh).free)
+    limits, pages = recipe.size_cache(model, limits, min(from_each(device_memory(mesh).free)))
+    pages = min(from_each(pages))
     engine, encoder = Engine(make_step(model, limits), params, pages), None
     if isinstance(model, VisionLanguageModel):
         try:

@@ -44,7 +44,9 @@ class Model:
         self._encoder = encoder
 
     def __repr__(self) -> str:
-        return f"Model({self.name!r}, route={self.route!r}, tensor_parallel={self._engine.step.model.mesh.size})"
+        return (
+            f"Model({self.name!r}, route={self.route!r}, tensor_parallel={self._engine.step.model.mesh.axis_sizes[-1]})"
+        )
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
         """Continue each prompt, which is a string or a list of token ids.

@@ -11,6 +11,7 @@ import numpy as np
 from transformers import GenerationConfig
 
 from ..errors import InputError
+from ..sharding.hosts import from_each
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def _complete(given: Mapping[str, Any], config: GenerationConfig, length: int) -
     saved = {name: getattr(config, name) for name in ("max_new_tokens", "repetition_penalty")}
     if config.max_new_tokens is None and config.max_length not in (None, _UNSET_MAX_LENGTH):
         saved["max_new_tokens"] = max(config.max_length - length, 1)
-    saved |= {"stop": config.stop_strings, "seed": secrets.randbits(64)}
+    saved |= {"stop": config.stop_strings, "seed": from_each(secrets.randbits(64))[0]}
     if any(name in given for name in _FILTERS):  # a filter would be lost on a greedy choice
         saved["temperature"] = config.temperature or 1.0
     elif config.do_sample:

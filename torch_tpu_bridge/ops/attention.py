@@ -18,6 +18,7 @@ from ..graph.primitives import attention
 from ..kernels.packed import packed_attention
 from ..kernels.paged import ALL_AHEAD, Scoring
 from .dispatch import traced, value_of
+from .latent import attend_to_latents
 
 NAME = "torch_tpu_bridge"
 # Eager attention, the oracle, reads none of these: the mask holds the window and the causality.
@@ -56,14 +57,18 @@ def register_packed(kernel: Callable[..., Any], mesh: Mesh) -> str:
         _refuse_unknown({name: x for name, x in others.items() if not name.startswith(("cu_", "max_"))})
         if others.get("is_causal") is not False or qkv[0].shape[0] != 1:
             raise UnsupportedError("A vision tower's attention is causal, or takes a batch")
-        heads = PartitionSpec(None, None if qkv[1].shape[1] % mesh.size else mesh.axis_names[0])
+        heads = PartitionSpec(None, None if qkv[1].shape[1] % mesh.axis_sizes[-1] else mesh.axis_names[-1])
         run: Any = partial(packed_attention, kernel, Scoring(float(scaling), ahead=ALL_AHEAD))
         run = jax.shard_map(run, mesh=mesh, in_specs=(*[heads] * 3, PartitionSpec()), out_specs=heads, check_vma=False)
         return traced(
             run(*(value_of(x)[0].swapaxes(0, 1) for x in qkv), value_of(cu_seq_lens_q))[None], qkv[0].dtype
         ), None
 
-    AttentionInterface.register(name := f"{NAME}_flash_{kernel.__module__}_{mesh.size}", attend)
+    AttentionInterface.register(
+        name
+        := f"{NAME}_flash_{kernel.__module__}_{'_'.join(str(x) for x in (*mesh.axis_sizes, *mesh.device_ids.flat))}",
+        attend,
+    )
     return name
 
 
@@ -162,5 +167,7 @@ def _attend(
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
     scoring = Scoring(scale, soft_cap=softcap, **attention_mask.limits())
     q, k, v = (value_of(tensor).squeeze(0).swapaxes(0, 1) for tensor in (query, key, value))
-    out = attention(q, k, v, scoring, sinks=None if s_aux is None else value_of(s_aux))
+    sinks = None if s_aux is None else value_of(s_aux)
+    if (out := attend_to_latents(q, key, value, scoring, sinks)) is None:
+        out = attention(q, k, v, scoring, sinks=sinks)
     return traced(out[None], query.dtype), None

@@ -21,7 +21,9 @@ def collectives(hlo: str) -> tuple[Counter[str], Counter[str]]:
     within, around = Counter[str](), Counter[str]()
     for kind, scope in _COLLECTIVE.findall(hlo):
         rounds = re.search(r"/repeat_(\d+)/", scope)
-        (around if re.search("/(lookup|head)/", scope) else within)[kind] += int(rounds[1]) if rounds else 1
+        (around if re.search("/(lookup|head|handover)/", scope) else within)[kind] += (
+            int(rounds[1]) if rounds and "/handover/" not in scope else 1
+        )
     return within, around
 
 

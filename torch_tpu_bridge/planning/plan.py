@@ -42,6 +42,8 @@ def plan(
     quantization: str | None = None,
     kv_cache_dtype: str | None = None,
     impl: str | None = None,
+    pipeline_parallel: int = 1,
+    expert_parallel: bool = False,
 ) -> Plan:
     """Compile a model for a TPU that need not be here, with the sizes that `vllm serve` would give it.
 
@@ -64,7 +66,8 @@ def plan(
     recipe.asked_of(config)
 
     def build(where: Slice, devices: int | None = None, **changes: Any) -> tuple[CausalModel, Limits]:
-        target = Target(Compiler(make_mesh(devices, where.devices)), attention, layer_loop)
+        compiler = Compiler(make_mesh(devices, where.devices, pipeline_parallel))
+        target = Target(compiler, attention, layer_loop, expert_parallel=expert_parallel)
         return replace(recipe, **changes).build(config, target)
 
     model, limits = build(chosen, tensor_parallel)
@@ -94,7 +97,7 @@ def plan(
         if _shortfall(chosen, model, limits) and (found := next(narrower, None)):
             advice.append(f"It fits on {chosen.name} with {' and '.join(f'{k}={v!r}' for k, v in found.items())}.")
     if (smallest or chosen).hosts > 1:
-        advice.append(f"{(smallest or chosen).name} spans several hosts, and a model can be run on only one.")
+        advice.append(f"{(smallest or chosen).name} has {(smallest or chosen).hosts} hosts. See docs/scaling.md.")
     speed, most, sequences = Roofline.of(model).tokens_per_second, limits.max_num_batched_tokens, limits.max_num_seqs
     return Plan(
         model=source.name,

@@ -2,7 +2,7 @@
 
 from ..caching.programs import Compiler, compile_all
 from ..caching.store import Store
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError
 from ..runtime.cache import Memory, cache_calls, check_fit, device_memory, weight_bytes
 from ..runtime.recipe import Recipe
 from ..runtime.routes import make_step
@@ -13,16 +13,15 @@ from .slices import Slice
 _RESERVED = 2**27  # for what the runtime keeps on a device. A guess that is too high only makes the cache smaller.
 
 
-def target_devices(tpu: str | None, devices: int | None, store: Store) -> tuple[Compiler, Memory]:
+def target_devices(tpu: str | None, devices: int | None, store: Store, stages: int = 1) -> tuple[Compiler, Memory]:
     """For the named slice, or else for the devices here. The memory is as it would be before loading."""
     if not store.folder:
         raise InputError("The compile cache is turned off, so there is nowhere to keep the programs.")
     store.check_writable()
     if tpu is None:
-        return Compiler.of(mesh := make_mesh(devices), store, absent=True), device_memory(mesh)
-    if (chosen := Slice.named(tpu)).hosts > 1:
-        raise UnsupportedError(f"{chosen.name} spans {chosen.hosts} hosts, and only one is supported.")
-    compiler = Compiler.of(make_mesh(devices, chosen.devices), store, absent=True)
+        return Compiler.of(mesh := make_mesh(devices, stages=stages), store, absent=True), device_memory(mesh)
+    chosen = Slice.named(tpu)
+    compiler = Compiler.of(make_mesh(devices, chosen.devices, stages), store, absent=True)
     return compiler, Memory(chosen.memory, chosen.memory - _RESERVED)
 
 

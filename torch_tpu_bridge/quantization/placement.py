@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import CheckpointError
 from ..kernels.quantized import Quantized
 from ..sharding.layout import Layout, even
+from ..sharding.mesh import AXIS
 from ..sharding.placement import Placement
 from .coded import Coded, Encoding, encode
 
@@ -84,7 +85,9 @@ class QuantizedPlacement:
         inputs, outputs = (inputs, outputs) if self.axis == -2 else (outputs, inputs)
         layout, mesh, runs = self._layout, self.plain.mesh, self._runs
         count = int(self._groups[-1]) + 1 if runs is None else len(runs)
-        for_scales = layout if not self._cuts(-2) else None if runs is None else even(len(stack), count, mesh.size)
+        for_scales = (
+            layout if not self._cuts(-2) else None if runs is None else even(len(stack), count, mesh.shape[AXIS])
+        )
 
         def part(rows: int, columns: int, dtype: str, layout: Layout | None) -> Any:
             return Placement((*stack, rows, columns), jnp.dtype(dtype), layout, mesh)

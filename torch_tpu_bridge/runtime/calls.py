@@ -23,6 +23,7 @@ from ..ops.memory import Strided
 from ..ops.tensor import to_numpy, to_torch
 from ..sharding.automatic import weight_layouts
 from ..sharding.layout import Layout
+from ..sharding.mesh import AXIS
 from ..sharding.placement import Placement
 from ..wrappers.attributes import settings, stamp
 from ..wrappers.call import trace_call
@@ -45,7 +46,7 @@ class _Family:
         program, names = elastic.program, list(weights.tensors)
         used = set(program.between([], program.outputs).inputs)
         values = {name: value for name, value in zip(names, program.inputs, strict=False) if value in used}
-        layouts = weight_layouts(program, values.values(), mesh.size)
+        layouts = weight_layouts(program, values.values(), mesh.shape[AXIS])
         self.layouts = {name: layouts[value] for name, value in values.items()}
         inputs = [*values.values(), *program.inputs[len(names) :]]
 
@@ -157,7 +158,7 @@ class Calls:
         values = to_numpy(tensor)
         padded = np.zeros(leaf.shape, values.dtype)
         padded[tuple(map(slice, values.shape))] = values
-        return jax.device_put(padded, NamedSharding(self.mesh, PartitionSpec()))
+        return Placement(padded.shape, padded.dtype, None, self.mesh).put(padded)
 
     def _deliver(self, objects: Objects, leaf: Leaf, array: Array, keep: bool) -> None:
         """With `keep`, the next call need not send it again: a cache's part for the encoder comes back unchanged."""

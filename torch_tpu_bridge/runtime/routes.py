@@ -6,6 +6,7 @@ from typing import Any
 from transformers import AutoModelForImageTextToText
 
 from ..errors import UnsupportedError, cause_of
+from ..sharding.mesh import stages_of
 from ..wrappers.base import CausalModel, Target
 from ..wrappers.dense import DenseModel
 from ..wrappers.paged import PagedModel
@@ -22,10 +23,14 @@ def wrap(build: Callable[[bool], Any], target: Target, limits: Limits) -> Causal
         return TransformersForCausalLM(build(True), target)
     except UnsupportedError as error:
         why_not_paged = cause_of(error.__cause__ or error)
-    wishes = {
+    wishes: dict[str, Any] = {
         "kv_cache_dtype": target.quantization.cache,
         "--enable-lora": target.adapters,
         "Speculation": limits.drafts,
+    }
+    wishes |= {
+        "Expert parallelism": target.expert_parallel,
+        "Pipeline parallelism": stages_of(target.compiler.mesh) > 1,
     }
     for name in filter(wishes.get, wishes):
         raise UnsupportedError(f"{name} needs the paged route, which this model cannot take. {why_not_paged}.")

@@ -131,7 +131,7 @@ class PagedStep(Step):
     def _extras(self, batch: Batch) -> dict[str, Any]:
         if (count := len(batch.token_ids)) not in self._zeros:
             zeros = {name: np.zeros(x.shape, x.dtype) for name, x in self._extra_shapes(count).items()}
-            self._zeros[count] = jax.device_put(zeros, self.compiler.whole)
+            self._zeros[count] = jax.tree.map(self.compiler.put, zeros)
         return self._zeros[count] | {name: array for feed in self.feeds for name, array in feed(batch).items()}
 
     def _extra_shapes(self, count: int) -> dict[str, jax.ShapeDtypeStruct]:

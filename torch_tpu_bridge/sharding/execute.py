@@ -17,6 +17,7 @@ from ..graph.program import Node, Program, Value
 from ..kernels.quantized import Quantized, widened
 from .layout import Layout, local_shape, mine, move, without_copies
 from .mesh import AXIS
+from .pipeline import Carry, in_stages
 from .plan import Plan
 from .rules import Split
 
@@ -43,6 +44,7 @@ def execute(
     loops: Sequence[Loop] = (),
     attend: Attend | None = None,
     state: Any = None,
+    stages: int = 1,
 ) -> tuple[list[Array], Any]:
     """`weights` are this device's parts. `data` and the results are whole, with any number of tokens.
 
@@ -57,7 +59,7 @@ def execute(
     rolled = {node for loop in loops for nodes in loop.rounds for node in nodes}
     for node in program.nodes:
         if node in starts:
-            frame.repeat(starts[node])
+            frame.repeat(starts[node], stages)
         elif node not in rolled:
             with node.named():
                 frame.apply(node)
@@ -95,7 +97,7 @@ class _Frame:
             results = _run(node, split, operands, self.shape(node.outputs[0]), options)
             self.arrays.update(zip(node.outputs, results, strict=True))
 
-    def repeat(self, loop: Loop) -> None:
+    def repeat(self, loop: Loop, stages: int) -> None:
         made = [*(made for _, made in loop.carried.values())]
         start = [jnp.asarray(self.read(first, self.layouts.get(made))) for first, made in loop.carried.values()]
         for value in loop.results.values():
@@ -103,9 +105,9 @@ class _Frame:
                 made.append(value)
                 start.append(jnp.zeros(self.shape(value), value.dtype))
 
-        def one_round(index: Array, carry: tuple[list[Array], Any]) -> tuple[list[Array], Any]:
+        def one_round(index: Array, own: Array, carry: Carry) -> Carry:
             arrays = self.arrays | dict(zip(loop.carried, carry[0], strict=False))
-            arrays |= {value: Stacked(self.arrays[value].stack, index) for value in loop.weights}
+            arrays |= {value: Stacked(self.arrays[value].stack, own) for value in loop.weights}
             for value, column in loop.constants.items():
                 arrays[value] = Stacked(jnp.asarray(np.array([x.constant for x in column], value.dtype)), index)
             frame = replace(self, arrays=arrays, state=carry[1])
@@ -115,7 +117,7 @@ class _Frame:
             return [arrays[value] for value in made], frame.state
 
         with jax.named_scope(f"repeat_{len(loop.rounds)}"):  # a plan counts collectives by their scopes
-            last, self.state = lax.fori_loop(0, len(loop.rounds), one_round, (start, self.state))
+            last, self.state = in_stages(len(loop.rounds), stages, one_round, (start, self.state))
         self.arrays |= {value: last[made.index(counterpart)] for value, counterpart in loop.results.items()}
 
 
@@ -125,6 +127,9 @@ def _run(
     apply = partial(rebind, node, operands, shape, **options)
     if split.columns and split.result:
         return [lax.slice_in_dim(operands[0], *split.columns, axis=split.result.axis)]
+    if node.name == "grouped_matmul" and (layout := split.operands[1]) and layout.axis == 0:
+        operands[2] = _own_experts(layout, operands[2])
+        return [lax.psum(apply()[0], AXIS)] if split.summed else apply()
     if not split.summed:
         return apply()
     # Copies must count once. They are masked in the tokens' operand, since masking a weight would copy it.
@@ -135,6 +140,12 @@ def _run(
             return [lax.psum(_own_rows(node, layout, *operands, shape=shape), AXIS)]
     operands[side] = without_copies(widened(operands[side]), layout)
     return [lax.psum(apply()[0], AXIS)]
+
+
+def _own_experts(layout: Layout, experts: Array) -> Array:
+    """This device's numbers for the experts that it owns, and one past its last for the rest, which then give zeros."""
+    own, count = experts - mine(layout.index[:, 0]), layout.index.shape[1]
+    return jnp.where((own >= count - mine(layout.owned().sum(1))) & (own < count), own, count)
 
 
 def _own_rows(node: Node, layout: Layout, table: Array, ids: Array, *others: Array, shape: tuple[int, ...]) -> Array:

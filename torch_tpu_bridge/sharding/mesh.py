@@ -7,21 +7,40 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError
+from . import hosts
 
-AXIS = "model"
+AXIS, STAGE = "model", "stage"
 
 
-def make_mesh(tensor_parallel: int | None = None, devices: Sequence[jax.Device] | None = None) -> Mesh:
-    """A line of devices, in the order that JAX finds best for the interconnect."""
-    if devices is None and jax.process_count() > 1:
-        raise UnsupportedError(f"These devices span {jax.process_count()} hosts, and only one is supported.")
+def make_mesh(tensor_parallel: int | None = None, devices: Sequence[jax.Device] | None = None, stages: int = 1) -> Mesh:
+    """A line of devices for each stage of a pipeline, in the order that JAX finds best for the interconnect.
+
+    On a slice it has all the hosts' devices, or else some of this host's alone.
+    """
+    if not isinstance(stages, Integral) or stages < 1:
+        raise InputError(f"pipeline_parallel is {stages!r}, but it must be a whole number of at least 1.")
+    here = devices is None
     devices = jax.devices() if devices is None else devices
-    count = len(devices) if tensor_parallel is None else tensor_parallel
-    if not isinstance(count, Integral) or not 1 <= count <= len(devices):
+    width = max(len(devices) // stages, 1) if tensor_parallel is None else tensor_parallel
+    if not isinstance(width, Integral) or not 1 <= (count := int(width) * stages) <= len(devices):
         hint = " Set JAX_NUM_CPU_DEVICES to simulate more." if devices[0].platform == "cpu" else ""
         found = f"{len(devices)} {devices[0].platform} device(s)"
-        raise InputError(f"tensor_parallel is {count!r}, but it must be from 1 to the {found} here.{hint}")
+        each = f" for each of {stages} stages" if stages > 1 else ""
+        raise InputError(f"tensor_parallel is {width!r}{each}, but it must be from 1 to the {found} here.{hint}")
+    if here and jax.process_count() > 1:
+        hosts.check_versions()
+        if jax.local_device_count() < count < len(devices):
+            raise InputError(f"A model that spans hosts must use all their {len(devices)} devices, and not {count}.")
+        devices = devices if count == len(devices) else jax.local_devices()
     # JAX orders only a whole block of the topology, which the first devices make if their number divides all.
     block = devices if len(devices) % count else devices[:count]
-    return Mesh(mesh_utils.create_device_mesh((len(block),), block)[:count], (AXIS,))
+    if stages == 1:
+        return Mesh(mesh_utils.create_device_mesh((len(block),), block)[:count], (AXIS,))
+    shape = (stages, int(width)) if len(block) == count else (len(block),)
+    ordered = mesh_utils.create_device_mesh(shape, block, allow_split_physical_axes=True)
+    return Mesh(ordered.ravel()[:count].reshape(stages, -1), (STAGE, AXIS))
+
+
+def stages_of(mesh: Mesh) -> int:
+    return mesh.shape.get(STAGE, 1)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import InputError
 from ..graph.axes import is_lookup, subscripts
 from ..graph.products import PRODUCTS, routers
 from ..graph.program import Node, Program, Value
@@ -44,19 +45,26 @@ class _Piece(NamedTuple):
 type _Wish = Layout | _Piece | None
 
 
-def make_plan(program: Program, roles: Mapping[Value, Role], devices: int) -> Plan:
-    """`roles` covers the weights. The last product is the head, and no layer follows that could want its result."""
+def make_plan(program: Program, roles: Mapping[Value, Role], devices: int, by_expert: bool = False) -> Plan:
+    """`roles` covers the weights. The last product is the head, and no layer follows that could want its result.
+
+    If `by_expert`, each device holds whole experts, and not a part of every one.
+    """
+    if by_expert and not any(node.name == "grouped_matmul" for node in program.nodes):
+        raise InputError("Expert parallelism needs a mixture of experts, and this model has none.")
     if devices == 1:
         return Plan({}, {node: rules.unsplit(node) for node in program.nodes})
     roles, offers = _look_ahead(program, roles, devices)
     wishes: dict[Value, list[_Wish]] = defaultdict(list)
     special = dict.fromkeys(routers(program), Role.WHOLE) | {program.last_product(): Role.COLUMN}
 
-    splits: dict[Node, Split] = {}
+    splits = rules.by_expert(program, devices) if by_expert else {}
     for node in reversed(program.nodes):
         wished = any(wishes[value] for value in node.outputs)
         want = _settle(node.outputs[0], wishes[node.outputs[0]], devices)
-        if node.name == "attention":
+        if node in splits:
+            pass
+        elif node.name == "attention":
             splits[node] = rules.by_attention_heads(node, devices)
         elif split := _for_weight(node, want, roles, offers, devices, special.get(node)):
             splits[node] = split

@@ -1,14 +1,15 @@
 """The ways in which one primitive can run on parts of its operands."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..graph.axes import Labels, subscripts
-from ..graph.program import Node, Value
-from .layout import Layout, by_heads
+from ..graph.program import Node, Program, Value
+from .layout import Layout, by_heads, even
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,34 @@ def unsplit(node: Node) -> Split:
 def by_attention_heads(node: Node, devices: int) -> Split:
     q, kv = by_heads(1, node.inputs[0].shape[1], node.inputs[1].shape[1], devices)
     return Split([q, kv, kv, *[q.on(0)] * (len(node.inputs) - 3)], q)
+
+
+def by_expert(program: Program, devices: int) -> dict[Node, Split]:
+    """A product that only feeds the same experts' next one is not summed: each device goes on with its own rows."""
+    splits, readers = {}, defaultdict(list)
+    for node in program.nodes:
+        for value in node.inputs:
+            readers[value].append(node)
+
+    def stays(value: Value, experts: Value) -> bool:
+        return bool(readers[value]) and all(
+            node.inputs[2] is experts and node.inputs[0] is value
+            if node.name == "grouped_matmul"
+            else _keeps_rows(node) and all(stays(made, experts) for made in node.outputs)
+            for node in readers[value]
+        )
+
+    for node in (node for node in program.nodes if node.name == "grouped_matmul"):
+        operands: list[Layout | None] = [None] * len(node.inputs)
+        operands[1] = even(0, node.inputs[1].shape[0], devices)
+        splits[node] = Split(operands, summed=len(node.inputs) > 3 or not stays(node.outputs[0], node.inputs[2]))
+    return splits
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether it has as many rows after as before, as an activation does. A sum over experts does not."""
+    before = max(math.prod(value.shape[:-1]) for value in node.inputs)
+    return node.name != "attention" and all(math.prod(value.shape[:-1]) >= before for value in node.outputs)
 
 
 def along(node: Node, label: Hashable, layout: Layout) -> Split | None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 from jax import Array
@@ -13,13 +12,14 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model_loader
 
 from ..caching.programs import Call
-from ..errors import CheckpointError, InputError
+from ..errors import CheckpointError, InputError, UnsupportedError
 from ..ops.tensor import to_numpy, to_torch
 from ..quantization.scheme import Quantization
 from ..runtime.batch import Batch, Limits
 from ..runtime.cache import cache_calls, make_cache
 from ..runtime.choice import pack_draw
 from ..runtime.step import Output, PagedStep
+from ..sharding.mesh import stages_of
 from ..wrappers.base import CausalModel, Extra
 from ..wrappers.shelf import Params
 from .native import VllmForCausalLM
@@ -49,12 +49,18 @@ class Draft(VllmForCausalLM):
         theirs = getattr(own.hf_config, "target_hidden_size", None) or own.get_hidden_size()
         if (theirs, own.get_vocab_size()) != (self._size, config.model_config.get_vocab_size()):
             raise InputError(f"The draft {own.model} is for another model: its hidden size or vocabulary differs.")
+        if stages_of(target.mesh) > 1:
+            raise UnsupportedError("EAGLE-3 is not supported with --pipeline-parallel-size.")
         self.extras = {
             "theirs": Extra((width,), dtype),
             "ours": Extra((2 * own.get_hidden_size(),), dtype),
             "later": Extra(),
         }
-        super().__init__(config, target.target._replace(quantization=Quantization(), adapters=None, taps=()), own)
+        super().__init__(
+            config,
+            target.target._replace(quantization=Quantization(), adapters=None, taps=(), expert_parallel=False),
+            own,
+        )
 
     def _call(self, token_ids: torch.Tensor, positions: torch.Tensor, **given: torch.Tensor) -> Any:
         taps = given["theirs"][0, :, self._size : self._size * (1 + len(self._source[0].target.taps))]
@@ -88,10 +94,8 @@ class Eagle:
         self.step, self._params, self._pages = PagedStep(draft, replace(limits, drafts=0)), params, pages
         self._count, self._cache = limits.drafts, make_cache(draft, pages, limits.page_size) if params else []
         shifts = draft.module.draft_id_to_target_id
-        self._ids = np.arange(draft.vocab_size, dtype=np.int32) + (
-            0 if shifts is None else to_numpy(shifts).astype(np.int32)
-        )
-        self._ids = jax.device_put(self._ids, draft.compiler.whole) if params else self._ids
+        ids = np.arange(draft.vocab_size, dtype=np.int32) + (0 if shifts is None else to_numpy(shifts).astype(np.int32))
+        self._ids = draft.compiler.put(ids) if params else ids
         self._given: dict[str, Any] = {}
         self.step.feeds.append(lambda batch: self._given)
 

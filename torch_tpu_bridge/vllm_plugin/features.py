@@ -41,6 +41,7 @@ class Features:
 
     def __init__(self, config: VllmConfig) -> None:
         self._config, self._schedulers = config, compat.schedulers(Scheduler)
+        self.errors, self.stale = dict[str, RequestError](), False
         self._method = config.speculative_config and config.speculative_config.method
 
     def needs(self, target: Target) -> Target:
@@ -95,23 +96,23 @@ class Features:
             self.images.clear(schedule.free_encoder_mm_hashes)
 
     def prepare(self, work: Work, schedule: SchedulerOutput | None) -> np.ndarray:
-        """Get ready for a step. Return which rows are sound. The others' requests fail, and the engine goes on."""
+        """Get ready for a step. Return which rows are sound. The others' requests are in `errors`."""
         failed = self.adapters.place(work.slots.tolist()) if self.adapters else {}
         failed |= self.images.prepare(work, schedule) if self.images else {}
-        sound = np.ones(len(work.names), bool)
+        self.errors = {}
         for slot, error in failed.items():
-            sound[row := work.slots.tolist().index(slot)] = False
-            logger.error("Request %s has failed. %s", work.names[row], error)
-            # The scheduler ends the requests that it finds there.
-            self._scheduler().grammar_compile_error_reqs[work.names[row]] = RequestError("validation_error", str(error))
-        return sound
+            logger.error("Request %s has failed. %s", name := work.names[work.slots.tolist().index(slot)], error)
+            self.errors[name] = RequestError("validation_error", str(error))
+        return ~np.isin(work.slots, [*failed]) if failed else np.ones(len(work.slots), bool)
 
     def forget(self) -> None:
-        """All that was computed with the weights as they were."""
-        self._scheduler().reset_prefix_cache(reset_running_requests=True)
+        """All that was computed with the weights as they were. A scheduler elsewhere must ask if it is `stale`."""
         if self.images:
-            self._scheduler().reset_encoder_cache()
             self.images.clear()
+        if scheduler := self._schedulers.get(id(self._config)):
+            compat.forget_computed(scheduler)
+        else:
+            self.stale = True
 
     def need_adapters(self) -> Adapters:
         if not self.adapters:
@@ -132,6 +133,3 @@ class Features:
             if not settings.enforce_eager:
                 encoder.warm_up()
         return encoder
-
-    def _scheduler(self) -> Any:
-        return self._schedulers[id(self._config)]

@@ -10,12 +10,10 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from .. import compat
 from ..impl import chosen_impl
-from . import support
+from . import spread, support
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-DEVICES_KEY = "torch_tpu_bridge_tensor_parallel"
 
 
 class BridgePlatform(Platform):
@@ -23,6 +21,7 @@ class BridgePlatform(Platform):
     device_name = device_type = "cpu"  # where PyTorch sees its tensors
     dist_backend = "gloo"
     simple_compile_backend = "eager"
+    ray_device_key = "TPU"
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -31,6 +30,10 @@ class BridgePlatform(Platform):
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return "JAX device"
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """JAX has no current device."""
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
@@ -59,6 +62,7 @@ class BridgePlatform(Platform):
         compat.allow_any_head_count(ModelConfig)
         compat.set_batch_defaults(EngineArgs, *((2048, 256) if compat.expects_tpu() else (512, 64)))
         compat.leave_quantization_to_us(ModelConfig, VllmConfig)
+        compat.keep_replicas_apart(ModelConfig)
         compat.allow_adapters(ModelConfig)
         compat.inspect_models_in_process(registry)
         register_missing_architectures()
@@ -83,13 +87,8 @@ class BridgePlatform(Platform):
             warnings.warn("TPUs do not compute in float16, so the model runs in bfloat16.", stacklevel=1)
             vllm_config.model_config.dtype = torch.bfloat16
 
-        # One process drives all of a host's devices. To vLLM's layers, the model is whole.
-        parallel, additional = vllm_config.parallel_config, vllm_config.additional_config
-        assert isinstance(additional, dict)
-        if parallel.tensor_parallel_size > 1:
-            additional[DEVICES_KEY] = parallel.tensor_parallel_size
-        parallel.tensor_parallel_size = parallel.world_size = 1
-        parallel.distributed_executor_backend, parallel.dbo_schedule = "uni", "dispatch-combine-overlap"
+        spread.take_over(vllm_config)
+        parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.BridgeWorker"
 

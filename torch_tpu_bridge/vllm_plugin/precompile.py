@@ -16,6 +16,7 @@ from ..caching.store import Store
 from ..planning.precompile import target_devices
 from ..planning.slices import Slice
 from ..runtime.cache import Memory, weight_bytes
+from .spread import Spread
 from .worker import BridgeWorker
 
 
@@ -23,8 +24,8 @@ class CompilingWorker(BridgeWorker):
     tpu: ClassVar[str | None] = None
     _loads = False
 
-    def _compiler(self, devices: int, store: Store) -> Compiler:
-        compiler, self._empty = target_devices(self.tpu, devices, store)
+    def _compiler(self, spread: Spread, store: Store) -> Compiler:
+        compiler, self._empty = target_devices(self.tpu, spread.tensor_parallel, store, spread.stages)
         return compiler
 
     def _memory(self) -> Memory:
@@ -45,6 +46,10 @@ def precompile(model: str, tpu: str | None, flags: Sequence[str], own: dict[str,
         args = AsyncEngineArgs.from_cli_args(parser.parse_args(["--model", model, *flags]))
         args.worker_cls, args.enforce_eager = f"{__name__}.{CompilingWorker.__name__}", False
         args.skip_tokenizer_init, args.additional_config = True, own | args.additional_config
+        args.distributed_executor_backend, args.data_parallel_size = (
+            None,
+            1,
+        )  # every host and replica has these programs
         engine = LLMEngine.from_engine_args(args, UsageContext.OPENAI_API_SERVER)
         (compiled,) = engine.collective_rpc(attrgetter("compiled"))
         engine.engine_core.shutdown()

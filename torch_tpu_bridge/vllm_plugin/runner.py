@@ -5,6 +5,7 @@ reach the host only once that batch is under way. What every sequence needs is k
 costs no Python of its own.
 """
 
+import threading
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import compress
@@ -27,6 +28,13 @@ from .sequence import Sequence, Work
 
 
 @dataclass
+class _Result(ModelRunnerOutput):
+    """With the requests that have failed."""
+
+    errors: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
 class Sampled(AsyncModelRunnerOutput):
     """A step's results, on the device until they are first asked for. `ready` says which rows made a token."""
 
@@ -37,10 +45,13 @@ class Sampled(AsyncModelRunnerOutput):
     tokens: Array
     logprobs: Report | None
     prompt_logprobs: dict[str, Any]
+    errors: dict[str, Any]
+    _lock: Any = field(default_factory=threading.Lock, init=False)  # a worker on Ray collects in a thread
     _output: ModelRunnerOutput | None = field(default=None, init=False)
 
     def get_output(self) -> ModelRunnerOutput:
-        self._output = self._output or self.collect()
+        with self._lock:
+            self._output = self._output or self.collect()
         return self._output
 
     def collect(self) -> ModelRunnerOutput:
@@ -54,7 +65,7 @@ class Sampled(AsyncModelRunnerOutput):
             sequence.append(*sampled[row])
         self.watched = {}
         lists = None if report is None else LogprobsLists(report.token_ids, report.logprobs, report.ranks)
-        return ModelRunnerOutput(self.work.names, sampled, lists, self.prompt_logprobs)
+        return _Result(self.work.names, sampled, lists, self.prompt_logprobs, errors=self.errors)
 
     def get_kv_connector_output(self) -> None:
         return None
@@ -114,7 +125,7 @@ class Runner:
             sampled, lists = speculation.verify(watched, ready, output, masks, self._top)
             self._lengths[work.slots] = self._given_lengths[work.slots] = [len(s.tokens) for s in watched.values()]
             speculation.propose(work, watched, ready, batch, output)
-            return ModelRunnerOutput(work.names, sampled, lists, scores)
+            return _Result(work.names, sampled, lists, scores, errors=self.features.errors)
         watched = {row: s for row, s in watched.items() if ready[row]}
         edits = {
             row: s.edits(masks[s.id][0] if s.id in masks else None)
@@ -127,7 +138,7 @@ class Runner:
         logprobs = sampler.report(output.logits, tokens, wanted[-1] + 1, self._top) if wanted else None
         self._last_tokens[slots] = -1 - rows
         self._lengths[slots] += 1
-        self._sampled = Sampled(work, ready, watched, self._last_tokens, tokens, logprobs, scores)
+        self._sampled = Sampled(work, ready, watched, self._last_tokens, tokens, logprobs, scores, self.features.errors)
         return self._sampled
 
     def probe(self) -> None:

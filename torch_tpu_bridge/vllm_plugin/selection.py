@@ -117,6 +117,8 @@ def _why_not_native(config: VllmConfig, target: Target, checkpoint: Checkpoint |
         return "it was asked for"
     if target.adapters or target.taps:
         return f"{'adapters' if target.adapters else 'EAGLE-3 drafts'} are made for Transformers' modules"
+    if target.compiler.mesh.is_multi_process:
+        return "vLLM's class would read all the weights on every host"
     if architecture in _DIFFERENT:
         return f"vLLM's class {_DIFFERENT[architecture]}"
     if re.search("'(dynamic|longrope)'", str(getattr(settings.hf_text_config, "rope_parameters", ""))):

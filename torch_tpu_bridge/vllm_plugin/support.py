@@ -51,13 +51,10 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--device-ids", "parallel_config.assigned_physical_gpu_ids", (None,)),
     ("--kv-offloading-size", "cache_config.kv_offloading_size", (None,)),
     ("--prefix-match-unit", "cache_config.prefix_match_unit", (None,)),
-    ("--pipeline-parallel-size", "parallel_config.pipeline_parallel_size", (1,)),
-    ("--data-parallel-size", "parallel_config.data_parallel_size", (1,)),
+    ("--data-parallel-backend", "parallel_config.data_parallel_backend", ("mp",)),
     ("--prefill-context-parallel-size", "parallel_config.prefill_context_parallel_size", (1,)),
     ("--decode-context-parallel-size", "parallel_config.decode_context_parallel_size", (1,)),
-    ("--enable-expert-parallel", "parallel_config.enable_expert_parallel", (False,)),
     ("--nnodes", "parallel_config.nnodes", (1,)),
-    ("--distributed-executor-backend", "parallel_config.distributed_executor_backend", (None, "uni", "mp")),
 ]
 _MOST_ADAPTERS = 256  # a token's adapter travels in its hidden states, where bfloat16 must count exactly
 _GPU_LOAD_FORMATS = "fastsafetensors", "instanttensor", "ipc_cache", "modelexpress"
@@ -79,6 +76,13 @@ def check_config(config: Any) -> None:
             raise UnsupportedError(f"{flag}{given} is not supported by torch-tpu-bridge.")
     if (name := config.load_config.load_format) in _GPU_LOAD_FORMATS:
         raise UnsupportedError(f"--load-format ({name}) is not supported by torch-tpu-bridge, since it needs a GPU.")
+    if (backend := config.parallel_config.distributed_executor_backend) not in (
+        None,
+        "uni",
+        "mp",
+        "ray",
+    ) and not getattr(backend, "__module__", "").startswith(str(__package__)):
+        raise UnsupportedError(f"--distributed-executor-backend ({backend}) is not supported by torch-tpu-bridge.")
     if lora := config.lora_config:
         if lora.max_loras > _MOST_ADAPTERS:
             raise InputError(f"--max-loras is {lora.max_loras}, but at most {_MOST_ADAPTERS} can share a batch.")

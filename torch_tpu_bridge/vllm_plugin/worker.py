@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import torch
 from torch.nn.utils.stateless import _reparametrize_module
 from vllm.config import set_current_vllm_config
@@ -17,27 +18,30 @@ from vllm.distributed import (
     init_distributed_environment,
 )
 from vllm.lora.request import LoRARequest
+from vllm.utils.network_utils import get_file_store_init_method
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from .. import compat
 from ..caching.programs import Compiler, compile_all
 from ..caching.store import Store
 from ..loading.conversion import Conversion
 from ..runtime.batch import Limits
 from ..runtime.cache import Memory, cache_calls, check_cache_fit, device_memory, page_bytes, serving_pages
+from ..runtime.joining import join
 from ..runtime.routes import make_step
 from ..runtime.updates import NameMap, Update
 from ..sharding.mesh import make_mesh
 from ..wrappers.base import Target
 from .features import Features
 from .native import VllmForCausalLM
-from .platform import DEVICES_KEY
 from .profiler import Profiler
 from .runner import Runner
 from .selection import load_model, logger
+from .spread import KEY, Spread, claim_chips, show_as_whole
 
 
 class BridgeWorker(WorkerBase):
@@ -48,20 +52,22 @@ class BridgeWorker(WorkerBase):
         if multiprocessing.parent_process():  # PyTorch's thread pool does not survive a fork
             torch.set_num_threads(1)
         own: Any = self.vllm_config.additional_config
-        compiler = self._compiler(own.get(DEVICES_KEY, 1), Store.at(own.get("compile_cache", True)))
+        show_as_whole(self.parallel_config)
+        compiler = self._compiler(spread := Spread.of(self.vllm_config), Store.at(own.get("compile_cache", True)))
         self.device, self._mesh = torch.device("cpu"), compiler.mesh
-        self._target = Target(compiler, layer_loop=own.get("layer_loop", True))
+        self._target = Target(compiler, layer_loop=own.get("layer_loop", True), expert_parallel=spread.expert_parallel)
         self._features = Features(self.vllm_config)
         self._profiler = Profiler(self.vllm_config.profiler_config, lambda: self.runner.settle())
-        logger.info("Running on %d %s device(s).", self._mesh.size, self._mesh.devices.flat[0].device_kind)
+        ids, kind = self._mesh.device_ids.tolist(), self._mesh.devices.flat[0].device_kind
+        logger.info("Running on %d %s device(s): %s.", self._mesh.size, kind, ids)
         if backend := self.vllm_config.attention_config.backend:  # vLLM itself sets this for some models
             logger.warning("Attention runs in torch-tpu-bridge's own kernel, and not in %s.", backend.name)
-        if unknown := sorted(own.keys() - {DEVICES_KEY, "compile_cache", "layer_loop"}):  # another plugin's, perhaps
+        if unknown := sorted(own.keys() - {KEY, "compile_cache", "layer_loop"}):  # another plugin's, perhaps
             warnings.warn(f"Of --additional-config, we read compile_cache and layer_loop, not {unknown}.", stacklevel=1)
         if (dtype := self.cache_config.mamba_ssm_cache_dtype) != "auto":  # vLLM may have set this too
             logger.warning("A recurrent state has the type that the model's code gives it, which may not be %s.", dtype)
         # vLLM's layers ask for their process group, even a group of one.
-        init_distributed_environment(1, 0, self.distributed_init_method, 0, "gloo")
+        init_distributed_environment(1, 0, get_file_store_init_method(), 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
@@ -163,6 +169,13 @@ class BridgeWorker(WorkerBase):
         model.update_weights(self._params, lambda: update if native else Conversion(model.module)(update, strict=True))
         self._features.forget()
 
+    def take_stale(self) -> bool:
+        stale, self._features.stale = self._features.stale, False
+        return stale
+
+    def scheduling(self) -> tuple[Any, Any]:
+        return self.cache_config.enable_prefix_caching, self.scheduler_config.enable_chunked_prefill
+
     def profile(self, is_start: bool = True, profile_prefix: str | None = None, **options: Any) -> None:
         self._profiler.switch(is_start, profile_prefix, **options)
 
@@ -178,8 +191,17 @@ class BridgeWorker(WorkerBase):
         destroy_model_parallel()
         destroy_distributed_environment()
 
-    def _compiler(self, devices: int, store: Store) -> Compiler:
-        return Compiler.of(make_mesh(devices), store)
+    def _compiler(self, spread: Spread, store: Store) -> Compiler:
+        replica, devices = self.parallel_config.data_parallel_rank_local or 0, None
+        if spread.hosts > 1:
+            join(spread.coordinator, spread.hosts, self.rank)
+        elif spread.replicas > 1 and not spread.coordinator and compat.expects_tpu():
+            claim_chips(spread, replica)
+        elif spread.replicas > 1 and not spread.coordinator:
+            devices = jax.devices()[replica * spread.devices :]
+            if len(devices) < spread.devices and jax.default_backend() == "cpu":
+                devices = None  # each process simulates its own
+        return Compiler.of(make_mesh(spread.tensor_parallel, devices, spread.stages), store)
 
     def _memory(self) -> Memory:
         return device_memory(self._mesh)

@@ -40,6 +40,7 @@ class Target(NamedTuple):
     quantization: Quantization = Quantization()
     adapters: Room | None = None
     taps: tuple[int, ...] = ()
+    expert_parallel: bool = False
 
 
 class Extra(NamedTuple):

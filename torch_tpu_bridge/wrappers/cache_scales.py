@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from ..errors import CheckpointError
 from ..kernels.paged import Sequences, largest
 from ..sharding.layout import Layout
+from ..sharding.mesh import AXIS
 from ..sharding.placement import Placement
 from .shelf import Params
 from .staged import Outline, scales_name
@@ -24,7 +25,7 @@ def scale_placements(outline: Outline, mesh: Mesh) -> dict[str, Placement]:
     """For each pool, `[layers, kv_heads, 3]`, with its heads dealt out as the cache has them."""
     placements = {}
     for index, (pool, layers) in enumerate(outline.pools.items()):
-        layout = Layout(1, pool.kv_heads, np.arange(pool.kv_heads).reshape(mesh.size, -1))
+        layout = Layout(1, pool.kv_heads, np.arange(pool.kv_heads).reshape(mesh.shape[AXIS], -1))
         placements[scales_name(index)] = Placement((layers, pool.kv_heads, 3), np.dtype(np.float32), layout, mesh)
     return placements
 
@@ -64,11 +65,13 @@ def scale_tables(
         rows, heads = tables[site.pool][site.layer], max(site.heads) + 1
         if measured:
             lanes = measured[site.pool][site.layer] * (_HEADROOM / largest(dtypes[site.pool]))
-            rows[:, 1], rows[:, 2] = lanes[:, : site.key_size].max(1), lanes[:, site.key_size :].max(1)
+            rows[:, 1], rows[:, 2] = lanes[:, : site.key_size].max(1), lanes[:, site.key_size :].max(1, initial=0)
             rows[:, 1:] = np.maximum(rows[:, 1:], 1e-20)
         for kind, scales in saved.get(site.number, {}).items():
             if len(scales) > 1 and (len(scales) % heads if kind == "q" else len(scales) != heads):
                 raise CheckpointError(f"Layer {site.number} has {len(scales)} {kind} scales for {heads} KV heads.")
             by_head = scales.repeat(heads) if len(scales) == 1 else scales.reshape(heads, -1).max(1)
             rows[:, "qkv".index(kind)] = by_head[list(site.heads)]
+        if site.key_size == list(outline.pools)[site.pool].width:  # a latent value is part of its key
+            rows[:, 2] = rows[:, 1]
     return tables

@@ -24,7 +24,7 @@ from .base import CausalModel, Extra, Target
 from .cache_scales import measure, needs_measuring, scale_placements, scale_tables
 from .low_rank import ADAPTERS
 from .shelf import Params
-from .staged import BY_KV_HEAD, KERNELS, Staged
+from .staged import KERNELS, Staged, cache_spec
 from .weights import Weights
 
 _MOST_PICKS = 8  # a model may look at its first and last tokens, and do nothing with them
@@ -61,7 +61,7 @@ class PagedModel(CausalModel):
         self.attention = choose_attention(target.attention, target.compiler.mesh)
         self._trace, self._tp_plan, target = trace, tp_plan, target._replace(attention=self.attention)
         self._traced_extras = list(self.extras)
-        options = self.attention, target.layer_loop, target.adapters, target.taps, self.extras
+        options = self.attention, target.layer_loop, target.adapters, target.taps, target.expert_parallel, self.extras
         super().__init__(weights, target, *options, sorted(tp_plan.items()), settings)
         self.extras = {**self.extras, ADAPTERS: Extra()} if target.adapters else self.extras
         self.outline = outline = self._recall(lambda: self.staged.outline)
@@ -99,7 +99,7 @@ class PagedModel(CausalModel):
         return self.staged.program, self.staged.names
 
     def cache_shapes(self, pages: int, page_size: int) -> list[jax.ShapeDtypeStruct]:
-        sharding = NamedSharding(self.mesh, BY_KV_HEAD)
+        sharding = NamedSharding(self.mesh, cache_spec(self.mesh))
         return [
             jax.ShapeDtypeStruct((layers, pages, kv_heads, page_size, width), dtype, sharding=sharding)
             for (kv_heads, width, dtype), layers in self.outline.pools.items()

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import NamedSharding, PartitionSpec
 from torch import Tensor
 
@@ -17,6 +18,8 @@ from ..errors import UnsupportedError
 from ..ops.tensor import to_numpy
 from ..quantization.coded import Coded
 from ..quantization.placement import QuantizedPlacement
+from ..sharding.mesh import STAGE, stages_of
+from ..sharding.pipeline import share
 from ..sharding.placement import Placement
 
 type Params = dict[str, Any]  # arrays, and `Quantized` ones
@@ -37,7 +40,7 @@ class Shelf:
         for stack in stacks:
             self.shapes[stack[0]] = jax.tree.map(partial(_stack_of, len(stack)), placements[stack[0]].abstract)
         self._setters = {
-            like.sharding: compiler.jit(_set, donate_argnums=0, out_shardings=like.sharding)
+            like.sharding: compiler.jit(_set, like.sharding, donate_argnums=0, out_shardings=like.sharding)
             for like in jax.tree.leaves(self.shapes)
         }
         self._randoms: dict[NamedSharding, Jitted] = {}
@@ -57,7 +60,8 @@ class Shelf:
         if isinstance(placement := self.placements[name], QuantizedPlacement):
             raise UnsupportedError(f"{name} is quantized, so it cannot be read back")
         first, index = self.stacked.get(name, (name, ...))
-        array, layout = np.asarray(params[first])[index], placement.layout
+        held, layout = params[first], placement.layout
+        array = np.asarray(held if held.is_fully_addressable else process_allgather(held, tiled=True))[index]
         return array.take(layout.owners(), layout.axis) if layout else array.copy()
 
     def shape_of(self, name: str) -> tuple[int, ...]:
@@ -97,12 +101,24 @@ class Shelf:
 
 
 def _stack_of(count: int, one: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    sharding = NamedSharding(one.sharding.mesh, PartitionSpec(None, *one.sharding.spec))
-    return jax.ShapeDtypeStruct((count, *one.shape), one.dtype, sharding=sharding)
+    stages = stages_of(one.sharding.mesh)
+    sharding = NamedSharding(one.sharding.mesh, PartitionSpec(STAGE if stages > 1 else None, *one.sharding.spec))
+    return jax.ShapeDtypeStruct((share(count, stages) * stages, *one.shape), one.dtype, sharding=sharding)
 
 
-def _set(stack: Array, array: Array, index: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(stack, array, index, 0)
+def _set(sharding: NamedSharding, stack: Array, array: Array, index: Array) -> Array:
+    if sharding.spec[:1] != (STAGE,):
+        return lax.dynamic_update_index_in_dim(stack, array, index, 0)
+    specs = sharding.spec, PartitionSpec(*sharding.spec[1:]), PartitionSpec()
+
+    @partial(jax.shard_map, mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec, check_vma=False)
+    def in_its_stage(stack: Array, array: Array, index: Array) -> Array:
+        stage, at = jnp.divmod(index, len(stack))
+        return lax.dynamic_update_index_in_dim(
+            stack, jnp.where(stage == lax.axis_index(STAGE), array, stack[at]), at, 0
+        )
+
+    return in_its_stage(stack, array, index)
 
 
 def _random(shape: tuple[int, ...], dtype: np.dtype, seed: Array, bound: Array) -> Array:

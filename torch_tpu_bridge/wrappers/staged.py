@@ -1,7 +1,6 @@
 """A traced model as sharded functions over a flat batch and a paged cache."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,26 +8,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from jax import Array
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Float
 
-from ..errors import UnsupportedError
+from ..errors import InputError, UnsupportedError
 from ..graph.loops import find_loops
-from ..graph.products import PRODUCTS
 from ..graph.program import Node, Program, Value
 from ..kernels import attention_tpu, attention_xla
-from ..kernels.paged import Cache, Sequences, cut_into_runs, row_width
-from ..quantization.cache_scales import layer_number
+from ..kernels.paged import Cache, Sequences, cut_into_runs
 from ..sharding.execute import Stacked, execute
 from ..sharding.layout import Layout
-from ..sharding.mesh import AXIS
-from ..sharding.plan import Plan, make_plan
+from ..sharding.mesh import AXIS, STAGE, stages_of
+from ..sharding.plan import make_plan
 from ..sharding.roles import Role, role_of
 from .base import Encodings, Target
 from .low_rank import ADAPTERS, attach
+from .pools import Pool, Site, assign_pools, deal_to_stages
 from .shelf import Params
 from .weights import Weights
 
@@ -36,28 +33,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "pallas": attention_tpu.ragged_paged_attention,
     "xla": attention_xla.ragged_paged_attention,
 }
-BY_KV_HEAD = PartitionSpec(None, None, AXIS)
 SPANS = "spans"  # the extra that is 1 for a picture's tokens, whose runs may attend both ways
 _WHOLE = PartitionSpec()
-
-
-class Pool(NamedTuple):
-    """Layers whose rows are alike share one array, so that a loop over layers need never slice a cache."""
-
-    kv_heads: int
-    width: int
-    dtype: Any
-
-
-class Site(NamedTuple):
-    """Where an attention keeps its rows. `number` is its layer's in the model, and `heads` are the pool's KV heads."""
-
-    pool: int
-    layer: int
-    number: int
-    heads: tuple[int, ...]
-    key_size: int
-    dtype: Any
 
 
 class Outline(NamedTuple):
@@ -74,6 +51,11 @@ class Outline(NamedTuple):
     rounds: list[int]
     factors: dict[str, tuple[tuple[int, ...], Any]]
     two_way: bool
+
+
+def cache_spec(mesh: Mesh) -> PartitionSpec:
+    """By a stage's layers, and by KV head."""
+    return PartitionSpec(STAGE if stages_of(mesh) > 1 else None, None, AXIS)
 
 
 def scales_name(pool: int) -> str:
@@ -103,10 +85,10 @@ class Staged:
             value: role_of(name, tp_plan) if isinstance(weights.tensors[name], torch.nn.Parameter) else Role.WHOLE
             for value, name in self.names.items()
         }
-        self.plan = plan = make_plan(program, roles, mesh.size)
+        self.plan = plan = make_plan(program, roles, mesh.shape[AXIS], target.expert_parallel)
         if (dtype := target.quantization.cache) and dtype.startswith("float") and target.attention == "xla":
             self._kernel, dtype = partial(self._kernel, bytes_of=dtype), "uint8"
-        pools, sites = _assign_pools(program, plan, self.names, dtype)
+        pools, sites = assign_pools(program, plan, self.names, dtype)
         encodings, factors = encode(program, self.names), {}
         if target.adapters:
             self._tokens[ADAPTERS] = replace(self._tokens["ids"])
@@ -122,6 +104,13 @@ class Staged:
         self._loops = find_loops(self.body, self.names, trait) if target.layer_loop else []
         stacks = dict.fromkeys(column for each in self._loops for column in each.weights.values())
         self._stacked = {value: (self.names[stack[0]], at) for stack in stacks for at, value in enumerate(stack)}
+        if stages_of(mesh) > 1:
+            rolled = {node for each in self._loops for nodes in each.rounds for node in nodes}
+            if not rolled or any(value in self._stacked for node in {*program.nodes} - rolled for value in node.inputs):
+                raise InputError(
+                    "Pipeline parallelism needs the layer loop, and layers that repeat with their own weights."
+                )
+            pools, sites = deal_to_stages(self.body, self._loops, pools, sites, stages_of(mesh))
         self.outline = Outline(
             digest,
             program.outputs[0].shape[-1],
@@ -146,7 +135,9 @@ class Staged:
     ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
         """`specs` say how `params` are split. `tokens` are the ids, positions, horizons and extras."""
 
-        @partial(self._on_each_device, inputs=(specs, BY_KV_HEAD, _WHOLE, _WHOLE), outputs=(_WHOLE, BY_KV_HEAD))
+        split, stages = cache_spec(self._mesh), stages_of(self._mesh)
+
+        @partial(self._on_each_device, inputs=(specs, split, _WHOLE, _WHOLE), outputs=(_WHOLE, split))
         def run(params: Params, cache: list[Cache], tokens: dict[str, Array], sequences: Sequences) -> Any:
             pieces = cut_into_runs(sequences, tokens[SPANS]) if SPANS in tokens and self.outline.two_way else sequences
 
@@ -155,12 +146,15 @@ class Staged:
                 options = dict(zip(node.params["per_head"], others, strict=True), scoring=node.params["scoring"])
                 if scales_name(pool) in params:
                     options["scales"] = params[scales_name(pool)][layer]
+                layer = layer % len(cache[pool]) if stages > 1 else layer
                 seen = pieces if node.params["scoring"].ahead else sequences
                 out, cache[pool] = self._kernel(q, k, v, cache[pool], layer, seen, **options)
                 return out, cache
 
             data = {value: tokens[name] for name, value in self._tokens.items()}
-            parts, cache = execute(self.body, self.plan, self._weights(params), data, self._loops, attend, cache)
+            parts, cache = execute(
+                self.body, self.plan, self._weights(params), data, self._loops, attend, cache, stages
+            )
             parts += [tokens[ADAPTERS]] if self.outline.factors else []
             return jnp.hstack([x.reshape(len(tokens["ids"]), -1).astype(self._hidden.dtype) for x in parts]), cache
 
@@ -187,27 +181,6 @@ class Staged:
     def _weights(self, params: Params) -> dict[Value, Any]:
         alone = {value: params[name] for value, name in self.names.items() if name in params}
         return alone | {value: Stacked(params[first], at) for value, (first, at) in self._stacked.items()}
-
-
-def _assign_pools(
-    program: Program, plan: Plan, names: Mapping[Value, str], dtype: str | None
-) -> tuple[Counter[Pool], list[Site]]:
-    """Give each attention its pool, and its layer there as a last operand. Count each pool's layers."""
-    pools, origins, sites, number = Counter[Pool](), program.origins(), dict[Hashable, Site](), -1
-    for node in program.nodes:
-        numbers = (layer_number(names[value]) for value in node.inputs if value in names and node.name in PRODUCTS)
-        number = next((each for each in numbers if each is not None), number)
-        if node.name == "attention":
-            (_, k, v), split = node.inputs[:3], plan.splits[node]
-            heads = tuple(split.operands[1].index.ravel().tolist() if split.operands[1] else range(k.shape[1]))
-            pool = Pool(len(heads), row_width(k.shape[2], v.shape[2]), jnp.dtype(dtype or k.dtype))
-            if (origin := (origins.get(k, k), origins.get(v, v))) not in sites:  # else layers share their keys
-                pools[pool] += 1
-                sites[origin] = Site(list(pools).index(pool), pools[pool] - 1, number, heads, k.shape[2], k.dtype)
-            node.params = node.params | {"pool": sites[origin].pool}
-            node.inputs = [*node.inputs, Value((), np.dtype(np.int32), np.int32(sites[origin].layer))]
-            plan.splits[node] = replace(split, operands=[*split.operands, None])
-    return pools, list(sites.values())
 
 
 def _cut_at_head(program: Program) -> tuple[Program, Program]:

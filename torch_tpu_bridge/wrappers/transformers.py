@@ -21,6 +21,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from ..errors import BridgeError, UnsupportedError, cause_of
 from ..ops import attention as attention_hook
 from ..ops import experts as experts_hook
+from ..ops.latent import watching_expansions
 from .base import Target
 from .carry import call, numbers_its_own_positions
 from .paged import PagedModel, trace_module
@@ -88,6 +89,8 @@ class TransformersForCausalLM(PagedModel):
     def _call(self, token_ids: torch.Tensor, positions: torch.Tensor, **given: Any) -> Any:
         taps = dict[int, torch.Tensor]()
         with ExitStack() as hooks:
+            if not self.target.adapters:  # they may change the expansion for each token
+                hooks.enter_context(watching_expansions(self.module))
             for number in self.target.taps:  # the one after the last layer is the final norm
                 decoder = self.module.get_decoder()
                 layer = decoder.layers[number] if number < len(decoder.layers) else decoder.norm
