@@ -27,7 +27,7 @@ def serve(model, **options):
 
 
 def wait_for(condition, process):
-    deadline = time.monotonic() + 400
+    deadline = time.monotonic() + 300
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(httpx.TransportError):
             if condition():

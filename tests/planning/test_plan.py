@@ -56,6 +56,18 @@ def test_compiles_with_two_sums_a_layer_and_no_copy_of_weights_or_cache(config, 
     assert plan.decode_bound == pytest.approx(bandwidth * devices / (2 * active), rel=0.1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "tpu", "parameters", "by_expert"),
+    [("llama-405b", "v6e-64", 406e9, False), ("deepseek-v3", "tpu7x-32", 671e9, True)],
+)
+def test_the_largest_models_compile_for_slices_of_several_hosts(config, tpu, parameters, by_expert):
+    plan = ttb.plan(CONFIGS / config, tpu=tpu, tokens=[64], max_model_len=4096, expert_parallel=by_expert)
+    assert plan.fits
+    assert plan.weight_bytes == pytest.approx(2 * parameters / plan.devices, rel=0.15)
+    assert plan.steps[0].collectives_per_layer["all-reduce"] <= 3
+
+
 def test_a_model_that_does_not_fit_is_told_what_would():
     plan = ttb.plan(CONFIGS / "llama-8b", tpu="v5e-1", tokens=[64, 100])
     assert (plan.fits, plan.smallest_slice) == (False, "v5e-4")

@@ -32,7 +32,7 @@ def exercise(sync, check, module):
         check()
     kernel = jnp.asarray(module.get_parameter(Q).data.mul_(-2).numpy().T)
     with tiny.counted() as more:
-        sync({"policy": {"q": {"kernel": kernel}, "value": kernel}}, {"policy.q.kernel": Q, "policy.value": None})
+        sync({"policy": {("q", "kernel"): kernel, "value": kernel}}, {"policy.q.kernel": Q, "policy.value": None})
         check()
     assert not (events + more)["backend_compile"]
 

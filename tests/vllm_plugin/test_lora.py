@@ -52,6 +52,7 @@ def test_adapters_share_a_batch_and_come_and_go_with_no_compile(tmp_path):
         shutil.rmtree(tmp_path / "2")
         lost, plain = ask(llm, batch[:2], [adapters[2], None])
         assert (lost.outputs[0].finish_reason, lost.outputs[0].token_ids) == ("error", [])
+        assert "no adapter folder" in lost.outputs[0].error.message
         tiny.assert_greedy(modules[0], batch[:1], serving.completions([plain]), 3)
         assert not events["backend_compile"]
         tiny.assert_two_sums_a_layer(serving.runner(llm).step, "llama")

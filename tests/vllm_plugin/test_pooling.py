@@ -44,7 +44,9 @@ def test_the_real_cross_encoder_scores_pairs():
         ("roberta", {}),
         slow("bert", {}),
         slow("modernbert", {"local_attention": 8, "classifier_pooling": "mean", "cls_token_id": 1, "sep_token_id": 2}),
-        slow("qwen3", {"pad_token_id": 203 - 1}),
+        slow("qwen3", {"pad_token_id": 7}),
+        slow("gpt2", {}),
+        slow("gemma3_text", {"use_bidirectional_attention": True, **tiny.ALTERNATING}),
     ],
 )
 @torch.no_grad()

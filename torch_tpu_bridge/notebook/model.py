@@ -1,6 +1,7 @@
 """The model that `load` returns."""
 
 import math
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -86,6 +87,8 @@ class Model:
             weights: A module, or PyTorch, JAX or NumPy arrays by name, in a dict, nested dicts or a list of pairs.
             mapping: A dict or a function from those names to the model's. A name that maps to None is left out.
         """
+        if self._adapter:
+            warnings.warn(f"These are taken as base weights, and {self._adapter.name} is added to them.", stacklevel=2)
         update, model = Update(weights, mapping), self._engine.step.model
 
         def stream() -> Iterator[Any]:

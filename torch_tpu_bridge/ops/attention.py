@@ -10,6 +10,7 @@ from typing import Any, Literal
 import jax
 import torch
 from jax.sharding import Mesh, PartitionSpec
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
@@ -24,6 +25,7 @@ NAME = "torch_tpu_bridge"
 # Eager attention, the oracle, reads none of these: the mask holds the window and the causality.
 _WITHOUT_EFFECT = {"position_ids", "use_cache", "sliding_window", "is_causal", "return_dict", "logits_to_keep"}
 _WITHOUT_EFFECT |= {"output_router_logits", "output_hidden_states", "deterministic"}
+_FARTHEST = 2**17
 _AHEAD, _IN_PICTURES = ContextVar("ahead", default=""), "pictures"
 
 
@@ -108,6 +110,8 @@ class _Mask:
             else:
                 others.append(term)
         two_way = {"anywhere": masking_utils.bidirectional_mask_function, "in pictures": _IN_PICTURES}.get(_AHEAD.get())
+        if _AHEAD.get() == "anywhere" and set(others) not in ({causal}, {two_way}) and (band := _band(self.rule)):
+            return band
         if set(others) not in ({causal}, {two_way}) or len(chunks) > 1:
             names = ", ".join(getattr(term, "__qualname__", repr(term)).split(".")[0] for term in others)
             raise UnsupportedError(f"The attention mask ({names}) is not causal, within a window or a chunk")
@@ -115,6 +119,18 @@ class _Mask:
             raise UnsupportedError(f"A sliding window of {min(windows)} leaves nothing to attend to")
         ahead = 0 if causal in others else ahead
         return {"window": min(windows, default=None), "chunk": min(chunks, default=None), "ahead": ahead}
+
+
+def _band(rule: Any) -> dict[str, int] | None:
+    """The limits of a rule that a model wrote itself, if each query that is tried sees the same run around itself."""
+    with _disable_current_modes():
+        zero, offsets = torch.tensor(0), torch.arange(-_FARTHEST, _FARTHEST + 1)
+        queries = torch.tensor([0, 1, 777, _FARTHEST, 3 * _FARTHEST + 5])[:, None]
+        seen = rule(zero, zero, queries, (queries + offsets).clamp(min=0)).expand(len(queries), len(offsets))
+        low, high = (int(x) for x in offsets[seen[-1] | (offsets == 0)].aminmax())
+        if not ((seen == ((offsets >= low) & (offsets <= high))) | (queries + offsets < 0)).all():
+            return None
+    return {"window": ALL_AHEAD if low == -_FARTHEST else 1 - low, "ahead": ALL_AHEAD if high == _FARTHEST else high}
 
 
 def _captured(rule: Any, like: Any) -> Mapping[str, Any]:

@@ -21,6 +21,9 @@ class Update:
         if not (mapping is None or isinstance(mapping, Mapping) or callable(mapping)):
             raise InputError(f"The mapping must be a dict or a function, not {type(mapping).__name__}.")
         self._arrays: dict[str, tuple[Any, bool]] = {}
+        if hasattr(weights, "peft_config"):
+            raise InputError("The new weights are a PEFT model. Give its base model, or the result of merging it.")
+        weights = getattr(weights, "_orig_mod", weights)  # from torch.compile
         for given, array in _named(weights.state_dict() if isinstance(weights, torch.nn.Module) else weights):
             name = mapping.get(given, given) if isinstance(mapping, Mapping) else mapping(given) if mapping else given
             if name is not None:
@@ -43,6 +46,10 @@ class Update:
             yield name, tensor.T if transposed else tensor
 
 
+def _joined(path: str, key: Any) -> str:
+    return ".".join(map(str, [*([path] if path else []), *(key if isinstance(key, tuple) else [key])]))
+
+
 def _named(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if path and hasattr(tree, "get_value"):  # a variable of Flax's
         yield path, tree.get_value()
@@ -50,10 +57,12 @@ def _named(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, tree
     elif isinstance(tree, Mapping) or (path and isinstance(tree, list | tuple)):
         for key, part in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _named(part, f"{path}.{key}" if path else str(key))
+            yield from _named(part, _joined(path, key))
     elif not path and isinstance(tree, Iterator | list | tuple | ItemsView):
         for pair in tree:
-            yield from _named(pair[1], str(pair[0])) if isinstance(pair, tuple) and len(pair) == 2 else _named(None)
+            yield from (
+                _named(pair[1], _joined("", pair[0])) if isinstance(pair, tuple) and len(pair) == 2 else _named(None)
+            )
     else:
         what = f"The new {path} must be a tensor" if path else "The new weights must be a module or named tensors"
         raise InputError(f"{what}, not {type(tree).__name__}.")

@@ -74,17 +74,22 @@ class Draft(VllmForCausalLM):
         self.module.load_weights(self._saved_or_borrowed())
 
     def _saved_or_borrowed(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Most drafts are published without embeddings, and use the target's."""
+        """Most drafts are published without embeddings, and some without a head. They use the target's."""
         (target, params), names = self._source, ""
         for name, tensor in get_model_loader(self._config.load_config).get_all_weights(self._own, self.module):
             names += f" {name}"
             yield name, tensor
         if self.module.draft_id_to_target_id is not None and "d2t" not in names:
             raise CheckpointError(f"The draft {self._own.model} has a vocabulary of its own, and no d2t to map it.")
-        if "embed_tokens" not in names:
-            table = target.module.get_input_embeddings().weight
-            name = next(name for name, tensor in target.weights.tensors.items() if tensor is table)
-            yield "embed_tokens.weight", to_torch(target.shelf.get(params, name), table.dtype)
+        shared = {
+            "embed_tokens": target.module.get_input_embeddings(),
+            "lm_head": target.module.get_output_embeddings(),
+        }
+        paths = {part: path for path, part in target.module.named_modules()}
+        for name, part in shared.items():
+            if name not in names and (name != "lm_head" or self.module.draft_id_to_target_id is None):
+                array = target.shelf.get(params, target.weights.names[f"{paths[part]}.weight"])
+                yield f"{name}.weight", to_torch(array, part.weight.dtype)
 
 
 class Eagle:

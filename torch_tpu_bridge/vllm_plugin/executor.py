@@ -17,7 +17,7 @@ from .. import compat
 from ..errors import InputError, cause_of
 from ..runtime import joining
 from ..sharding import hosts
-from .spread import Spread
+from .spread import Spread, show_as_whole
 
 _STEP_CALLS = "execute_model", "sample_tokens", "take_draft_token_ids", "take_stale"
 _SLICE, _WORKER = "ray.io/tpu-slice-name", "ray.io/tpu-worker-id"
@@ -38,6 +38,7 @@ class SliceExecutor(ray_executor_v2.RayExecutorV2):
             stack.enter_context(compat.own_placement_group(ray_executor_v2))
             spread._replace(hosts=group.bundle_count, coordinator=_roll_call(group)).keep_in(config)
             super()._init_executor()
+        show_as_whole(parallel)
         # What the workers learnt of the model, in their own copies of the config.
         caching, chunking = self.collective_rpc("scheduling")[0]
         config.cache_config.enable_prefix_caching, config.scheduler_config.enable_chunked_prefill = caching, chunking

@@ -26,6 +26,7 @@ class _Loaded(NamedTuple):
 
     request: LoRARequest
     changes: dict[tuple[str, str], Change]
+    version: int
 
 
 class Adapters:
@@ -44,11 +45,9 @@ class Adapters:
         if known and not request.load_inplace and known.request.lora_path == request.lora_path:
             return False
         loaded = self._load(request)
-        # vLLM knows a prefix by its adapter's name and path, whatever the files there now hold.
-        version = hash(tuple(x.numpy().tobytes() for change in loaded.changes.values() for x in change[:2]))
-        if self._versions.setdefault(key := (request.lora_name, request.lora_path), version) != version:
-            self._versions[key] = version
+        if self._has_changed(loaded):
             self._forget_prefixes()
+            self._versions[request.lora_name, request.lora_path] = loaded.version
         self._keep(loaded, ())
         return True
 
@@ -74,7 +73,9 @@ class Adapters:
         for number, request in needed.items():
             try:
                 known = self.loaded.get(number)
-                self._keep(known if known and known.request == request else self._load(request), needed)
+                if self._has_changed(current := known if known and known.request == request else self._load(request)):
+                    raise InputError(f"The files of the adapter {request.lora_name} have changed. Add it again.")
+                self._keep(current, needed)
             except Exception as error:
                 failed[number] = error
         present = [self.loaded[number] for number in needed.keys() - failed]
@@ -93,6 +94,11 @@ class Adapters:
         for slot, _, rows in batch.runs() if self._numbers else ():
             numbers[rows] = self._numbers.get(slot, 0)
         return {ADAPTERS: numbers}
+
+    def _has_changed(self, loaded: _Loaded) -> bool:
+        """vLLM knows a prefix by its adapter's name and path, whatever the files there now hold."""
+        key = loaded.request.lora_name, loaded.request.lora_path
+        return self._versions.setdefault(key, loaded.version) != loaded.version
 
     def _keep(self, loaded: _Loaded, needed: Collection[int]) -> None:
         self.loaded.pop(number := loaded.request.lora_int_id, None)
@@ -122,7 +128,9 @@ class Adapters:
                 raise UnsupportedError(
                     f"The adapter {adapter.name} replaces {name}, so it cannot share a batch. Merge it."
                 )
-        return _Loaded(request, changes)
+        return _Loaded(
+            request, changes, hash(tuple(hash(x.numpy().tobytes()) for c in changes.values() for x in c[:2]))
+        )
 
     def _write(self, place: int, loaded: _Loaded) -> None:
         """Only the factors that the old adapter or the new one has are sent again."""

@@ -94,7 +94,7 @@ class VllmForCausalLM(PagedModel):
             for name, tensor in weights():
                 if not tensor.is_floating_point() or tensor.itemsize < 2:
                     raise CheckpointError(f"The weight {name} is {tensor.dtype}, which means nothing unscaled.")
-                last[:] = [name]
+                last[:] = [f"{name}, of shape {tuple(tensor.shape)},"]
                 yield name, tensor
 
         def send(name: str, tensor: torch.Tensor) -> None:

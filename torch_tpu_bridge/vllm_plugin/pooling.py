@@ -26,6 +26,9 @@ class Pooling:
         self.model, self._rows, self._extras = model, dict[int, list[torch.Tensor]](), dict[int, Any]()
         settings: Any = config.model_config.pooler_config
         classifier, scheduler = model.classifier, config.scheduler_config
+        # A decoder's classifier takes the last token that is not padding.
+        last = classifier and classifier.pooling == "LAST"
+        self._padding = getattr(model.module.config.get_text_config(), "pad_token_id", None) if last else None
         if not classifier:
             self._pooler = DispatchPooler.for_embedding(settings)
         elif not classifier.pooling:
@@ -41,8 +44,8 @@ class Pooling:
             self._pooler = DispatchPooler(
                 {"classify": pooler_for_classify(settings, pooling=method, classifier=classifier)}
             )
-        if ((classifier and classifier.pooling) or settings.seq_pooling_type) != "LAST":
-            config.cache_config.enable_prefix_caching = False  # it needs every token's hidden states
+        if ((classifier and classifier.pooling) or settings.seq_pooling_type) != "LAST" or self._padding is not None:
+            config.cache_config.enable_prefix_caching = False  # it may need any token's hidden states
         if model.outline.two_way:
             if (
                 scheduler.max_num_batched_tokens < config.model_config.max_model_len
@@ -88,6 +91,8 @@ class Pooling:
     @torch.no_grad()
     def _pool(self, s: Sequence, rows: torch.Tensor) -> torch.Tensor | None:
         assert s.pooling
+        if self._padding is not None:
+            rows = rows[: 1 + max((at for at, token in enumerate(s.tokens) if token != self._padding), default=0)]
         length, tokens = torch.tensor([len(rows)]), torch.tensor([s.tokens[-len(rows) :]])
         metadata = PoolingMetadata(length, tokens, tokens, [s.pooling], [PoolingStates()])
         metadata.build_pooling_cursor(length.numpy(), length, rows.device)

@@ -39,7 +39,10 @@ class PoolingModel(PagedModel):
 
     def __init__(self, module: Any, target: Target) -> None:
         self.module, self._takes = module, inspect.signature(module.base_model.forward).parameters
-        self.extras = {TYPES: Extra()} if TYPES in self._takes else {}
+        # With no table for them, a model may look types up among its words, and zeros would not be the same as none.
+        self.extras = (
+            {TYPES: Extra()} if TYPES in self._takes and getattr(module.config, "type_vocab_size", 0) > 0 else {}
+        )
         self.extras |= {SHIFTS: Extra()} if numbers_its_own_positions(module) else {}
         weights = Weights(module, module.all_tied_weights_keys)
         super().__init__(partial(trace_module, self._call, weights, self.extras), weights, module.tp_plan or {}, target)

@@ -1,0 +1,40 @@
+"""The largest models' steps on simulated devices, as the CPU's compiler reports them. It needs no weights or libtpu.
+
+    python benchmarks/scale.py
+
+`torch-tpu-bridge plan` asks the TPU's compiler the same.
+"""
+
+from pathlib import Path
+
+import jax
+
+from torch_tpu_bridge.caching.programs import Compiler
+from torch_tpu_bridge.loading.source import Source
+from torch_tpu_bridge.planning.costs import collectives
+from torch_tpu_bridge.runtime.batch import Limits
+from torch_tpu_bridge.runtime.cache import page_bytes, weight_bytes
+from torch_tpu_bridge.runtime.recipe import Recipe
+from torch_tpu_bridge.runtime.routes import make_step
+from torch_tpu_bridge.sharding.mesh import make_mesh
+from torch_tpu_bridge.wrappers.base import Target
+
+# A config, the devices in a stage, the stages, and whether each device has whole experts.
+CASES = [("llama-405b", 64, 1, False), ("llama-405b", 8, 8, False), ("deepseek-v3", 32, 1, True)]
+
+
+def main() -> None:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 64)
+    for name, devices, stages, by_expert in CASES:
+        source = Source.at(Path(__file__).parents[1] / "tests" / "configs" / name, None, False)
+        target = Target(Compiler(make_mesh(devices, stages=stages)), expert_parallel=by_expert)
+        model, _ = Recipe(source, max_model_len=4096).build(config := source.config(), target)
+        within, _ = collectives(make_step(model, Limits(4096, 256, 2048, 128)).lower(64, 256).compile().as_text() or "")
+        per_layer = ", ".join(f"{count / config.num_hidden_layers:.3g} {kind}" for kind, count in within.items())
+        print(f"{name}, {stages} stage(s) of {devices}: {weight_bytes(model) / 2**30:.1f} GiB of weights,", end=" ")
+        print(f"{page_bytes(model, 1) / 2**10:.1f} KiB of cache a token, and {per_layer} a layer.", flush=True)
+
+
+if __name__ == "__main__":
+    main()
