@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 import torch_tpu_bridge as ttb
@@ -46,12 +47,17 @@ def server(model, *flags, **environment):
     environment = os.environ | {"MODEL_IMPL_TYPE": "vllm", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"} | environment
     process = subprocess.Popen([*map(str, command)], env=environment)
     try:
-        http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=300)
+        http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=200)
         wait_for(lambda: http.get("/health").is_success, process)
         yield process, http
     finally:
+        children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
         process.terminate()
-        process.wait(60)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(60)
+        for each in process, *children:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
 
 
 def runner(llm):

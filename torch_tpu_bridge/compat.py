@@ -81,11 +81,6 @@ def leave_quantization_to_us(model_config: Any, vllm_config: Any) -> None:
     vllm_config._get_quantization_config = staticmethod(lambda *_: None)
 
 
-def keep_replicas_apart(model_config: Any) -> None:
-    """vLLM steps the replicas of a mixture of experts together, and ours share nothing. Drop this when it asks."""
-    model_config.is_moe = False
-
-
 def own_placement_group(executor: ModuleType) -> Any:
     """vLLM refuses a placement group that gives a worker several chips. Drop this when it does not."""
     return mock.patch.object(executor, "initialize_ray_cluster")

@@ -62,7 +62,6 @@ class BridgePlatform(Platform):
         compat.allow_any_head_count(ModelConfig)
         compat.set_batch_defaults(EngineArgs, *((2048, 256) if compat.expects_tpu() else (512, 64)))
         compat.leave_quantization_to_us(ModelConfig, VllmConfig)
-        compat.keep_replicas_apart(ModelConfig)
         compat.allow_adapters(ModelConfig)
         compat.inspect_models_in_process(registry)
         register_missing_architectures()

@@ -40,6 +40,10 @@ def take_over(config: Any) -> None:
         sizes = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         Spread(*sizes, parallel.enable_expert_parallel, parallel.data_parallel_size).keep_in(config)
     show_as_whole(parallel)
+    if parallel.data_parallel_size > 1:
+        from .replica import ReplicaConfig
+
+        config.model_config.__class__, parallel.is_moe_model = ReplicaConfig, False
     if parallel.use_ray:
         from .executor import SliceExecutor
 
