@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge import compat
@@ -14,6 +15,12 @@ def python(code):
 
 def test_torchax_still_needs_the_placeholders():
     assert "AttributeError" in python("import torchax").stderr
+
+
+def test_transformers_still_refuses_a_config_with_a_byte_order_mark(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}', "utf-8-sig")
+    with pytest.raises(OSError, match="not a valid JSON"):
+        AutoConfig.from_pretrained(tmp_path)
 
 
 def test_importing_torchax_leaves_pytorch_as_it_was():

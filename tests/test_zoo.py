@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import make_zoo
@@ -27,10 +28,11 @@ KINDS = {
     "recurrent_gemma": "dense",  # state on the layers themselves
     "rwkv": "dense",  # state in a list, and weights that the first call rescales
 }
+SLOW = "rwkv", "gpt_neo", "lfm2", "mamba2"
 
 
 @pytest.mark.filterwarnings("error:.*reruns the whole sequence")
-@pytest.mark.parametrize("family", [tiny.slow(family) if family == "rwkv" else family for family in KINDS])
+@pytest.mark.parametrize("family", [tiny.slow(family) if family in SLOW else family for family in KINDS])
 def test_matches_eager_on_its_route(family, tmp_path):
     torch.manual_seed(1)
     make_zoo.build(family, tmp_path, {"rescale_every": 1, "num_hidden_layers": 2} if family == "rwkv" else {})
@@ -40,7 +42,8 @@ def test_matches_eager_on_its_route(family, tmp_path):
 def test_the_code_names_model_families_in_one_table_only():
     """Docstrings may give examples. Overrides are for families, and two of vLLM's flags are named for Mamba.
 
-    Latent attention compares a model's code with that of the first family to have it.
+    Latent attention compares a model's code with that of the first family to have it. vLLM names a format for gpt-oss.
+    A family shares its name with Git.
     """
     classes = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     names = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *(re.sub("ForCausalLM|LMHeadModel", "", name) for name in classes)}
@@ -49,4 +52,5 @@ def test_the_code_names_model_families_in_one_table_only():
     for file in Path(ttb.__file__).parent.rglob("*.py"):
         code = re.sub(r'(?s)""".*?"""', "", ast.unparse(ast.parse(file.read_text())))
         found += [file.name for _ in family.finditer(code) if file.parent.name != "overrides"]
-    assert sorted(found) == [*["latent.py"] * 3, *["selection.py"] * 4, "support.py", "support.py", "worker.py"]
+    allowed = {"faults.py": 3, "formats.py": 1, "latent.py": 2, "selection.py": 4, "support.py": 2, "worker.py": 1}
+    assert Counter(found) == allowed

@@ -14,6 +14,8 @@ from typer import Argument, Context, Exit, Option, Typer
 
 import torch_tpu_bridge as ttb
 
+from .errors import extra
+
 _app = Typer(
     help="Run unmodified PyTorch models on TPUs.",
     no_args_is_help=True,
@@ -185,7 +187,7 @@ def _precompile(
     store, source = Store.at(compile_cache or True), Source.at(model, revision, trust_remote_code)
     if vllm:
         if not find_spec("vllm"):
-            raise ttb.UnsupportedError('--vllm needs vLLM: pip install "torch-tpu-bridge[vllm]".')
+            raise ttb.UnsupportedError(f"--vllm needs vLLM. {extra('vllm')}.")
         os.environ.setdefault("MODEL_IMPL_TYPE", "vllm")
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
         source.config()
@@ -236,6 +238,16 @@ def _bench(
     load = partial(ttb.load, model, load_format=load_format, trust_remote_code=trust_remote_code)
     for line in measure(load, make_mesh(tensor_parallel).size, sequences, context, prompt_tokens, new_tokens):
         print(line, flush=True)
+
+
+@_app.command("doctor")
+def _doctor() -> None:
+    """Report versions, devices, the vLLM plugin's state, and conflicts. Exits with 1 if it finds a problem."""
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    from .doctor import examine
+
+    print((found := examine()).text())
+    raise Exit(1 if found.notes else 0)
 
 
 def _answer(model: "ttb.Model", history: list[dict[str, str]], options: dict[str, Any]) -> Iterator[str]:

@@ -2,10 +2,12 @@
 
 import importlib
 import inspect
+import json
 import os
 from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import cache, wraps
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -52,6 +54,16 @@ def import_torchax() -> ModuleType:
     return importlib.import_module("torchax")
 
 
+def configs_in_any_encoding() -> Any:
+    """Transformers refuses a config that an editor saved with a byte order mark. Drop this when it does not."""
+    from transformers import PreTrainedConfig
+
+    def read(kind: Any, file: str) -> Any:
+        return kind._decode_special_floats(json.loads(Path(file).read_bytes()))
+
+    return mock.patch.object(PreTrainedConfig, "_dict_from_json_file", classmethod(read))
+
+
 @cache
 def allow_any_head_count(model_config: Any) -> None:
     """vLLM holds the parallel sizes to its own classes, before any hook of a platform runs. Drop this when one does."""
@@ -84,6 +96,15 @@ def leave_quantization_to_us(model_config: Any, vllm_config: Any) -> None:
 def own_placement_group(executor: ModuleType) -> Any:
     """vLLM refuses a placement group that gives a worker several chips. Drop this when it does not."""
     return mock.patch.object(executor, "initialize_ray_cluster")
+
+
+def say_how_to_get_ray(ray_utils: Any, advice: str) -> None:
+    """vLLM refuses Ray's absence before a platform is asked, and names no version. Drop this when one is asked."""
+
+    def refuse() -> None:
+        raise ValueError(f"Serving on several hosts needs Ray. {advice}.")
+
+    ray_utils.assert_ray_available = refuse
 
 
 def allow_adapters(model_config: Any) -> None:
@@ -241,28 +262,3 @@ def _heed_afresh() -> None:
 
     is_used = compilation_cache.is_cache_used
     compilation_cache.is_cache_used = lambda backend: not _AFRESH.get() and is_used(backend)
-
-
-def expects_tpu() -> bool:
-    """Whether JAX would start on a TPU. Starting it to see would take the chips, and JAX has no public way to ask."""
-    return (os.environ.get("JAX_PLATFORMS") or "tpu").startswith("tpu") and tpu_chips() > 0
-
-
-def tpu_chips() -> int:
-    """Nor has it one to count them."""
-    from jax._src import hardware_utils
-
-    return hardware_utils.num_available_tpu_chips_and_device_id()[0]
-
-
-def devices_on_a_chip() -> int:
-    from jax._src import hardware_utils
-
-    return 2 if hardware_utils.num_available_tpu_chips_and_device_id()[1] == hardware_utils.TpuVersion.tpu7x else 1
-
-
-def jax_has_started() -> bool:
-    """Nor has it one for this."""
-    from jax._src import xla_bridge
-
-    return xla_bridge.backends_are_initialized()

@@ -17,6 +17,11 @@ class UnsupportedError(BridgeError, NotImplementedError):
     """The model or option is valid, but the bridge cannot reproduce what PyTorch would do with it."""
 
 
+def extra(name: str) -> str:
+    """How to get an optional part, with no full stop."""
+    return f'It is in the extra torch-tpu-bridge[{name}]: run pip install ".[{name}]" in a clone'
+
+
 def cause_of(error: BaseException) -> str:
     """On one line and with no full stop, to stand within another message."""
     text = str(error) if isinstance(error, BridgeError) else f"It raised {type(error).__name__}: {error}"

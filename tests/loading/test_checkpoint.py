@@ -83,7 +83,7 @@ def test_names_a_bad_weight(change, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kept", "message"), [(-10, "cut off in the weight model.norm.weight"), (30, "header"), (0, "header")]
+    ("kept", "message"), [(-10, "cut off in the weight model.norm.weight"), (30, "its header"), (0, "its header")]
 )
 def test_names_where_a_file_is_cut_off(kept, message, tmp_path):
     tiny.save(tmp_path)
@@ -102,7 +102,7 @@ def test_warns_of_a_weight_that_the_model_has_no_place_for(tmp_path):
 
 def test_dummy_weights_need_only_a_config(tmp_path):
     tiny.make_module().config.save_pretrained(tmp_path)
-    with pytest.raises(ttb.CheckpointError, match=r"has no model\.safetensors"):
+    with pytest.raises(ttb.CheckpointError, match=r"holds no model\.safetensors"):
         load(tmp_path)
     (scores,) = load(tmp_path, load_format="dummy").score([1, 2, 3, 4])
     assert len(set(scores)) == 3
@@ -117,6 +117,52 @@ def test_runs_a_float16_checkpoint_in_bfloat16(tmp_path):
         model = load(tmp_path)
     assert {array.dtype.name for array in model._engine.params.values() if array.ndim > 1} == {"bfloat16"}
     assert model.score(prompt) == [pytest.approx(want.tolist(), abs=0.1)]
+
+
+@pytest.mark.parametrize("form", ["one file", "shards", "before zip"])
+def test_reads_pytorchs_own_format(form, tmp_path):
+    module = tiny.make_module(tie_word_embeddings=True)
+    module.config.save_pretrained(tmp_path)
+    tensors = module.state_dict(keep_vars=True)
+    tensors[UP] = tensors[UP].T.contiguous().T
+    if form == "shards":
+        homes = {name: f"part {at % 3}.bin" for at, name in enumerate(tensors)}
+        for file in {*homes.values()}:
+            torch.save({name: x for name, x in tensors.items() if homes[name] == file}, tmp_path / file)
+        (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    else:
+        torch.save(tensors, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=form == "one file")
+    tiny.assert_matches(load(tmp_path), module, [14])
+
+
+def test_a_pickle_is_never_run(tmp_path):
+    class Note:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    tiny.make_module().config.save_pretrained(tmp_path)
+    torch.save({"note": Note()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ttb.CheckpointError, match="pickle is never run"):
+        load(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_missing_weight_is_named_before_any_is_read(tmp_path, monkeypatch):
+    tiny.save(tmp_path)
+    edit(tmp_path, lambda tensors: {name: x for name, x in tensors.items() if name != UP})
+    monkeypatch.delattr(Checkpoint, "stream")
+    with pytest.raises(ttb.CheckpointError, match=f"missing: {UP}. Check"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_reads_a_config_in_older_spellings_as_an_editor_saved_it(encoding, tmp_path):
+    module = tiny.save(tmp_path, rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0})
+    settings = json.loads((tmp_path / "config.json").read_text())
+    del settings["rope_parameters"], settings["dtype"]
+    settings |= {"torch_dtype": "float32", "rope_theta": 50, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    (tmp_path / "config.json").write_text(json.dumps(settings, indent=2), encoding, newline="\r\n")
+    tiny.assert_matches(load(tmp_path), module, [14])
 
 
 def test_remote_code_does_not_run_unasked(tmp_path):
@@ -143,6 +189,7 @@ print(max(sizes) - sizes[0])
 """
 
 
+@pytest.mark.whole
 def test_the_host_does_not_keep_what_it_has_streamed(tmp_path):
     tiny.save(tmp_path, hidden_size=512, intermediate_size=2048, num_hidden_layers=12)
     growth = int(subprocess.check_output([sys.executable, "-c", PEAK, tmp_path]))

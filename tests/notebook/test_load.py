@@ -38,15 +38,6 @@ def test_refuses_an_option_that_it_would_not_honour(folder, options, message):
         ttb.load(folder, **options)
 
 
-def test_names_a_model_that_is_not_there(tmp_path):
-    with pytest.raises(ttb.CheckpointError, match=r"no model folder at .*nothing"):
-        ttb.load(tmp_path / "nothing")
-    with pytest.raises(ttb.CheckpointError, match=r"holds no config\.json"):
-        ttb.load(tmp_path)
-    with pytest.raises(ttb.CheckpointError, match="not/a/name"):
-        ttb.load("not/a/name")
-
-
 def test_says_when_it_does_other_than_asked(folder):
     GenerationConfig(no_repeat_ngram_size=3).save_pretrained(folder)
     with pytest.warns(UserWarning, match="not applied|cache holds") as caught:

@@ -1,6 +1,7 @@
 """`--enable-lora` against PEFT."""
 
 import shutil
+from unittest import mock
 
 import pytest
 import serving
@@ -50,9 +51,10 @@ def test_adapters_share_a_batch_and_come_and_go_with_no_compile(tmp_path):
 
         llm.llm_engine.remove_lora(2)
         shutil.rmtree(tmp_path / "2")
-        lost, plain = ask(llm, batch[:2], [adapters[2], None])
+        with mock.patch("torch_tpu_bridge.vllm_plugin.features.logger") as log:  # `LLM` passes on no cause
+            lost, plain = ask(llm, batch[:2], [adapters[2], None])
         assert (lost.outputs[0].finish_reason, lost.outputs[0].token_ids) == ("error", [])
-        assert "no adapter folder" in lost.outputs[0].error.message
+        assert "no adapter folder" in str(log.error.call_args)
         tiny.assert_greedy(modules[0], batch[:1], serving.completions([plain]), 3)
         assert not events["backend_compile"]
         tiny.assert_two_sums_a_layer(serving.runner(llm).step, "llama")

@@ -1,5 +1,7 @@
 """`vllm.LLM` against eager Transformers."""
 
+import itertools
+
 import jax
 import pytest
 import serving
@@ -15,9 +17,15 @@ def assert_matches(llm, module, batch, count):
 
 
 @pytest.mark.parametrize(
-    ("impl", "devices"), [("vllm", 2), ("transformers", 1), tiny.slow("vllm", 1), tiny.slow("transformers", 2)]
+    ("family", "impl", "devices"),
+    [
+        (family, *way)
+        if way == ("vllm", 2) or (family, *way) == ("gemma2", "transformers", 1)
+        else tiny.slow(family, *way)
+        for family in FAMILIES
+        for way in itertools.product(["vllm", "transformers"], [1, 2])
+    ],
 )
-@pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_checkpoints_match(family, impl, devices, tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_IMPL_TYPE", impl)
     module = tiny.save(tmp_path, family, **tiny.FAMILIES[family])
@@ -29,7 +37,9 @@ def test_tiny_checkpoints_match(family, impl, devices, tmp_path, monkeypatch):
             tiny.assert_two_sums_a_layer(step, family)
 
 
-@pytest.mark.parametrize(("name", "devices"), [(tiny.SMOLLM, 4), tiny.slow(tiny.GPT2, 1)])
+@pytest.mark.parametrize(
+    ("name", "devices"), [pytest.param(tiny.SMOLLM, 4, marks=pytest.mark.whole), tiny.slow(tiny.GPT2, 1)]
+)
 def test_real_models_match_through_chunks_preemption_and_prefix_hits(name, devices):
     small = {"max_model_len": 96, "max_num_batched_tokens": 32, "block_size": 16, "num_gpu_blocks_override": 8}
     story = "The old lighthouse keeper climbed the stairs every night, counting each one, although he knew the number. "

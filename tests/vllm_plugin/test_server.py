@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 openai = pytest.importorskip("openai")
 
 
+@pytest.mark.whole
 def test_serves_streams_refuses_bad_requests_and_exits_cleanly(tmp_path):
     module, tokenizer = tiny.save_with_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
 

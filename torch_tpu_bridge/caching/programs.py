@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from tqdm.auto import tqdm
 
 from ..compat import compile_afresh
+from ..progress import counted, waiting
 from .store import CacheWarning, Store
 
 _SETTINGS = (
@@ -80,8 +80,10 @@ class Jitted:
         self.executables: dict[Hashable, jax.stages.Compiled] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if (key := self._key(args)) not in self.executables and (finish := self.begin(*args)):
-            finish()
+        if (key := self._key(args)) not in self.executables:
+            with waiting("Compiling"):
+                if finish := self.begin(*args):
+                    finish()
         return self.executables[key](*args[self._static :])
 
     def lower(self, *args: Any) -> jax.stages.Lowered:
@@ -135,14 +137,15 @@ class Call(NamedTuple):
         return self.function(*self.args)
 
 
-def compile_all(calls: Iterable[Call], progress: bool = True) -> int:
+def compile_all(calls: Iterable[Call]) -> int:
     """Return how many had to be compiled. The compiler frees Python, so it runs in threads while the next is traced."""
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_AT_ONCE))
     try:
         distinct = {(function, function._key(args)): args for function, args in calls}
         begun = (function.begin(*args) for (function, _), args in distinct.items())
-        pending = [pool.submit(finish) for finish in begun if finish]
-        for future in tqdm(pending, "Compiling", unit=" programs", disable=not (pending and progress)):
+        with waiting("Tracing"):
+            pending = [pool.submit(finish) for finish in begun if finish]
+        for future in counted(pending, "Compiling", "programs"):
             future.result()
     finally:
         pool.shutdown(cancel_futures=True)

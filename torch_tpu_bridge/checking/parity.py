@@ -62,7 +62,7 @@ def check(source: Source, shrink: bool | None, max_model_len: int | None, device
     else:
         checkpoint = Checkpoint(source, config)
         with source.reading("the weights"):
-            eager = AutoModelForCausalLM.from_pretrained(source.name, use_safetensors=True, **_EAGER, **source.options)
+            eager = AutoModelForCausalLM.from_pretrained(source.name, weights_only=True, **_EAGER, **source.options)
     saved = {} if checkpoint else {name: tensor.clone() for name, tensor in eager.state_dict().items()}
     length = min(_TOKENS, context_length(config, max_model_len))
     vocab_size = eager.get_input_embeddings().weight.shape[0]

@@ -51,8 +51,9 @@ class Adapter:
             raise CheckpointError(f"There is no adapter folder at {self.name}.")
         config, self._file = source.find("adapter_config.json"), next(filter(None, map(source.find, _FILES)), None)
         if not (config and self._file):
-            raise CheckpointError(f"{self.name} is no PEFT adapter: it needs adapter_config.json and {_FILES[0]}.")
-        with source.reading("the adapter's config"):
+            needs = f"{self.name} is no PEFT adapter: it needs adapter_config.json and {_FILES[0]}."
+            raise CheckpointError(source.hub_fault or needs)
+        with source.reading("the adapter's config", "adapter_config.json"):
             self._config = settings = dict(json.loads(Path(config).read_bytes()))
         refused = [key for key in _NOT_APPLIED.split() if settings.get(key)]
         refused += [key for key, value in settings.items() if value and re.fullmatch("(arrow|use_bdlora).*", key)]
@@ -65,7 +66,7 @@ class Adapter:
 
     def read(self, module: Any) -> "Adapter":
         """Raise unless every tensor has a place in `module`."""
-        with self._source.reading("the adapter's weights"):
+        with self._source.reading("the adapter's weights", *_FILES):
             saved = load_state_dict(str(self._file), weights_only=True)
         conversion, wanted, groups = Conversion(module), module.state_dict(), defaultdict[str, Any](dict)
 

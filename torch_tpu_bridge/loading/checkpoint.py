@@ -1,26 +1,22 @@
-"""Streams the tensors of a safetensors checkpoint, single or sharded."""
+"""Streams the tensors of a checkpoint, in the forms that a module wants."""
 
-import json
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from tqdm.auto import tqdm
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import dot_natural_key
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import get_checkpoint_shard_files
 
 from ..errors import CheckpointError
+from ..progress import counted
 from ..quantization.cache_scales import is_activation_scale, is_cache_scale, read_cache_scales
 from ..quantization.coded import Coded, Encoding
 from ..quantization.formats import format_of
 from ..quantization.scheme import Quantization
 from ..quantization.unpack import bundles, unpack
 from .conversion import Conversion, Named
+from .files import WeightFiles
 from .source import Source
 
 _RANGES = {"int": 127, "float": 448}
@@ -31,22 +27,8 @@ class Checkpoint:
 
     def __init__(self, source: Source, config: PreTrainedConfig | None = None) -> None:
         config = config or source.config()
-        filename, self._format = getattr(config, "transformers_weights", None), format_of(config)
-        names = [Path(filename).name] if filename else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
-        if not (found := next(filter(None, map(source.find, names)), None)):
-            advice = "Only safetensors are read, and Transformers' save_pretrained writes them."
-            raise CheckpointError(f"{source.name} has no {' or '.join(names)}. {advice}")
-        files = [found]
-        if found.endswith(".json"):
-            with source.reading("the weights"):
-                files, _ = get_checkpoint_shard_files(source.name, found, revision=source.revision)
-        self._files: dict[str, str] = {}
-        for file in files:
-            try:
-                with safe_open(file, "pt") as tensors:
-                    self._files.update(dict.fromkeys(tensors.keys(), file))
-            except (SafetensorError, OSError) as error:
-                raise CheckpointError(f"Cannot read {file}: {_first_cut_off(file) or error}.") from error
+        files = WeightFiles(source, getattr(config, "transformers_weights", None))
+        self._format, self._files, self._read = format_of(config), files.homes, files.read
         self._bundles = bundles(self._files) if self._format else {}
         self.cache_scales = [*filter(is_cache_scale, self._files)]
         self._idle = [*filter(is_activation_scale, self._files)] if self._format else []
@@ -95,11 +77,16 @@ class Checkpoint:
                 del module.all_tied_weights_keys[target]
         return module
 
+    def names(self, module: PreTrainedModel) -> set[str]:
+        """Those that `stream` will give, found with no weight read."""
+        targets = Conversion(module).targets
+        return {name for key in (*self._plain, *self._bundles) for name in targets(key)}
+
     def stream(self, module: PreTrainedModel) -> Iterator[Named]:
         keys = sorted([*self._plain, *self._bundles], key=dot_natural_key)
-        progress = tqdm(keys, "Loading weights", unit=" tensors", leave=False, mininterval=0.5)
         return Conversion(module)(
-            (key, self._unpack(key) if key in self._bundles else self._read(key)) for key in progress
+            (key, self._unpack(key) if key in self._bundles else self._read(key))
+            for key in counted(keys, "Loading weights", "tensors")
         )
 
     def _unpack(self, key: str, meta: bool = False) -> Coded:
@@ -110,20 +97,3 @@ class Checkpoint:
             return unpack(self._format, parts)
         except (IndexError, RuntimeError, ValueError) as error:
             raise CheckpointError(f"The weight {key} is not as {self._format.method} saves one: {error}.") from error
-
-    def _read(self, key: str) -> torch.Tensor:
-        with safe_open(self._files[key], "pt") as tensors:  # closed at once, so that the pages read do not add up
-            return tensors.get_tensor(key)
-
-
-def _first_cut_off(file: str) -> str | None:
-    """safetensors says only that a short file is incomplete. Its header, if that is whole, says what was lost."""
-    try:
-        with open(file, "rb") as stream:
-            size, length = Path(file).stat().st_size, int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(length if length < size else 0))
-        ends = {name: 8 + length + entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"}
-        name = min((name for name, end in ends.items() if end > size), key=ends.__getitem__)
-    except (OSError, ValueError, LookupError):
-        return None
-    return f"it is cut off in the weight {name}, at {size:,} of {max(ends.values()):,} bytes"

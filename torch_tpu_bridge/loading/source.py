@@ -4,21 +4,27 @@ import json
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, list_repo_files
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
+from .. import compat
 from ..errors import BridgeError, CheckpointError, InputError
 from ..quantization.formats import format_of
+from .faults import damage, of_the_hub, wrong_kind
 
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
 _LENGTH_NAMES = "max_position_embeddings", "max_target_positions", "max_seq_len"
 _LENGTH_IF_UNSTATED = 8192
+_SCALED = "dynamic", "linear", "yarn"  # recipes for these kinds of RoPE often leave the stated length alone
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,8 @@ class Source:
     @staticmethod
     def at(name: Any, revision: str | None, trust_remote_code: Any) -> "Source":
         """From a user's arguments."""
+        if name == "":
+            raise InputError("The model's name is empty. Give a folder or a hub name.")
         if not isinstance(name, str | os.PathLike):
             raise InputError(f"The model must be given as a folder or a hub name, not as {type(name).__name__}.")
         if trust_remote_code not in (True, False, None):
@@ -37,28 +45,61 @@ class Source:
         return Source(os.path.expanduser(name), revision, bool(trust_remote_code))
 
     @contextmanager
-    def reading(self, what: str) -> Iterator[None]:
-        """The libraries raise errors of many types, and few say which model they were reading."""
+    def reading(self, what: str, *patterns: str) -> Iterator[None]:
+        """The libraries' errors seldom say which model they were reading, or which of the files that `patterns` fit."""
         try:
-            yield
+            with compat.configs_in_any_encoding():
+                yield
         except BridgeError:
             raise
         except Exception as error:
-            raise CheckpointError(f"Cannot read {what} of {self.name}: {error}") from error
+            fault = damage(file for pattern in patterns for file in sorted(Path(self.name).glob(pattern)))
+            cause = " ".join(str(error).partition("\n\n")[0].split()).rstrip(".")
+            advice = self.hub_fault or "Mend its files, or download them again."
+            raise CheckpointError(fault or f"Cannot read {what} of {self.name}: {cause}. {advice}") from error
 
     def find(self, filename: str) -> str | None:
         """The local path of a file, downloaded if need be."""
         with self.reading(filename):
-            return cached_file(self.name, filename, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+            return cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False, **self.where)
+
+    def lacks(self, wanted: str) -> CheckpointError:
+        if self.hub_fault:
+            return CheckpointError(self.hub_fault)
+        files = [
+            str(path.relative_to(self.name)) for each in ("*", "*/config.json") for path in Path(self.name).glob(each)
+        ]
+        with suppress(Exception):  # the list only makes the advice better
+            files = files if os.path.isdir(self.name) else list_repo_files(self.name, revision=self.revision)
+        return CheckpointError(wrong_kind(self.name, wanted, files))
+
+    @cached_property
+    def hub_fault(self) -> str | None:
+        """Why only the cache can serve. The hub is asked once, since every read would retry for twenty seconds."""
+        if os.path.isdir(self.name):
+            return None
+        if os.path.isfile(self.name):
+            folder = f"{self.name} is a file. Give the folder that holds a model's config.json and weights."
+            raise CheckpointError(
+                wrong_kind(self.name, "config.json", [self.name]) if self.name.endswith(".gguf") else folder
+            )
+        try:
+            get_hf_file_metadata(hf_hub_url(self.name, "config.json", revision=self.revision))
+        except HFValidationError:
+            advice = "Check the path, or give a hub name, as owner/model."
+            raise CheckpointError(f"There is no model folder at {self.name}. {advice}") from None
+        except Exception as error:  # the HTTP library has its own
+            if not isinstance(error, HfHubHTTPError) or isinstance(
+                error, RepositoryNotFoundError | RevisionNotFoundError
+            ):
+                return of_the_hub(error, self.name, self.revision)
+        return None
 
     def config(self) -> PreTrainedConfig:
-        if Path(self.name).is_dir():
-            if not self.find("config.json"):
-                raise CheckpointError(f"The folder {self.name} holds no config.json.")
-        elif self.name.startswith(("/", ".")) or Path(self.name).exists():
-            raise CheckpointError(f"There is no model folder at {self.name}.")
-        with self.reading("the config"):
-            self._check_trust(PreTrainedConfig.get_config_dict(self.name, revision=self.revision)[0])
+        if not self.find("config.json"):
+            raise self.lacks("config.json")
+        with self.reading("config.json", "config.json"):
+            self._check_trust(PreTrainedConfig.get_config_dict(self.name, **self.where)[0])
             config = AutoConfig.from_pretrained(self.name, **self.options)
         format_of(config)
         return config
@@ -79,7 +120,7 @@ class Source:
     def generation_config(self, config: PreTrainedConfig) -> GenerationConfig:
         """Older checkpoints keep it in `config.json`. It is not validated here, since not all of it will be used."""
         own = self.find("generation_config.json")
-        with self.reading("the generation config"):
+        with self.reading("the generation config", "generation_config.json"):
             settings = GenerationConfig() if own else GenerationConfig.from_model_config(config)
             saved = json.loads(Path(own or str(self.find("config.json"))).read_bytes())
             vars(settings).update({name: saved[name] for name in vars(settings).keys() & saved.keys()})
@@ -88,7 +129,7 @@ class Source:
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         if not any(map(self.find, _TOKENIZER_FILES)):
             return None
-        with self.reading("the tokenizer"):
+        with self.reading("the tokenizer", "*token*", "vocab.*", "merges.txt", "*.model"):
             tokenizer = AutoTokenizer.from_pretrained(self.name, **self.options)
         if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) > 1:
             return tokenizer
@@ -101,23 +142,23 @@ class Source:
         return known and any(map(self.find, ("processor_config.json", "preprocessor_config.json")))
 
     def processor(self) -> Any:
-        with self.reading("the processor"):
+        with self.reading("the processor", "*processor_config.json"):
             return transformers.AutoProcessor.from_pretrained(self.name, **self.options)
 
     @property
+    def where(self) -> dict[str, Any]:
+        return {"revision": self.revision, "local_files_only": bool(self.hub_fault)}
+
+    @property
     def options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        return self.where | {"trust_remote_code": self.trust_remote_code}
 
 
 def context_length(config: PreTrainedConfig, wanted: int | None) -> int:
     text = config.get_text_config(decoder=True)
     own = next((length for name in _LENGTH_NAMES if (length := getattr(text, name, None) or 0) > 0), None)
     rope, most = getattr(text, "rope_parameters", None) or {}, own
-    if own and rope.get("rope_type") in (
-        "dynamic",
-        "linear",
-        "yarn",
-    ):  # recipes for these often leave the stated length alone
+    if own and rope.get("rope_type") in _SCALED:
         most = max(own, int(rope.get("original_max_position_embeddings", own) * (rope.get("factor") or 1)))
     if most and wanted and wanted > most:
         raise InputError(f"max_model_len is {wanted}, but the model has only {most} positions.")

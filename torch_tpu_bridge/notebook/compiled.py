@@ -1,5 +1,6 @@
 """`compile`: a view of a module whose calls, and whose submodules' calls, run as jitted JAX."""
 
+import weakref
 from functools import wraps
 from typing import Any
 
@@ -29,7 +30,11 @@ def compile[M: torch.nn.Module](module: M, *, tensor_parallel: int | None = 1) -
         if any(map(torch.nn.parameter.is_lazy, part.parameters(recurse=False))):
             raise InputError(f"{type(part).__name__} has no weights yet. Call the module once before compiling it.")
     join()
-    return _view(getattr(module, "_uncompiled", module), Calls(make_mesh(tensor_parallel)), {})
+    module, calls, views = getattr(module, "_uncompiled", module), Calls(make_mesh(tensor_parallel)), dict[Any, Any]()
+    view = _view(module, calls, views)
+    # Its class is in a cycle, as all classes are, and the devices' memory should not wait for the collector.
+    weakref.finalize(views.pop(module), calls.release)
+    return view
 
 
 def _view(module: Any, calls: Calls, views: dict[torch.nn.Module, Any]) -> Any:

@@ -49,6 +49,11 @@ class Engine:
             change(self.params)
             self._requeue()
 
+    def release(self) -> None:
+        """Free the devices, for good."""
+        self.params.clear()
+        self._cache = None
+
     def _advance(self) -> None:
         cache, self._cache = self._cache or self._start_afresh(), None  # a step that is interrupted takes it along
         self._admit()

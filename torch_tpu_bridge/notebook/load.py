@@ -91,6 +91,8 @@ def load(
     if attention == "pallas" and model.why_not_paged:
         warnings.warn(f"The Pallas kernel is not used on the dense route. {model.why_not_paged}.", stacklevel=2)
     check_fit(model, min(from_each(device_memory(mesh).free)))
+    if checkpoint and not lora:
+        model.weights.check_whole(checkpoint.names(model.module), model.shelf)
     weights = checkpoint and checkpoint.stream(model.module)
     params = model.load_weights(lora.merged(weights) if lora else weights) if weights else model.random_weights()
     limits, pages = recipe.size_cache(model, limits, min(from_each(device_memory(mesh).free)))

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -13,12 +14,14 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from ..errors import BridgeError, InputError, UnsupportedError
 from ..loading.adapter import Adapter
 from ..loading.conversion import Conversion
+from ..progress import quiet
 from ..runtime.encoder import Encoder
 from ..runtime.updates import NameMap, Update
 from .engine import Engine
 from .images import Illustrated, media_in, render
 from .options import resolve, whole_number
 from .request import Completion, Request
+from .summary import summary
 from .text import Transcript
 
 type Prompt = str | Sequence[int]
@@ -43,11 +46,21 @@ class Model:
         self.route, self.route_reasons = engine.step.model.route, engine.step.model.route_reasons()
         self.impl, self._engine, self._adapter = engine.step.model.impl, engine, adapter
         self._encoder = encoder
+        # A traceback or a cycle may hold the engine for longer, and the devices' memory should not wait for that.
+        weakref.finalize(self, engine.release)
+        if encoder:
+            weakref.finalize(self, encoder.release)
 
     def __repr__(self) -> str:
         return (
             f"Model({self.name!r}, route={self.route!r}, tensor_parallel={self._engine.step.model.mesh.axis_sizes[-1]})"
         )
+
+    def __str__(self) -> str:
+        return summary(self.name, self._engine).text()
+
+    def _repr_html_(self) -> str:
+        return summary(self.name, self._engine).html()
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
         """Continue each prompt, which is a string or a list of token ids.
@@ -107,7 +120,10 @@ class Model:
         assert request.transcript
         sent = 0
         with closing(self._engine.run([request])) as steps:
-            for _ in steps:
+            while True:
+                with quiet(sent > 0):  # a clock would write over the text so far
+                    if next(steps, steps) is steps:
+                        break
                 self._check_numbers(request.logprobs[-1:])
                 if piece := request.transcript.settled()[sent:]:
                     sent += len(piece)

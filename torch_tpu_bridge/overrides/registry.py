@@ -6,10 +6,10 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
-from ..errors import InputError, UnsupportedError, cause_of
+from ..errors import InputError, UnsupportedError, cause_of, extra
 
 ENTRY_POINTS = "torch_tpu_bridge.models"
-NO_FLAX = 'Flax overrides need Flax: pip install "torch-tpu-bridge[flax]"'
+NO_FLAX = f"Flax overrides need Flax. {extra('flax')}"
 _PARAMETERS = {"__init__": ("config", "rngs"), "__call__": ("kv_caches", "input_ids", "attention_metadata")}
 _registered: dict[str, type] = {}
 

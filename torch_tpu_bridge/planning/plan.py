@@ -12,12 +12,14 @@ import torch
 from ..caching.programs import Compiler
 from ..errors import InputError
 from ..loading.source import Source
+from ..progress import waiting
 from ..quantization.formats import format_of
 from ..runtime.batch import Limits
-from ..runtime.cache import in_units, logits_bytes, page_bytes, serving_pages, state_bytes, weight_bytes
+from ..runtime.cache import logits_bytes, page_bytes, serving_pages, state_bytes, weight_bytes
 from ..runtime.recipe import Recipe, check_size
 from ..runtime.routes import make_step
 from ..sharding.mesh import make_mesh
+from ..sheet import in_units
 from ..wrappers.base import CausalModel, Target
 from .costs import Roofline, collectives
 from .report import Plan, PlannedStep
@@ -160,7 +162,7 @@ def _compile(
     steps: list[PlannedStep], model: CausalModel, limits: Limits, pages: int, layers: int
 ) -> list[PlannedStep]:
     step, done = make_step(model, limits), []
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with waiting("Compiling"), ThreadPoolExecutor(os.cpu_count()) as pool:
         # The largest goes first, since it takes the longest.
         sizes = sorted({each.bucket if model.route == "paged" else each.tokens for each in steps}, reverse=True)
         futures = {size: pool.submit(step.lower(size, pages).compile) for size in sizes}

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from ..runtime.cache import in_units
+from ..sheet import Sheet, in_units
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,12 @@ class Plan:
         return {each.name: getattr(self, each.name) for each in fields(self)} | {"steps": steps}
 
     def __str__(self) -> str:
+        return self._sheet().text()
+
+    def _repr_html_(self) -> str:
+        return self._sheet().html()
+
+    def _sheet(self) -> Sheet:
         sections = {
             f"Memory on each of {self.devices} device(s)": {
                 "Available": in_units(self.memory_bytes),
@@ -78,10 +84,9 @@ class Plan:
             else {},
         }
         verdict = "fits" if self.fits else "does not fit"
-        lines = [f"{self.model} {verdict} on {self.tpu} with {self.max_model_len:,} tokens of context.", *self.advice]
-        for title, rows in sections.items():
-            lines += ["", title, *(f"  {name:<26}{text}" for name, text in rows.items())] if rows else []
-        return "\n".join(lines)
+        title = f"{self.model} {verdict} on {self.tpu} with {self.max_model_len:,} tokens of context."
+        sizes = {"Weights": self.weight_bytes, "Cache": self.cache_bytes, "Temporaries": self.temporary_bytes}
+        return Sheet(title, sections, self.advice, {name: size / self.memory_bytes for name, size in sizes.items()})
 
 
 def _listed(counts: dict[str, Any]) -> str:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from jax.experimental import topologies
 
-from .. import compat
-from ..errors import InputError, UnsupportedError
+from .. import machine
+from ..errors import InputError, UnsupportedError, extra
 
 _FLAT = "1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"
 _SOLID = "2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8"
@@ -85,8 +85,8 @@ class Slice:
     @cached_property
     def devices(self) -> list[Any]:
         if not find_spec("libtpu"):
-            raise UnsupportedError('Compiling for a TPU needs its compiler: pip install "torch-tpu-bridge[tpu]".')
-        if not compat.expects_tpu():
+            raise UnsupportedError(f"Compiling for a TPU needs its compiler. {extra('tpu')}.")
+        if not machine.expects_tpu():
             os.environ.update({name: value for name, value in ABSENT.items() if name not in os.environ})
         options: dict[str, Any] = {"chip_config_name": "megacore"} if self.chip.megacore else {}
         if self.topology in _FLAT[:3]:

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from ..caching.programs import Call
 from ..errors import InputError
+from ..sheet import in_units
 from ..wrappers.base import CausalModel
 from .batch import Limits
 
@@ -107,7 +108,3 @@ def cache_calls(model: CausalModel, pages: int, page_size: int) -> list[Call]:
 
 def make_cache(model: CausalModel, pages: int, page_size: int) -> list[jax.Array]:
     return [make() for make in cache_calls(model, pages, page_size)]
-
-
-def in_units(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**28 else f"{count / 2**20:.2f} MiB"

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from ..graph.elastic import Elastic
 from ..graph.lines import NotLinear, at, fit
 from ..ops.memory import Strided
 from ..ops.tensor import to_numpy, to_torch
+from ..progress import waiting
 from ..sharding.automatic import weight_layouts
 from ..sharding.layout import Layout
 from ..sharding.mesh import AXIS
@@ -39,7 +40,8 @@ class _Family:
 
     def __init__(self, module: torch.nn.Module, weights: Weights, given: Any, last: int, mesh: Mesh) -> None:
         counts = dict.fromkeys([0, 1, 2, last] if last else [0])
-        calls = {count: trace_call(module, weights, at(given, count)) for count in counts}
+        with waiting("Tracing"):
+            calls = {count: trace_call(module, weights, at(given, count)) for count in counts}
         self.given, self.last, self.buffers = given, last, calls[0].buffers
         self.after, self.made = fit({count: (call.after, call.made) for count, call in calls.items()})
         elastic = Elastic({count: call.program for count, call in calls.items()}, mesh)
@@ -54,7 +56,12 @@ class _Family:
         def run(count: Array, *arrays: Array) -> list[Array]:
             return elastic.run(dict(zip(inputs, arrays, strict=True)), count, last)
 
-        self.run = run
+        self._run, self._compiled = run, False
+
+    def run(self, count: int, arrays: list[Array]) -> list[Array]:
+        with nullcontext() if self._compiled else waiting("Compiling"):
+            results, self._compiled = self._run(np.int32(count), *arrays), True
+        return results
 
     def count_of(self, given: Any) -> int | None:
         start = _total(at(self.given, 0))
@@ -100,12 +107,16 @@ class Calls:
             arrays += [
                 self._argument(objects.known[leaf.number], leaf) for leaf in leaves(at(family.given, family.last))
             ]
-            results = iter(family.run(np.int32(count), *arrays))
+            results = iter(family.run(count, arrays))
             for leaf, array in zip(at(family.made, count), results, strict=False):
                 self._deliver(objects, leaf, array, keep=cached)
             for ((part, name), dtype), array in zip(family.buffers, results, strict=True):
                 _store_buffer(part, name, to_torch(array, dtype), weights)
             return objects.build(at(family.after, count))[1]
+
+    def release(self) -> None:
+        """Free the devices. A later call sends the weights again."""
+        self._on_devices = WeakIdKeyDictionary()
 
     def _find(self, module: torch.nn.Module, weights: Weights, given: Any, may_grow: bool) -> tuple[_Family, int]:
         others = [x.value for x in walk(given) if isinstance(x, Atom) and isinstance(x.value, torch.nn.Module)]

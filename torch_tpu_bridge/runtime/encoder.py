@@ -52,6 +52,9 @@ class Encoder:
         if self._fault:
             raise UnsupportedError(f"{type(self._model.module).__name__} takes only text here. {self._fault}.")
 
+    def release(self) -> None:
+        self._calls.release()
+
     def warm_up(self) -> None:
         """Compile for every picture that a prompt has room for. `check` has done so for tiles."""
         for tower in filter(is_packed, self._model.towers):

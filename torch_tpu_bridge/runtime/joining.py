@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .. import compat
+from .. import machine
 from ..errors import InputError
 
 JOIN_SECONDS, HEARTBEAT_SECONDS = 300, 30
@@ -13,10 +13,10 @@ JOIN_SECONDS, HEARTBEAT_SECONDS = 300, 30
 
 def join(address: str | None = None, count: int | None = None, index: int | None = None) -> None:
     """Start `jax.distributed`, if the arguments or the environment tell of other hosts, and nobody has yet."""
-    sliced = compat.expects_tpu() and "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    sliced = machine.on_a_slice()
     if not (address or sliced or os.environ.get("JAX_COORDINATOR_ADDRESS")) or jax.distributed.is_initialized():
         return
-    if not compat.jax_has_started():
+    if not machine.jax_has_started():
         limits: Any = {"initialization_timeout": JOIN_SECONDS, "heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
         jax.distributed.initialize(
             address, count, index, cluster_detection_method="deactivate" if address else None, **limits

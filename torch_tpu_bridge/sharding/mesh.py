@@ -7,6 +7,7 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
+from .. import machine
 from ..errors import InputError
 from . import hosts
 
@@ -21,7 +22,7 @@ def make_mesh(tensor_parallel: int | None = None, devices: Sequence[jax.Device] 
     if not isinstance(stages, Integral) or stages < 1:
         raise InputError(f"pipeline_parallel is {stages!r}, but it must be a whole number of at least 1.")
     here = devices is None
-    devices = jax.devices() if devices is None else devices
+    devices = machine.devices() if devices is None else devices
     width = max(len(devices) // stages, 1) if tensor_parallel is None else tensor_parallel
     if not isinstance(width, Integral) or not 1 <= (count := int(width) * stages) <= len(devices):
         hint = " Set JAX_NUM_CPU_DEVICES to simulate more." if devices[0].platform == "cpu" else ""

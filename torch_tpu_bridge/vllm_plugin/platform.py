@@ -1,14 +1,16 @@
 """What vLLM asks of a platform. This runs in the front end too, so it must not start JAX."""
 
 import os
-import sys
 import warnings
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from .. import compat
+from .. import compat, machine
+from ..errors import extra
 from ..impl import chosen_impl
 from . import spread, support
 
@@ -60,10 +62,12 @@ class BridgePlatform(Platform):
         from .registry import register_int8_cache, register_missing_architectures, register_overrides
 
         compat.allow_any_head_count(ModelConfig)
-        compat.set_batch_defaults(EngineArgs, *((2048, 256) if compat.expects_tpu() else (512, 64)))
+        compat.set_batch_defaults(EngineArgs, *((2048, 256) if machine.expects_tpu() else (512, 64)))
         compat.leave_quantization_to_us(ModelConfig, VllmConfig)
         compat.allow_adapters(ModelConfig)
         compat.inspect_models_in_process(registry)
+        if not find_spec("ray"):
+            compat.say_how_to_get_ray(import_module("vllm.v1.executor.ray_utils"), extra("ray"))
         register_missing_architectures()
         register_overrides()
         register_int8_cache()
@@ -102,9 +106,9 @@ class BridgePlatform(Platform):
         cache = vllm_config.cache_config
         cache.enable_extensible_kv_cache = False
         if not cache.user_specified_block_size:
-            cache.block_size = 128 if compat.expects_tpu() else 16
+            cache.block_size = 128 if machine.expects_tpu() else 16
         support.limit_media(vllm_config.model_config)
-        if "jax" in sys.modules and compat.jax_has_started():  # its threads would not survive a fork
+        if machine.jax_has_started():  # its threads would not survive a fork
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 
     @classmethod

@@ -10,7 +10,7 @@ from vllm import AsyncEngineArgs, LLMEngine
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from .. import compat
+from .. import machine
 from ..caching.programs import Compiler
 from ..caching.store import Store
 from ..planning.precompile import target_devices
@@ -38,7 +38,7 @@ def precompile(model: str, tpu: str | None, flags: Sequence[str], own: dict[str,
     if tpu:
         Slice.named(tpu).devices  # noqa: B018  (this sets libtpu's variables, which it would not on a TPU)
     with (
-        mock.patch.object(compat, "expects_tpu", (lambda: True) if tpu else compat.expects_tpu),
+        mock.patch.object(machine, "expects_tpu", (lambda: True) if tpu else machine.expects_tpu),
         mock.patch.object(CompilingWorker, "tpu", tpu),
         mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1"),
     ):

@@ -157,7 +157,7 @@ def _hf_config(config: VllmConfig) -> PreTrainedConfig:
         hf_config = source.config()
         if type(hf_config).__module__.startswith("vllm") and (own := CONFIG_MAPPING_NAMES.get(hf_config.model_type)):
             # vLLM has put a class of its own in the place of Transformers', and it may read the file differently.
-            hf_config = getattr(transformers, own).from_pretrained(source.name, revision=source.revision)
+            hf_config = getattr(transformers, own).from_pretrained(source.name, **source.where)
     elif type(hf_config).__module__.startswith("vllm") and type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedError(f"--hf-overrides is not supported for {hf_config.model_type}.")
     return hf_config

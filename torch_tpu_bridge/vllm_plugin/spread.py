@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
-from .. import compat
+from .. import machine
 from ..errors import InputError
 
 KEY = "torch_tpu_bridge_parallel"
@@ -60,7 +60,7 @@ def show_as_whole(parallel: Any) -> None:
 
 def claim_chips(spread: Spread, replica: int) -> None:
     """Before JAX starts, show this process only its replica's share of the host's chips."""
-    chips, each = compat.tpu_chips(), compat.devices_on_a_chip()
+    chips, each = machine.tpu_chips(), machine.devices_on_a_chip()
     count = -(-spread.devices // each)
     if count >= chips and not replica:
         return

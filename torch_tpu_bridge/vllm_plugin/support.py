@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import compat
+from .. import machine
 from ..errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def check_config(config: Any) -> None:
     if config.model_config.runner_type == "pooling" and (lora or config.speculative_config):
         flag = "--enable-lora" if lora else "--speculative-config"
         raise UnsupportedError(f"{flag} is not supported with a pooling model (--runner pooling).")
-    rows = 32 if quantization_of(config).cache and compat.expects_tpu() else 16  # in a tile
+    rows = 32 if quantization_of(config).cache and machine.expects_tpu() else 16  # in a tile
     if (cache := config.cache_config).user_specified_block_size and cache.block_size % rows:
         raise InputError(f"--block-size is {cache.block_size}, but it must be a multiple of {rows}.")
 

@@ -25,7 +25,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLaye
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from .. import compat
+from .. import machine
 from ..caching.programs import Compiler, compile_all
 from ..caching.store import Store
 from ..loading.conversion import Conversion
@@ -195,10 +195,10 @@ class BridgeWorker(WorkerBase):
         replica, devices = self.parallel_config.data_parallel_rank_local or 0, None
         if spread.hosts > 1:
             join(spread.coordinator, spread.hosts, self.rank)
-        elif spread.replicas > 1 and not spread.coordinator and compat.expects_tpu():
+        elif spread.replicas > 1 and not spread.coordinator and machine.expects_tpu():
             claim_chips(spread, replica)
         elif spread.replicas > 1 and not spread.coordinator:
-            devices = jax.devices()[replica * spread.devices :]
+            devices = machine.devices()[replica * spread.devices :]
             if len(devices) < spread.devices and jax.default_backend() == "cpu":
                 devices = None  # each process simulates its own
         return Compiler.of(make_mesh(spread.tensor_parallel, devices, spread.stages), store)

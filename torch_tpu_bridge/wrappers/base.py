@@ -19,6 +19,7 @@ from ..graph.products import Use, matrices
 from ..graph.program import Program, Value
 from ..ops.rope import thresholds
 from ..ops.tensor import jax_dtype
+from ..progress import waiting
 from ..quantization.cache_scales import layer_number
 from ..quantization.coded import Coded, Encoding
 from ..quantization.placement import QuantizedPlacement
@@ -123,7 +124,8 @@ class CausalModel(ABC):
 
         def found_or_cause() -> T | str:
             try:
-                return survey()
+                with waiting("Tracing"):
+                    return survey()
             except Exception as error:  # `forward` may raise anything
                 if isinstance(error, MemoryError | OSError | BridgeError) and not isinstance(error, UnsupportedError):
                     raise

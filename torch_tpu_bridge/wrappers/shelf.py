@@ -16,6 +16,7 @@ from torch import Tensor
 from ..caching.programs import Call, Compiler, Jitted, compile_all
 from ..errors import UnsupportedError
 from ..ops.tensor import to_numpy
+from ..progress import quiet
 from ..quantization.coded import Coded
 from ..quantization.placement import QuantizedPlacement
 from ..sharding.mesh import STAGE, stages_of
@@ -93,7 +94,8 @@ class Shelf:
         if name in self.stacked:
             name, index = self.stacked[name]
             if not params.keys() & self.stacked.keys():
-                compile_all(self.calls(), progress=False)
+                with quiet():
+                    compile_all(self.calls())
             like = self.shapes[name]
             stack = params[name] if name in params else jax.tree.map(lambda x: self._compiler.zeros(x)(), like)
             weight = jax.tree.map(lambda x, *own: self._setters[x.sharding](*own, np.int32(index)), like, stack, weight)

@@ -60,7 +60,10 @@ def build_module(
         if isinstance(error, KeyError) and error.args == (attention_hook.NAME,):
             raise UnsupportedError("It picks its attention from a table of its own") from None
         cause = cause_of(error).partition(" Model type should be")[0]
-        raise UnsupportedError(f"{config.model_type} cannot be built as {kind_of_model}. {cause}") from error
+        advice = "Check its config.json, and that it is such a model."
+        raise UnsupportedError(
+            f"{config.model_type} cannot be built as {kind_of_model}. {cause.rstrip('.')}. {advice}"
+        ) from error
     for pattern, kept in module._get_dtype_plan(dtype).items():
         for name, parameter in module.named_parameters():
             if re.search(pattern.replace("*", ".*"), name):

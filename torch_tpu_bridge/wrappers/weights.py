@@ -28,6 +28,7 @@ type Named = tuple[str, torch.Tensor | Coded]
 
 _ONE_TRACE_AT_A_TIME = threading.RLock()
 _MUCH_LATER = 2**24
+_MISMATCH = "Check that the config and the weights are of the same model, or download them again."
 
 
 class Weights:
@@ -104,7 +105,8 @@ class Weights:
             if isinstance(tensor, Coded) and not isinstance(placement, QuantizedPlacement):
                 tensor = tensor.to(like.dtype)  # the model does more than multiply by it
             if tensor.shape != like.shape:
-                raise CheckpointError(f"The weight {given} has shape {tuple(tensor.shape)}, not {tuple(like.shape)}.")
+                shapes = f"{tuple(tensor.shape)}, not {tuple(like.shape)}"
+                raise CheckpointError(f"The weight {given} has shape {shapes}. {_MISMATCH}")
             if placement or name in self.on_host:
                 checksum = 0
                 if isinstance(tensor, torch.Tensor):
@@ -131,11 +133,14 @@ class Weights:
         for name, tensor in self.checked(stream, shelf):
             self.put(params, shelf, name, tensor)
             placed.add(name)
-        stored = self.module.state_dict().keys()
-        if missing := [name for name in (*shelf.placements, *self.on_host) if name not in placed and name in stored]:
-            more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-            raise CheckpointError(f"Weights are missing: {', '.join(missing[:5])}{more}.")
+        self.check_whole(placed, shelf)
         return self.with_computed(params, shelf, placed)
+
+    def check_whole(self, given: Iterable[str], shelf: Shelf) -> None:
+        lacking = self.module.state_dict().keys() - map(self.names.get, given)
+        if missing := [name for name in (*shelf.placements, *self.on_host) if name in lacking]:
+            more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+            raise CheckpointError(f"Weights are missing: {', '.join(missing[:5])}{more}. {_MISMATCH}")
 
     def random(self, shelf: Shelf) -> Params:
         params: Params = {}

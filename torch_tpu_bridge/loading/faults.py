@@ -1,0 +1,70 @@
+"""Why a model's files cannot be read, and the way out. These look only once something has gone wrong."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+_POINTER = b"version https://git-lfs"
+_AGAIN = "Download or copy it again"
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+
+
+def of_the_hub(error: Exception, name: str, revision: str | None) -> str:
+    if isinstance(error, GatedRepoError):
+        return f"{name} is gated. Accept its terms on its page on the hub, and then {_LOG_IN}."
+    if isinstance(error, RepositoryNotFoundError):
+        return f"{name} is neither a folder here nor a model on the hub. Check the name. If it is private, {_LOG_IN}."
+    if isinstance(error, RevisionNotFoundError):
+        return f"{name} has no revision {revision!r}. Give one of its branches, tags or commits."
+    return (
+        f"{name} is not a folder, and is not wholly in the cache, and the hub is offline ({str(error).rstrip('.')}). "
+        f"Go online, or give a folder made elsewhere by `hf download {name} --local-dir FOLDER`."
+    )
+
+
+def wrong_kind(name: str, wanted: str, files: Iterable[str]) -> str:
+    """For a model that has `files`, and not the `wanted` one."""
+    paths = sorted(map(PurePath, files))
+    nested = [path.parent for path in paths if path.name == "config.json" and path.parent.name]
+    advice = "Give a model as Transformers' save_pretrained writes it."
+    if PurePath("adapter_config.json") in paths:
+        advice = f"It is a PEFT adapter. Load its base model, with adapter={name!r} or --adapter."
+    elif any(path.suffix == ".gguf" for path in paths):
+        advice = "GGUF is not read. Give the model that it was made from, with quantization if that is too large."
+    elif nested and wanted == "config.json":
+        advice = f"Its folder {nested[0]} has one, so you may mean that."
+    return f"{name} holds no {wanted}. {advice}"
+
+
+def damage(files: Iterable[Path]) -> str | None:
+    """What is plainly wrong with the first of them that is damaged."""
+    for file in files:
+        with suppress(OSError), file.open("rb") as stream:
+            if stream.read(len(_POINTER)) == _POINTER:
+                return f"{file} is a Git LFS pointer, and not the file. Run `git lfs pull` in its folder."
+            if file.suffix == ".safetensors" and (lost := _cut_off(file)):
+                return f"{file} is cut off in {lost}. {_AGAIN}."
+            if file.suffix == ".json":
+                try:
+                    settings = json.loads(file.read_bytes())
+                except ValueError as error:
+                    return f"{file} is not valid JSON: {error}. Mend it, or {_AGAIN.lower()}."
+                if not isinstance(settings, dict):
+                    return f"{file} does not hold a JSON object. {_AGAIN}."
+    return None
+
+
+def _cut_off(file: Path) -> str | None:
+    """safetensors says only that a short file is incomplete. Its header, if that is whole, says what was lost."""
+    with file.open("rb") as stream, suppress(ValueError, LookupError, AttributeError, TypeError):
+        size, length = file.stat().st_size, int.from_bytes(stream.read(8), "little")
+        if size < 8 + length:
+            return "its header" if stream.read(1) in b"{" else None
+        header = json.loads(stream.read(length))
+        ends = {name: 8 + length + entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"}
+        name = min((name for name, end in ends.items() if end > size), key=ends.__getitem__)
+        return f"the weight {name}, at {size:,} of {max(ends.values()):,} bytes"
+    return None
