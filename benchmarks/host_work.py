@@ -28,7 +28,7 @@ def main() -> None:
     import transformers
     import vllm
 
-    from torch_tpu_bridge.vllm_plugin import runner
+    from torch_tpu_bridge.vllm_plugin import results, runner
 
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 32}
@@ -56,7 +56,7 @@ def main() -> None:
     scheduler = type(llm.llm_engine.engine_core.engine_core.scheduler)
     stages = {
         runner.Runner: ["execute", "sample"],
-        runner.Sampled: ["collect"],
+        results.Sampled: ["collect"],
         jax.stages.Compiled: ["__call__"],
         scheduler: ["schedule", "update_from_output"],
     }

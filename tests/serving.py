@@ -1,15 +1,7 @@
 """The real vLLM, with its engine in this process so that tests can look inside."""
 
-import os
-import socket
-import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
-import httpx
-import psutil
 import pytest
 
 import torch_tpu_bridge as ttb
@@ -25,39 +17,6 @@ def serve(model, **options):
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
-
-
-def wait_for(condition, process):
-    deadline = time.monotonic() + 300
-    while process.poll() is None and time.monotonic() < deadline:
-        with suppress(httpx.TransportError):
-            if condition():
-                return
-        time.sleep(0.2)
-    pytest.fail("The server has ended or is stuck.")
-
-
-@contextmanager
-def server(model, *flags, **environment):
-    """`vllm serve` on loopback, and a client for it. The model goes by the name "it"."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", port]
-    command += ["--dtype", "float32", "--served-model-name", "it", *flags]
-    environment = os.environ | {"MODEL_IMPL_TYPE": "vllm", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"} | environment
-    process = subprocess.Popen([*map(str, command)], env=environment)
-    try:
-        http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=200)
-        wait_for(lambda: http.get("/health").is_success, process)
-        yield process, http
-    finally:
-        children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(60)
-        for each in process, *children:
-            with suppress(psutil.NoSuchProcess):
-                each.kill()
 
 
 def runner(llm):

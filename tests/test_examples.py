@@ -1,24 +1,104 @@
+"""The code in the README and in `examples`, run as it stands."""
+
+import inspect
 import os
+import re
+import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
+import tiny
 
+import torch_tpu_bridge as ttb
+
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text()
+ENVIRONMENT = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 PRINTED = {
     "embeddings": "Nearest: Cats sleep",
+    "generate": "The capital of France is Paris",
     "images": "blue",
     "live_weights": "[' paris', ' cheese']",
     "lora": "[' paris', ' cheese']",
+    "override": "flax_nnx [",
     "profiling": ".xplane.pb",
+    "serve": "Is snow white? -> ",
     "speculation": "two three four five six one two",
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", PRINTED)
+def printed(*command, folder):
+    return subprocess.check_output(command, cwd=folder, env=ENVIRONMENT, text=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(file.stem, marks=pytest.mark.whole if file.stem in ("generate", "override") else pytest.mark.slow)
+        for file in sorted((ROOT / "examples").glob("*.py"))
+    ],
+)
 def test_an_example_does_what_it_says(name, tmp_path):
-    file = Path(__file__).parents[1] / "examples" / f"{name}.py"
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    printed = subprocess.check_output([sys.executable, file], cwd=tmp_path, env=environment, text=True)
-    assert PRINTED[name].lower() in printed.lower()
+    assert PRINTED[name].lower() in printed(sys.executable, ROOT / "examples" / f"{name}.py", folder=tmp_path).lower()
+
+
+@pytest.mark.whole
+def test_the_readmes_python_and_commands_run(tmp_path):
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", README)
+    assert "Paris" in printed(sys.executable, "-c", code, folder=tmp_path)
+    wanted = {"generate": "Paris", "doctor": "No problem", "plan": "fits on"}
+    lines = [*map(shlex.split, re.findall(r"(?m)(?:^|/bin/)torch-tpu-bridge (.*)", README))]
+    assert {line[0] for line in lines} == wanted.keys()
+    for line in lines:
+        if line[0] != "plan" or find_spec("libtpu"):
+            assert wanted[line[0]] in printed(
+                Path(sys.executable).with_name("torch-tpu-bridge"), *line, folder=tmp_path
+            )
+
+
+@pytest.mark.whole
+def test_the_quickstart_notebook_runs(tmp_path):
+    notebook = nbformat.read(ROOT / "examples/quickstart.ipynb", 4)
+    after = next(at for at, cell in enumerate(notebook.cells) if cell.source.startswith("%xdel")) + 1
+    notebook.cells.insert(after, nbformat.v4.new_code_cell("import jax\nassert not jax.live_arrays()"))
+    nbclient.NotebookClient(notebook, timeout=600).execute(
+        cwd=str(tmp_path), env=ENVIRONMENT | {"JAX_NUM_CPU_DEVICES": "2"}
+    )
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    text = "".join(output.get("text", "") for output in outputs)
+    html = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
+    assert re.search(r"(?s)Paris.* four, five.*It matches eager PyTorch.*After 30 layers: ' Paris'", text)
+    assert re.search(rf"(?s){tiny.SMOLLM}.*2 x cpu.*q_proj", html)
+    assert "fits on v6e-4" in html if find_spec("libtpu") else "torch-tpu-bridge[tpu]" in text
+    bars = [output.data["text/plain"] for output in outputs if "widget" in " ".join(output.get("data", ()))]
+    assert {"Loading weights", "Compiling"} <= {bar.partition(":")[0] for bar in bars}
+
+
+def test_the_reference_has_every_public_name_and_argument():
+    page = (ROOT / "docs/api.md").read_text()
+    methods = [getattr(ttb.Model, name) for name in vars(ttb.Model) if not name.startswith("_")]
+    missing = []
+    for each in *(getattr(ttb, name) for name in ttb.__all__), *methods:
+        names = [*inspect.signature(each).parameters] if inspect.isfunction(each) else []
+        names += getattr(each, "__dataclass_fields__", ())
+        missing += [name for name in (each.__name__, *names) if name != "self" and not re.search(rf"\b{name}\b", page)]
+    assert not missing
+
+
+def test_the_manuals_links_lead_somewhere():
+    broken = []
+    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor and target.exists() else []
+            if not target.exists() or anchor not in (
+                "",
+                *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),
+            ):
+                broken.append((page.name, path, anchor))
+    assert not broken

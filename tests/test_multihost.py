@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 import jax
+import loopback
 import psutil
 import pytest
 import serving
@@ -89,7 +90,7 @@ def test_a_killed_worker_fails_its_requests_and_leaves_nothing_running(tmp_path)
     tiny.AutoTokenizer.from_pretrained(tiny.SMOLLM).save_pretrained(tmp_path)
     module = tiny.save(tmp_path, "mixtral", vocab_size=49152, max_position_embeddings=4096)
     flags = "-tp", 4, *ON_RAY, *SMALL, "--max-model-len", 4096
-    with cluster(), serving.server(tmp_path, *flags) as (server, http):
+    with cluster(), loopback.server(tmp_path, *flags) as (server, http):
         assert_greedy(module, http)
         ours = psutil.Process().children(recursive=True)
         workers = [each for each in ours if "Worker" in " ".join(each.cmdline()[:1])]
@@ -113,7 +114,7 @@ def test_replicas_of_a_mixture_of_experts_run_on_their_own_devices(tmp_path, cap
     tiny.AutoTokenizer.from_pretrained(tiny.SMOLLM).save_pretrained(tmp_path)
     module = tiny.save(tmp_path, "mixtral", vocab_size=49152)
     flags = "-tp", 2, "--data-parallel-size", 2, "--api-server-count", 1, "--enforce-eager", *SMALL
-    with serving.server(tmp_path, *flags) as (_, http):
+    with loopback.server(tmp_path, *flags) as (_, http):
         for replica in "01":
             assert_greedy(module, http, **{"X-data-parallel-rank": replica})
     logged = "".join(capfd.readouterr())

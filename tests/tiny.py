@@ -103,10 +103,10 @@ def save(folder, model_type="llama", **changes):
     return module
 
 
-def save_with_tokenizer(folder):
+def save_with_tokenizer(folder, **changes):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     tokenizer.save_pretrained(folder)
-    return save(folder, vocab_size=len(tokenizer))
+    return save(folder, vocab_size=len(tokenizer), **changes)
 
 
 def save_adapter(base, folder, targets, seed=0, spread=0.1, **settings):

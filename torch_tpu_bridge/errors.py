@@ -1,5 +1,7 @@
 """The errors that a user can act on. The command line prints these without a traceback."""
 
+NO_FLOAT16 = "TPUs do not compute in float16, so the model runs in bfloat16."
+
 
 class BridgeError(Exception):
     """The base of this package's errors."""

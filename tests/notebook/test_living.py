@@ -124,7 +124,7 @@ def state():
     found |= {"threads": torch.get_num_threads(), "grad": torch.is_grad_enabled(), "environment": dict(os.environ)}
     found |= {"fast path": torch.backends.mha.get_fastpath_enabled(), **jax.config.values}
     for name, module in [*sys.modules.items()]:
-        if name.startswith(("torch.nn", "torch._tensor", "transformers.models", "transformers.conf")) or name == "torch":
+        if name.startswith(("torch.nn", "torch._tensor", "transformers.model", "transformers.conf")) or name == "torch":
             for key, value in [*vars(module).items()]:
                 found[name, key] = id(value)
                 if type(value) in (type, type(torch.Tensor)):

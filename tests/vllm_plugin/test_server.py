@@ -4,6 +4,8 @@ import base64
 import io
 from concurrent.futures import ThreadPoolExecutor
 
+import endurance
+import loopback
 import psutil
 import pytest
 import seeing
@@ -27,7 +29,7 @@ def test_serves_streams_refuses_bad_requests_and_exits_cleanly(tmp_path):
     def streamed(prompt):
         return [token for chunk in stream(prompt) for token in chunk.choices[0].token_ids]
 
-    with serving.server(tmp_path, "-tp", 3, "--max-num-batched-tokens", 64) as (server, http):
+    with loopback.server(tmp_path, "-tp", 3, "--max-num-batched-tokens", 64) as (server, http):
         client = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none", http_client=http, max_retries=0)
         with stream([5], 250) as abandoned:
             next(abandoned)
@@ -49,7 +51,7 @@ def test_serves_streams_refuses_bad_requests_and_exits_cleanly(tmp_path):
         assert answer.choices[0].message.content == want
 
         assert http.get("/health_generate").is_success
-        serving.wait_for(
+        loopback.wait_for(
             lambda: 'vllm:kv_cache_usage_perc{engine="0",model_name="it"} 0.0\n' in http.get("/metrics").text, server
         )
         children = psutil.Process(server.pid).children(recursive=True)
@@ -64,7 +66,7 @@ def test_adapters_are_added_and_removed_while_serving(tmp_path):
     module = tiny.save_adapter(base, tmp_path / "good", ["v_proj"])
     tiny.save_adapter(base, tmp_path / "wide", ["v_proj"], r=32)
     request = {"model": "good", "prompt": [5, 6], "max_tokens": 5, "temperature": 0, "return_token_ids": True}
-    with serving.server(base, "--enable-lora", "--enforce-eager", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as (_, http):
+    with loopback.server(base, "--enable-lora", "--enforce-eager", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as (_, http):
         good, wide = (
             http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(tmp_path / name)})
             for name in ("good", "wide")
@@ -82,7 +84,7 @@ def test_serves_embeddings():
     want = seeing.hf.AutoModel.from_pretrained(name)(
         **AutoTokenizer.from_pretrained(name)("A cat", return_tensors="pt")
     )
-    with serving.server(name) as (_, http):
+    with loopback.server(name) as (_, http):
         got = http.post("/v1/embeddings", json={"model": "it", "input": "A cat"}).json()["data"][0]["embedding"]
     assert torch.cosine_similarity(torch.tensor([got]), want[0].mean(1)) > 0.9999
 
@@ -95,10 +97,16 @@ def test_answers_about_a_picture():
     question = drawing, "What colour is it?"
     messages = seeing.conversation(*question, image=lambda _: {"type": "image_url", "image_url": {"url": url}})
     request = {"model": "it", "messages": messages, "max_tokens": 3, "temperature": 0, "logprobs": True}
-    with serving.server(seeing.SMOLVLM, "--max-model-len", 2048, "--enforce-eager") as (_, http):
+    with loopback.server(seeing.SMOLVLM, "--max-model-len", 2048, "--enforce-eager") as (_, http):
         (choice,) = http.post("/v1/chat/completions", json=request | {"return_token_ids": True}).json()["choices"]
     logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
     seeing.assert_as_generate(
         seeing.SMOLVLM, [question], [serving.ttb.Completion("", choice["token_ids"], logprobs, "stop")]
     )
     assert "blue" in choice["message"]["content"].lower()
+
+
+@pytest.mark.slow
+def test_endures_mixed_requests(tmp_path):
+    tiny.save_with_tokenizer(tmp_path / "model", max_position_embeddings=1024)
+    assert endurance.endure(str(tmp_path / "model"), 400, 608, tmp_path) == []

@@ -29,10 +29,6 @@ def jax_dtype(dtype: torch.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(_DTYPES.t2j_dtype(dtype))
 
 
-def torch_dtype(dtype: np.dtype) -> torch.dtype:
-    return _DTYPES.j2t_dtype(dtype)
-
-
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """By way of bytes, since `Tensor.numpy` knows neither bfloat16 nor the 8-bit floats."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()

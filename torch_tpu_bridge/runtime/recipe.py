@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..errors import InputError
+from ..errors import NO_FLOAT16, InputError
 from ..impl import chosen_impl
 from ..loading.adapter import Adapter
 from ..loading.checkpoint import Checkpoint
@@ -109,7 +109,7 @@ class Recipe:
             chosen = config.dtype or (checkpoint.dtype() if checkpoint else torch.float32)
         chosen = _DTYPES.get(chosen, chosen) if isinstance(chosen, str) else chosen
         if chosen == torch.float16:
-            warnings.warn("TPUs do not compute in float16, so the model runs in bfloat16.", stacklevel=4)
+            warnings.warn(NO_FLOAT16, stacklevel=4)
         return torch.bfloat16 if chosen in (torch.float16, torch.bfloat16) else torch.float32
 
 

@@ -10,7 +10,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from .. import compat, machine
-from ..errors import extra
+from ..errors import NO_FLOAT16, extra
 from ..impl import chosen_impl
 from . import spread, support
 
@@ -87,7 +87,7 @@ class BridgePlatform(Platform):
         chosen_impl()
         support.check_config(vllm_config)
         if vllm_config.model_config.dtype == torch.float16:
-            warnings.warn("TPUs do not compute in float16, so the model runs in bfloat16.", stacklevel=1)
+            warnings.warn(NO_FLOAT16, stacklevel=1)
             vllm_config.model_config.dtype = torch.bfloat16
 
         spread.take_over(vllm_config)
