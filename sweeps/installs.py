@@ -2,7 +2,7 @@
 
     python sweeps/installs.py [uv-wheel] [uv-git] [pip-wheel] [pip-git]
 
-It needs uv on the PATH, and room for one environment at a time.
+It needs room for one environment at a time.
 """
 
 import os
@@ -13,7 +13,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+import uv
+
 ROOT = Path(__file__).resolve().parents[1]
+UV = uv.find_uv_bin()
 WAYS = "uv-wheel", "uv-git", "pip-wheel", "pip-git"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Arguments, the status that they should end with, and what they should print.
@@ -41,11 +44,11 @@ def try_out(way: str, folder: Path) -> None:
     python, target = folder / "env/bin/python", f"git+{ROOT.as_uri()}"
     if form == "wheel":
         run("git", "clone", ROOT, "clone")
-        run("uv", "build", "--python", sys.executable, "--out-dir", ".", "clone")
+        run(UV, "build", "--python", sys.executable, "--out-dir", ".", "clone")
         (target,) = folder.glob("*.whl")
     run(sys.executable, "-m", "venv", "env")
     run(
-        *(["uv", "pip", "install", "--python", python] if tool == "uv" else [python.with_name("pip"), "install"]),
+        *([UV, "pip", "install", "--python", python] if tool == "uv" else [python.with_name("pip"), "install"]),
         target,
     )
     for arguments, status, says in USES:

@@ -132,3 +132,10 @@ def test_a_matrix_is_handed_over_as_soon_as_it_is_full_and_may_not_be_read_again
         assert sent["matrix"].tolist() == [[0] * 3] * 2 + [[2] * 3] * 2
         with pytest.raises(ttb.UnsupportedError, match="reads matrix back"):
             matrix.t() * 2
+
+
+def test_names_a_weights_file_that_is_only_a_pointer(tmp_path):
+    tiny.save(tmp_path, "qwen3")
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(OSError, match="Git LFS pointer"):
+        serving.vllm.LLM(str(tmp_path), **serving.QUICK)

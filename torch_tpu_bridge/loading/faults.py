@@ -1,11 +1,13 @@
 """Why a model's files cannot be read, and the way out. These look only once something has gone wrong."""
 
 import json
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+from ..errors import BridgeError, CheckpointError
 
 _POINTER = b"version https://git-lfs"
 _AGAIN = "Download or copy it again"
@@ -55,6 +57,18 @@ def damage(files: Iterable[Path]) -> str | None:
                 if not isinstance(settings, dict):
                     return f"{file} does not hold a JSON object. {_AGAIN}."
     return None
+
+
+@contextmanager
+def naming_damage(folder: str, *patterns: str) -> Iterator[None]:
+    """For another library's loader: if it fails, and one of the files that `patterns` fit is damaged, say so."""
+    try:
+        yield
+    except Exception as error:
+        files = (file for pattern in patterns for file in sorted(Path(folder).glob(pattern)))
+        if not isinstance(error, BridgeError) and (fault := damage(files)):
+            raise CheckpointError(fault) from error
+        raise
 
 
 def _cut_off(file: Path) -> str | None:

@@ -19,7 +19,7 @@ from transformers.utils import cached_file
 from .. import compat
 from ..errors import BridgeError, CheckpointError, InputError
 from ..quantization.formats import format_of
-from .faults import damage, of_the_hub, wrong_kind
+from .faults import naming_damage, of_the_hub, wrong_kind
 
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
 _LENGTH_NAMES = "max_position_embeddings", "max_target_positions", "max_seq_len"
@@ -48,15 +48,14 @@ class Source:
     def reading(self, what: str, *patterns: str) -> Iterator[None]:
         """The libraries' errors seldom say which model they were reading, or which of the files that `patterns` fit."""
         try:
-            with compat.configs_in_any_encoding():
+            with naming_damage(self.name, *patterns), compat.configs_in_any_encoding():
                 yield
         except BridgeError:
             raise
         except Exception as error:
-            fault = damage(file for pattern in patterns for file in sorted(Path(self.name).glob(pattern)))
             cause = " ".join(str(error).partition("\n\n")[0].split()).rstrip(".")
             advice = self.hub_fault or "Mend its files, or download them again."
-            raise CheckpointError(fault or f"Cannot read {what} of {self.name}: {cause}. {advice}") from error
+            raise CheckpointError(f"Cannot read {what} of {self.name}: {cause}. {advice}") from error
 
     def find(self, filename: str) -> str | None:
         """The local path of a file, downloaded if need be."""

@@ -29,6 +29,7 @@ from .. import machine
 from ..caching.programs import Compiler, compile_all
 from ..caching.store import Store
 from ..loading.conversion import Conversion
+from ..loading.faults import naming_damage
 from ..runtime.batch import Limits
 from ..runtime.cache import Memory, cache_calls, check_cache_fit, device_memory, page_bytes, serving_pages
 from ..runtime.joining import join
@@ -71,7 +72,10 @@ class BridgeWorker(WorkerBase):
         ensure_model_parallel_initialized(1, 1)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        with set_current_vllm_config(self.vllm_config):
+        with (
+            set_current_vllm_config(self.vllm_config),
+            naming_damage(self.model_config.model, "*.safetensors", "*.bin"),
+        ):
             target = self._features.needs(self._target)
             self._model, self._params = load_model(self.vllm_config, target, self._limits(), self._room(), self._loads)
             self._features.load(self._model, self._params, self._limits(), self._room())
