@@ -27,7 +27,7 @@ import torch
 from loopback import server, wait_for
 from transformers import AutoModelForCausalLM
 
-CLIENTS, PROMPTS, PAGE, MOST_GROWTH = 64, 40, 16, 0.05
+CLIENTS, PROMPTS, PAGE, MOST_GROWTH = 96, 40, 16, 0.05
 KINDS = {"greedy": 40, "streamed": 10, "sampled": 20, "chat": 5, "guided": 5, "aborted": 10, "invalid": 10}
 SAMPLED = [
     {"top_p": 0.9},
@@ -61,6 +61,8 @@ class Traffic:
         draw = random.Random(number)
         kind, at = draw.choices([*KINDS], [*KINDS.values()])[0], draw.randrange(PROMPTS)
         request, alone = self._requests[at], self._alone[at]
+        if number % 2:  # it shares no page with another
+            request = request | {"cache_salt": f"own {number}"}
         try:
             match kind:
                 case "greedy":

@@ -19,7 +19,10 @@ PROMPTS = {
 
 def main() -> None:
     guessing = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
-    engines = [LLM(MODEL, max_model_len=256, max_num_seqs=4, speculative_config=each) for each in (None, guessing)]
+    engines = [
+        LLM(MODEL, max_model_len=256, max_num_seqs=4, max_num_batched_tokens=64, speculative_config=each)
+        for each in (None, guessing)
+    ]
     params = SamplingParams(temperature=0, max_tokens=NEW, ignore_eos=True)
     for name, prompt in PROMPTS.items():
         plain, guessed = median_seconds([partial(llm.generate, prompt, params, use_tqdm=False) for llm in engines])

@@ -91,3 +91,11 @@ def test_check_shrinks_a_large_model_and_needs_only_its_config(run, tmp_path):
     code, out, _ = run("check", str(tmp_path))
     assert code == 0
     assert re.search(r"shrunk from 1,\d{3},\d{3},\d{3} to 1\d,\d{3},\d{3} parameters", out)
+
+
+def test_a_flag_that_vllm_refuses_ends_in_a_message(run, folder, monkeypatch):
+    pytest.importorskip("vllm")
+    monkeypatch.setenv("MODEL_IMPL_TYPE", "vllm")
+    monkeypatch.setenv("VLLM_LOGGING_STREAM", "ext://sys.stdout")
+    code, _, err = run("precompile", folder, "--vllm", "--max-model-len", "9999")
+    assert (code, bool(re.search("Error: vLLM does not start.*9999", err))) == (1, True)

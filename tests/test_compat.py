@@ -3,7 +3,6 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge import compat
@@ -17,10 +16,11 @@ def test_torchax_still_needs_the_placeholders():
     assert "AttributeError" in python("import torchax").stderr
 
 
+@pytest.mark.whole
 def test_transformers_still_refuses_a_config_with_a_byte_order_mark(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}', "utf-8-sig")
-    with pytest.raises(OSError, match="not a valid JSON"):
-        AutoConfig.from_pretrained(tmp_path)
+    code = f"import transformers; transformers.AutoConfig.from_pretrained({str(tmp_path)!r})"
+    assert "not a valid JSON" in python(code).stderr
 
 
 def test_importing_torchax_leaves_pytorch_as_it_was():

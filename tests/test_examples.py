@@ -64,7 +64,7 @@ def test_the_readmes_python_and_commands_run(tmp_path):
 @pytest.mark.whole
 def test_the_quickstart_notebook_runs(tmp_path):
     notebook = nbformat.read(ROOT / "examples/quickstart.ipynb", 4)
-    after = next(at for at, cell in enumerate(notebook.cells) if cell.source.startswith("%xdel")) + 1
+    after = next(at for at, cell in enumerate(notebook.cells) if cell.source == "model.close()") + 1
     notebook.cells.insert(after, nbformat.v4.new_code_cell("import jax\nassert not jax.live_arrays()"))
     nbclient.NotebookClient(notebook, timeout=600).execute(
         cwd=str(tmp_path), env=ENVIRONMENT | {"JAX_NUM_CPU_DEVICES": "2"}

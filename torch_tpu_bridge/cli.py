@@ -231,10 +231,13 @@ def _bench(
 ) -> None:
     """On the devices here: check the kernel against its twin, then measure its bandwidth and a model's speed."""
     from .checking.hardware import measure
+    from .loading.checkpoint import Checkpoint
     from .loading.source import Source
     from .sharding.mesh import make_mesh
 
-    Source.at(model, None, trust_remote_code).config()
+    config = (source := Source.at(model, None, trust_remote_code)).config()
+    if load_format != "dummy":
+        Checkpoint(source, config)  # a fault in its files should not wait for the kernel's checks
     load = partial(ttb.load, model, load_format=load_format, trust_remote_code=trust_remote_code)
     for line in measure(load, make_mesh(tensor_parallel).size, sequences, context, prompt_tokens, new_tokens):
         print(line, flush=True)
@@ -259,7 +262,7 @@ def _answer(model: "ttb.Model", history: list[dict[str, str]], options: dict[str
         except ttb.InputError as error:
             if len(history) - oldest == 1:
                 raise
-            print(f"{error} The oldest exchange is forgotten.", file=sys.stderr)
+            print(f"{str(error).partition('. ')[0].rstrip('.')}. The oldest exchange is forgotten.", file=sys.stderr)
             del history[oldest : oldest + 2]
 
 

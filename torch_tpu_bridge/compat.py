@@ -4,7 +4,9 @@ import importlib
 import inspect
 import json
 import os
-from contextlib import ExitStack
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
 from pathlib import Path
@@ -30,6 +32,7 @@ REMOVED_OVERLOADS = {
     "std_mean": "correction_names names_dim",
     "unbind": "Dimname",
 }
+_READERS, _READERS_LOCK = list[ExitStack](), threading.Lock()
 _AFRESH = ContextVar("afresh", default=False)
 
 
@@ -54,14 +57,26 @@ def import_torchax() -> ModuleType:
     return importlib.import_module("torchax")
 
 
-def configs_in_any_encoding() -> Any:
-    """Transformers refuses a config that an editor saved with a byte order mark. Drop this when it does not."""
-    from transformers import PreTrainedConfig
+@contextmanager
+def configs_in_any_encoding() -> Iterator[None]:
+    """Transformers refuses a config that an editor saved with a byte order mark. Drop this when it does not.
 
-    def read(kind: Any, file: str) -> Any:
-        return kind._decode_special_floats(json.loads(Path(file).read_bytes()))
+    Threads may enter and leave in any order, so the patches are undone from one stack.
+    """
+    from transformers import GenerationConfig, PreTrainedConfig
 
-    return mock.patch.object(PreTrainedConfig, "_dict_from_json_file", classmethod(read))
+    def read(_: type, file: str) -> Any:
+        return PreTrainedConfig._decode_special_floats(json.loads(Path(file).read_bytes()))
+
+    with _READERS_LOCK:
+        _READERS.append(patches := ExitStack())
+        for kind in GenerationConfig, PreTrainedConfig:
+            patches.enter_context(mock.patch.object(kind, "_dict_from_json_file", classmethod(read)))
+    try:
+        yield
+    finally:
+        with _READERS_LOCK:
+            _READERS.pop().close()
 
 
 @cache
@@ -105,6 +120,13 @@ def say_how_to_get_ray(ray_utils: Any, advice: str) -> None:
         raise ValueError(f"Serving on several hosts needs Ray. {advice}.")
 
     ray_utils.assert_ray_available = refuse
+
+
+@cache
+def always_read_configs_in_any_encoding() -> Any:
+    """vLLM reads them in many places, and passes over a generation config that fails. Drop this with its namesake."""
+    (held := configs_in_any_encoding()).__enter__()
+    return held
 
 
 def allow_adapters(model_config: Any) -> None:

@@ -32,8 +32,8 @@ def obstacle() -> str | None:
     """What keeps JAX from a TPU that is here."""
     if not tpu_chips():
         return None
-    if not (platforms := jax.config.values["jax_platforms"] or "tpu").startswith("tpu"):
-        return f"JAX_PLATFORMS is {platforms!r}. Unset it."
+    if not expects_tpu():
+        return f"JAX_PLATFORMS is {jax.config.values['jax_platforms']!r}. Unset it."
     if not (find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH")):
         return f"The TPU's runtime is missing. {extra('tpu')}."
     if held := holders():
@@ -53,7 +53,7 @@ def holders() -> list[str]:
 
 def expects_tpu() -> bool:
     """Whether JAX would start on a TPU. Starting it to see would take the chips."""
-    return (os.environ.get("JAX_PLATFORMS") or "tpu").startswith("tpu") and tpu_chips() > 0
+    return (jax.config.values["jax_platforms"] or "tpu").startswith("tpu") and tpu_chips() > 0
 
 
 def on_a_slice() -> bool:

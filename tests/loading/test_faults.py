@@ -34,6 +34,9 @@ def folder(tmp_path):
         ({"config.json": "[]"}, r"config\.json does not hold a JSON object"),
         ({"config.json": "{}"}, r"config\.json of .*`model_type`"),
         ({"config.json": '{"model_type": "llama", "hidden_size": "wide"}'}, "'hidden_size' expected int.*Mend"),
+        ({"config.json": '{"model_type": "lama"}'}, "model_type 'lama'.*spelling"),
+        ({"tokenizer_config.json": "\ufeff{}"}, r"tokenizer_config\.json is not valid JSON.*no byte order mark"),
+        ({"model.safetensors": None, "model-00001-of-00002.safetensors": ""}, r"shards, but not the \.index\.json"),
         ({"generation_config.json": "{"}, r"generation_config\.json is not valid JSON"),
         ({"config.json": None}, r"holds no config\.json.*save_pretrained"),
         ({"config.json": None, "q4.gguf": "GGUF"}, "GGUF is not read.*quantization"),
@@ -72,7 +75,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         code = self.path.partition("/some/")[2].split("/")[0]
         listing = json.dumps([{"type": "file", "path": "q4.gguf", "size": 1, "oid": COMMIT}]) * ("/tree/" in self.path)
-        self.send_response(200 if listing else 401 if "Repo" in code else 404)
+        self.send_response(200 if listing else int(code) if code.isdigit() else 401 if "Repo" in code else 404)
         self.send_header("X-Error-Code", code)
         self.send_header("Content-Length", str(len(listing)))
         self.end_headers()
@@ -104,6 +107,7 @@ def hub_at(monkeypatch, tmp_path):
         ("RepoNotFound", "neither a folder here nor a model on the hub.*hf auth login"),
         ("GatedRepo", "is gated. Accept its terms.*hf auth login"),
         ("RevisionNotFound", "has no revision 'v2'"),
+        ("403", "answers with HTTP 403. Check your access"),
         ("EntryNotFound", "GGUF is not read"),
     ],
 )

@@ -1,10 +1,13 @@
 """A model in a long-lived process: what it shows, what it holds, and what it leaves alone."""
 
+import copy
 import gc
 import re
+import signal
 import subprocess
 import sys
 import threading
+import weakref
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -16,6 +19,7 @@ import torch
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge import progress
 from torch_tpu_bridge.caching import programs
+from torch_tpu_bridge.wrappers.shelf import Shelf
 
 MARKUP = "<img src=x> & [bold]$a$"
 
@@ -86,12 +90,38 @@ def test_two_models_live_side_by_side_and_each_frees_its_memory_when_deleted(tmp
         del compiled
         assert held() == sizes[2]
         del models["bloom"]
+        models["llama"] = copy.copy(models["llama"])
         assert held() == sizes[1]
         tiny.assert_matches(models["llama"], modules["llama"], [3], 2)
         del models["llama"]
         assert held() == sizes[0]
     finally:
         gc.enable()
+
+
+def test_closing_frees_a_model_that_is_still_referred_to(tmp_path):
+    tiny.save(tmp_path)
+    (model := load(tmp_path)).score([1, 2])
+    arrays = [*map(weakref.ref, jax.tree.leaves([model._engine.params, model._engine._cache]))]
+    model.close()
+    assert {array() is None for array in arrays} == {True}
+    with pytest.raises(ttb.InputError, match="closed"):
+        model.generate([1, 2])
+
+
+def test_an_interrupt_does_not_leave_half_of_the_weights_replaced(tmp_path, monkeypatch):
+    def put_and_interrupt(*args):
+        put(*args)
+        while signals:
+            signal.pthread_kill(threading.main_thread().ident, signals.pop())
+
+    module, put, signals = tiny.save(tmp_path), Shelf.put, [signal.SIGINT]
+    model, handler = load(tmp_path), signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(Shelf, "put", put_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.sync_weights(tiny.sharpened(module))
+    signal.signal(signal.SIGINT, handler)
+    tiny.assert_matches(model, module, [9], 2)
 
 
 def test_a_long_compile_shows_a_clock_unless_text_is_being_streamed(tmp_path, monkeypatch):

@@ -139,3 +139,13 @@ def test_names_a_weights_file_that_is_only_a_pointer(tmp_path):
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(OSError, match="Git LFS pointer"):
         serving.vllm.LLM(str(tmp_path), **serving.QUICK)
+
+
+def test_reads_a_config_with_a_byte_order_mark(tmp_path):
+    module, batch = tiny.save(tmp_path, "qwen3"), tiny.prompts(9)
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_k": 7}')
+    for file in tmp_path.glob("*config.json"):
+        file.write_text(file.read_text(), "utf-8-sig")
+    with serving.serve(tmp_path, **serving.QUICK) as llm:
+        assert llm.get_default_sampling_params().top_k == 7
+        tiny.assert_greedy(module, batch, serving.completions(serving.generate(llm, batch, serving.greedy(2))), 2)

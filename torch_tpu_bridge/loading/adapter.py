@@ -52,7 +52,7 @@ class Adapter:
         config, self._file = source.find("adapter_config.json"), next(filter(None, map(source.find, _FILES)), None)
         if not (config and self._file):
             needs = f"{self.name} is no PEFT adapter: it needs adapter_config.json and {_FILES[0]}."
-            raise CheckpointError(source.hub_fault or needs)
+            raise CheckpointError(source.standing.fault or needs)
         with source.reading("the adapter's config", "adapter_config.json"):
             self._config = settings = dict(json.loads(Path(config).read_bytes()))
         refused = [key for key in _NOT_APPLIED.split() if settings.get(key)]

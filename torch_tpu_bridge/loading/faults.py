@@ -5,26 +5,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-
 from ..errors import BridgeError, CheckpointError
 
 _POINTER = b"version https://git-lfs"
 _AGAIN = "Download or copy it again"
-_LOG_IN = "run `hf auth login` or set HF_TOKEN"
-
-
-def of_the_hub(error: Exception, name: str, revision: str | None) -> str:
-    if isinstance(error, GatedRepoError):
-        return f"{name} is gated. Accept its terms on its page on the hub, and then {_LOG_IN}."
-    if isinstance(error, RepositoryNotFoundError):
-        return f"{name} is neither a folder here nor a model on the hub. Check the name. If it is private, {_LOG_IN}."
-    if isinstance(error, RevisionNotFoundError):
-        return f"{name} has no revision {revision!r}. Give one of its branches, tags or commits."
-    return (
-        f"{name} is not a folder, and is not wholly in the cache, and the hub is offline ({str(error).rstrip('.')}). "
-        f"Go online, or give a folder made elsewhere by `hf download {name} --local-dir FOLDER`."
-    )
+_ANY_ENCODING = "config.json", "generation_config.json", "adapter_config.json"
 
 
 def wrong_kind(name: str, wanted: str, files: Iterable[str]) -> str:
@@ -36,6 +21,10 @@ def wrong_kind(name: str, wanted: str, files: Iterable[str]) -> str:
         advice = f"It is a PEFT adapter. Load its base model, with adapter={name!r} or --adapter."
     elif any(path.suffix == ".gguf" for path in paths):
         advice = "GGUF is not read. Give the model that it was made from, with quantization if that is too large."
+    elif broken := [path for path in paths if str(path) in wanted.split()]:
+        advice = f"Its {broken[0]} is a link that leads nowhere. {_AGAIN}."
+    elif wanted != "config.json" and any("-of-" in path.name for path in paths):
+        advice = "It has shards, but not the .index.json file that lists them. Download or copy that too."
     elif nested and wanted == "config.json":
         advice = f"Its folder {nested[0]} has one, so you may mean that."
     return f"{name} holds no {wanted}. {advice}"
@@ -51,9 +40,9 @@ def damage(files: Iterable[Path]) -> str | None:
                 return f"{file} is cut off in {lost}. {_AGAIN}."
             if file.suffix == ".json":
                 try:
-                    settings = json.loads(file.read_bytes())
+                    settings = json.loads(file.read_bytes() if file.name in _ANY_ENCODING else file.read_text("utf-8"))
                 except ValueError as error:
-                    return f"{file} is not valid JSON: {error}. Mend it, or {_AGAIN.lower()}."
+                    return f"{file} is not valid JSON: {error}. Mend it, as UTF-8 with no byte order mark."
                 if not isinstance(settings, dict):
                     return f"{file} does not hold a JSON object. {_AGAIN}."
     return None

@@ -45,7 +45,7 @@ class WeightFiles:
         except Exception as error:  # each format has its own
             cause = f"{str(error).partition('. ')[0] or 'it ends early'}. Download or copy it again"
             if isinstance(error, UnpicklingError | TypeError):
-                cause = "it holds more than tensors by name, and a pickle is never run. Save a state_dict in its place"
+                cause = "PyTorch's weights-only loader refuses it, and a pickle is never run. Get it as safetensors"
             raise CheckpointError(damage([Path(file)]) or f"Cannot read {file}: {cause}.") from error
 
     def _unpickled(self, file: str) -> dict[str, torch.Tensor]:

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import get_hf_file_metadata, hf_hub_url, list_repo_files
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub import list_repo_files
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from .. import compat
 from ..errors import BridgeError, CheckpointError, InputError
 from ..quantization.formats import format_of
-from .faults import naming_damage, of_the_hub, wrong_kind
+from . import hub
+from .faults import naming_damage, wrong_kind
 
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
 _LENGTH_NAMES = "max_position_embeddings", "max_target_positions", "max_seq_len"
@@ -42,7 +42,12 @@ class Source:
             raise InputError(f"The model must be given as a folder or a hub name, not as {type(name).__name__}.")
         if trust_remote_code not in (True, False, None):
             raise InputError(f"trust_remote_code is {trust_remote_code!r}, but it must be True or False.")
-        return Source(os.path.expanduser(name), revision, bool(trust_remote_code))
+        if not isinstance(revision, str | None):
+            raise InputError(f"revision is {revision!r}, but it must be a branch, tag or commit, as a string.")
+        if os.path.isfile(path := os.path.expanduser(name)):
+            folder = f"{path} is a file. Give the folder that holds it."
+            raise CheckpointError(wrong_kind(path, "config.json", [path]) if path.endswith(".gguf") else folder)
+        return Source(path, revision, bool(trust_remote_code))
 
     @contextmanager
     def reading(self, what: str, *patterns: str) -> Iterator[None]:
@@ -54,7 +59,7 @@ class Source:
             raise
         except Exception as error:
             cause = " ".join(str(error).partition("\n\n")[0].split()).rstrip(".")
-            advice = self.hub_fault or "Mend its files, or download them again."
+            advice = (isinstance(error, OSError) and self.standing.fault) or "Mend its files, or download them again."
             raise CheckpointError(f"Cannot read {what} of {self.name}: {cause}. {advice}") from error
 
     def find(self, filename: str) -> str | None:
@@ -63,42 +68,34 @@ class Source:
             return cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False, **self.where)
 
     def lacks(self, wanted: str) -> CheckpointError:
-        if self.hub_fault:
-            return CheckpointError(self.hub_fault)
-        files = [
-            str(path.relative_to(self.name)) for each in ("*", "*/config.json") for path in Path(self.name).glob(each)
-        ]
+        if self.find("adapter_config.json"):
+            return CheckpointError(wrong_kind(self.name, wanted, ["adapter_config.json"]))
+        if self.standing.fault:
+            return CheckpointError(self.standing.fault)
+        folder = Path(self.name)
+        files = [str(path.relative_to(folder)) for pattern in ("*", "*/config.json") for path in folder.glob(pattern)]
         with suppress(Exception):  # the list only makes the advice better
-            files = files if os.path.isdir(self.name) else list_repo_files(self.name, revision=self.revision)
+            files = files if folder.is_dir() else list_repo_files(self.name, revision=self.revision)
         return CheckpointError(wrong_kind(self.name, wanted, files))
 
     @cached_property
-    def hub_fault(self) -> str | None:
-        """Why only the cache can serve. The hub is asked once, since every read would retry for twenty seconds."""
-        if os.path.isdir(self.name):
-            return None
-        if os.path.isfile(self.name):
-            folder = f"{self.name} is a file. Give the folder that holds a model's config.json and weights."
-            raise CheckpointError(
-                wrong_kind(self.name, "config.json", [self.name]) if self.name.endswith(".gguf") else folder
-            )
-        try:
-            get_hf_file_metadata(hf_hub_url(self.name, "config.json", revision=self.revision))
-        except HFValidationError:
-            advice = "Check the path, or give a hub name, as owner/model."
-            raise CheckpointError(f"There is no model folder at {self.name}. {advice}") from None
-        except Exception as error:  # the HTTP library has its own
-            if not isinstance(error, HfHubHTTPError) or isinstance(
-                error, RepositoryNotFoundError | RevisionNotFoundError
-            ):
-                return of_the_hub(error, self.name, self.revision)
-        return None
+    def standing(self) -> hub.Standing:
+        return hub.Standing() if os.path.exists(self.name) else hub.ask(self.name, self.revision)
 
     def config(self) -> PreTrainedConfig:
         if not self.find("config.json"):
             raise self.lacks("config.json")
         with self.reading("config.json", "config.json"):
-            self._check_trust(PreTrainedConfig.get_config_dict(self.name, **self.where)[0])
+            self._check_trust(saved := PreTrainedConfig.get_config_dict(self.name, **self.where)[0])
+            if (
+                (kind := saved.get("model_type"))
+                and kind not in transformers.CONFIG_MAPPING
+                and "auto_map" not in saved
+            ):
+                raise CheckpointError(
+                    f"The config.json of {self.name} has the model_type {kind!r}, which Transformers "
+                    f"{transformers.__version__} does not know. Check its spelling, or import the package that adds it."
+                )
             config = AutoConfig.from_pretrained(self.name, **self.options)
         format_of(config)
         return config
@@ -146,7 +143,7 @@ class Source:
 
     @property
     def where(self) -> dict[str, Any]:
-        return {"revision": self.revision, "local_files_only": bool(self.hub_fault)}
+        return {"revision": self.revision, "local_files_only": self.standing.cache_only}
 
     @property
     def options(self) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
+from ..errors import InputError
 from ..runtime.batch import free_slot
 from ..runtime.cache import make_cache
 from ..runtime.step import Output, Step
@@ -27,7 +29,7 @@ class Engine:
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._free: list[int] = []
-        self._lock = threading.Lock()
+        self._lock, self._closed = threading.Lock(), False
 
     def run(self, requests: Sequence[Request]) -> Generator[None]:
         """Step until `requests` are done, and yield after each step."""
@@ -45,16 +47,28 @@ class Engine:
 
     def update(self, change: Callable[[Params], None]) -> None:
         """Change the weights between two steps. Requests that are under way compute their tokens again."""
-        with self._lock:
-            change(self.params)
-            self._requeue()
 
-    def release(self) -> None:
+        def whole() -> None:
+            with self._lock:
+                self._check_open()
+                change(self.params)
+                self._requeue()
+
+        with ThreadPoolExecutor(1) as pool:  # an interrupt reaches only the main thread, which waits for this one
+            pool.submit(whole).result()
+
+    def close(self) -> None:
         """Free the devices, for good."""
-        self.params.clear()
-        self._cache = None
+        with self._lock:
+            self.params.clear()
+            self._cache, self._closed = None, True
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("This model is closed. Load it again.")
 
     def _advance(self) -> None:
+        self._check_open()
         cache, self._cache = self._cache or self._start_afresh(), None  # a step that is interrupted takes it along
         self._admit()
         if work := self._schedule():

@@ -28,6 +28,19 @@ type Prompt = str | Sequence[int]
 type Conversation = Sequence[Mapping[str, Any]]
 
 
+class _Lease:
+    """Frees the devices once a model and its copies are gone, though a cycle may hold their engine for longer."""
+
+    def __init__(self, engine: Engine, encoder: Encoder | None) -> None:
+        def free() -> None:
+            engine.close()
+            if encoder:
+                encoder.release()
+
+        self.end: Any = weakref.finalize(self, free)
+        self.end.atexit = False  # a daemon thread may still be in a step
+
+
 class Model:
     """A causal language model on its devices. Make one with `load`. Threads may share it."""
 
@@ -46,10 +59,7 @@ class Model:
         self.route, self.route_reasons = engine.step.model.route, engine.step.model.route_reasons()
         self.impl, self._engine, self._adapter = engine.step.model.impl, engine, adapter
         self._encoder = encoder
-        # A traceback or a cycle may hold the engine for longer, and the devices' memory should not wait for that.
-        weakref.finalize(self, engine.release)
-        if encoder:
-            weakref.finalize(self, encoder.release)
+        self._lease = _Lease(engine, encoder)
 
     def __repr__(self) -> str:
         return (
@@ -110,6 +120,10 @@ class Model:
 
         self._engine.update(lambda params: model.update_weights(params, stream))
 
+    def close(self) -> None:
+        """Free the devices now, whatever still refers to the model, such as a notebook's last traceback."""
+        self._lease.end()
+
     def _finish(self, requests: list[Request]) -> list[Request]:
         deque(self._engine.run(requests), maxlen=0)
         for request in requests:
@@ -167,7 +181,10 @@ class Model:
             raise InputError(f"{name} is empty.")
         if len(tokens) + room > self.max_model_len:
             leaving = ", which must leave room for a new one" if room else ""
-            raise InputError(f"{name} has {len(tokens)} tokens, but max_model_len is {self.max_model_len}{leaving}.")
+            cure = "Shorten it, or load the model with a larger max_model_len if it has one."
+            raise InputError(
+                f"{name} has {len(tokens)} tokens, but max_model_len is {self.max_model_len}{leaving}. {cure}"
+            )
         if isinstance(tokens, Illustrated):
             return tokens
         vocab_size = self._engine.step.model.vocab_size

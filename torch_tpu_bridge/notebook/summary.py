@@ -32,6 +32,8 @@ def summary(name: str, engine: Engine) -> Sheet:
         },
         "Sharding": _sharding(model),
     }
+    if encoder := sum(model.weights.tensors[name].nbytes for name in model.weights.on_host):
+        sections["Memory on each device"]["Image encoder"] = f"up to {in_units(encoder)}, from the first picture on"
     return Sheet(name, sections)
 
 

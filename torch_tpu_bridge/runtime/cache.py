@@ -64,7 +64,8 @@ def check_cache_fit(model: CausalModel, pages: int, page_size: int, free: int) -
     if (needed := bytes_on_each_device(model.cache_shapes(pages, page_size))) > free:
         tokens = f"{pages * page_size:,} tokens"
         raise InputError(
-            f"A cache of {tokens} needs {in_units(needed)} on each device, where {in_units(free)} is free."
+            f"A cache of {tokens} needs {in_units(needed)} on each device, where {in_units(free)} is free. "
+            "Ask for a smaller one, or use more devices."
         )
 
 

@@ -65,6 +65,7 @@ class BridgePlatform(Platform):
         compat.set_batch_defaults(EngineArgs, *((2048, 256) if machine.expects_tpu() else (512, 64)))
         compat.leave_quantization_to_us(ModelConfig, VllmConfig)
         compat.allow_adapters(ModelConfig)
+        compat.always_read_configs_in_any_encoding()
         compat.inspect_models_in_process(registry)
         if not find_spec("ray"):
             compat.say_how_to_get_ray(import_module("vllm.v1.executor.ray_utils"), extra("ray"))

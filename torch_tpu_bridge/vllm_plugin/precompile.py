@@ -13,6 +13,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from .. import machine
 from ..caching.programs import Compiler
 from ..caching.store import Store
+from ..errors import InputError, cause_of
 from ..planning.precompile import target_devices
 from ..planning.slices import Slice
 from ..runtime.cache import Memory, weight_bytes
@@ -46,11 +47,12 @@ def precompile(model: str, tpu: str | None, flags: Sequence[str], own: dict[str,
         args = AsyncEngineArgs.from_cli_args(parser.parse_args(["--model", model, *flags]))
         args.worker_cls, args.enforce_eager = f"{__name__}.{CompilingWorker.__name__}", False
         args.skip_tokenizer_init, args.additional_config = True, own | args.additional_config
-        args.distributed_executor_backend, args.data_parallel_size = (
-            None,
-            1,
-        )  # every host and replica has these programs
-        engine = LLMEngine.from_engine_args(args, UsageContext.OPENAI_API_SERVER)
+        # Every host and replica has these programs.
+        args.distributed_executor_backend, args.data_parallel_size = None, 1
+        try:
+            engine = LLMEngine.from_engine_args(args, UsageContext.OPENAI_API_SERVER)
+        except (OSError, ValueError) as error:
+            raise InputError(f"vLLM does not start. {cause_of(error).partition(' [type=')[0]}") from error
         (compiled,) = engine.collective_rpc(attrgetter("compiled"))
         engine.engine_core.shutdown()
     return compiled
