@@ -1,6 +1,8 @@
 import io
 import re
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -93,9 +95,16 @@ def test_check_shrinks_a_large_model_and_needs_only_its_config(run, tmp_path):
     assert re.search(r"shrunk from 1,\d{3},\d{3},\d{3} to 1\d,\d{3},\d{3} parameters", out)
 
 
-def test_a_flag_that_vllm_refuses_ends_in_a_message(run, folder, monkeypatch):
+@pytest.mark.whole
+def test_a_flag_that_vllm_refuses_ends_in_a_message(folder):
     pytest.importorskip("vllm")
-    monkeypatch.setenv("MODEL_IMPL_TYPE", "vllm")
-    monkeypatch.setenv("VLLM_LOGGING_STREAM", "ext://sys.stdout")
-    code, _, err = run("precompile", folder, "--vllm", "--max-model-len", "9999")
-    assert (code, bool(re.search("Error: vLLM does not start.*9999", err))) == (1, True)
+    command = [
+        Path(sys.executable).with_name("torch-tpu-bridge"),
+        "precompile",
+        folder,
+        "--vllm",
+        "--max-model-len=9999",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+    assert re.search("Error: vLLM does not start.*9999", done.stderr)

@@ -63,6 +63,15 @@ def configs_in_any_encoding() -> Iterator[None]:
 
     Threads may enter and leave in any order, so the patches are undone from one stack.
     """
+    _add_reader()
+    try:
+        yield
+    finally:
+        with _READERS_LOCK:
+            _READERS.pop().close()
+
+
+def _add_reader() -> None:
     from transformers import GenerationConfig, PreTrainedConfig
 
     def read(_: type, file: str) -> Any:
@@ -72,11 +81,6 @@ def configs_in_any_encoding() -> Iterator[None]:
         _READERS.append(patches := ExitStack())
         for kind in GenerationConfig, PreTrainedConfig:
             patches.enter_context(mock.patch.object(kind, "_dict_from_json_file", classmethod(read)))
-    try:
-        yield
-    finally:
-        with _READERS_LOCK:
-            _READERS.pop().close()
 
 
 @cache
@@ -123,10 +127,9 @@ def say_how_to_get_ray(ray_utils: Any, advice: str) -> None:
 
 
 @cache
-def always_read_configs_in_any_encoding() -> Any:
+def always_read_configs_in_any_encoding() -> None:
     """vLLM reads them in many places, and passes over a generation config that fails. Drop this with its namesake."""
-    (held := configs_in_any_encoding()).__enter__()
-    return held
+    _add_reader()
 
 
 def allow_adapters(model_config: Any) -> None:
