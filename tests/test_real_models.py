@@ -23,6 +23,7 @@ def test_gives_eager_greedy_tokens(name, devices, attention):
 
 
 @pytest.mark.parametrize("options", [{"quantization": "int8"}, {"kv_cache_dtype": "fp8"}], ids=str)
+@pytest.mark.whole
 def test_eight_bits_hardly_move_the_log_probabilities(options):
     model = ttb.load(tiny.SMOLLM, dtype="float32", tensor_parallel=1, max_model_len=256, **options)
     tokens = model.tokenizer.encode(" ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()))[:256]
@@ -35,6 +36,7 @@ def model():
     return ttb.load(tiny.SMOLLM, dtype="float32", tensor_parallel=1, max_model_len=128, max_num_batched_tokens=16)
 
 
+@pytest.mark.whole
 def test_chat_answers_as_transformers_does_and_ends_by_itself(model):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     inputs = model.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")

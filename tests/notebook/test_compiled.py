@@ -238,6 +238,7 @@ def test_generate_does_not_compile_for_each_token(family, options, caplog):
     assert compilations(caplog, lambda: compiled.generate(ids, **options))[1] == 0
 
 
+@pytest.mark.whole
 def test_real_t5_searches_beams_on_two_devices(caplog):
     module = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
     tokenizer, compiled = (

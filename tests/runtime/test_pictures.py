@@ -32,6 +32,7 @@ def test_chat_matches_transformers(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", *map(slow, ["gemma3", "llama4", "llava"])])
+@pytest.mark.whole
 def test_vllm_matches_transformers_and_compiles_nothing(family, tmp_path):
     seeing.save(tmp_path, family)
     chats = [seeing.for_vllm(*parts) for parts in QUESTIONS]

@@ -63,6 +63,7 @@ def test_real_models_match_through_chunks_preemption_and_prefix_hits(name, devic
         ("gpt_neox_japanese", {}, True),
     ],
 )
+@pytest.mark.whole
 def test_dense_models_match_with_prefix_caching_only_where_it_is_safe(
     family, changes, shares_prefixes, tmp_path, caplog
 ):

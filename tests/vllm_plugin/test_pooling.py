@@ -20,6 +20,7 @@ def save(folder, auto, family, **changes):
     return module
 
 
+@pytest.mark.whole
 def test_the_real_minilm_reaches_transformers_embeddings():
     inputs = hf.AutoTokenizer.from_pretrained(MINILM)(TEXTS, padding=True, return_tensors="pt")
     want = (hf.AutoModel.from_pretrained(MINILM)(**inputs)[0] * inputs.attention_mask[..., None]).sum(1)

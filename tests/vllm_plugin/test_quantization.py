@@ -22,6 +22,7 @@ def answers(llm, batch):
         tiny.slow("transformers", "llama", "w8a8", "auto"),
     ],
 )
+@pytest.mark.whole
 def test_gives_what_the_notebook_does(impl, family, weights, cache, tmp_path, monkeypatch):
     tiny.save(tmp_path, family, **tiny.FAMILIES[family])
     options, batch = {"quantization": weights, "kv_cache_dtype": cache}, tiny.prompts(9)

@@ -22,6 +22,7 @@ def counts(llm):
     return [values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft")]
 
 
+@pytest.mark.whole
 def test_lookup_keeps_every_token_and_the_distribution(tmp_path):
     module, few = tiny.save(tmp_path, "qwen3"), [5, 6, 7]
     batch = [few * 3 + [5], *tiny.prompts(1, 21, 50)] * 3
@@ -113,6 +114,7 @@ def draft_logits(saved, target, tokens, count):
     return torch.stack(found)
 
 
+@pytest.mark.whole
 def test_an_eagle_draft_has_the_papers_logits_and_changes_no_token(tmp_path, monkeypatch):
     module, batch = tiny.save(tmp_path / "target", num_hidden_layers=8), tiny.prompts(21, 4, 59)
     saved = save_draft(tmp_path / "draft", module)
