@@ -141,11 +141,12 @@ def test_names_a_weights_file_that_is_only_a_pointer(tmp_path):
         serving.vllm.LLM(str(tmp_path), **serving.QUICK)
 
 
-def test_reads_a_config_with_a_byte_order_mark(tmp_path):
-    module, batch = tiny.save(tmp_path, "qwen3"), tiny.prompts(9)
-    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_k": 7}')
-    for file in tmp_path.glob("*config.json"):
+def test_reads_a_config_with_a_byte_order_mark_from_a_path_with_spaces(tmp_path):
+    folder = tmp_path / "my model"
+    module, batch = tiny.save(folder, "qwen3"), tiny.prompts(9)
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 7}')
+    for file in folder.glob("*config.json"):
         file.write_text(file.read_text(), "utf-8-sig")
-    with serving.serve(tmp_path, **serving.QUICK) as llm:
+    with serving.serve(folder, **serving.QUICK) as llm:
         assert llm.get_default_sampling_params().top_k == 7
         tiny.assert_greedy(module, batch, serving.completions(serving.generate(llm, batch, serving.greedy(2))), 2)
