@@ -12,6 +12,8 @@ from transformers.models.llama import modeling_llama
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.caching.store import Store
+from torch_tpu_bridge.wrappers.fingerprint import fingerprint
+from torch_tpu_bridge.wrappers.weights import Weights
 
 SMALL = {"tensor_parallel": 2, "max_num_batched_tokens": 16, "max_model_len": 64}
 SIGNS = {"now": 2}
@@ -73,6 +75,14 @@ def test_other_weights_use_the_same_programs(warm, tmp_path):
     module = tiny.sharpened(tiny.make_module())
     module.save_pretrained(tmp_path)
     assert not start(tmp_path, warm[1], module)
+
+
+def test_the_key_is_the_same_before_and_after_the_process_initializes_a_model(monkeypatch):
+    monkeypatch.delattr(torch.nn.Module, "smart_apply", raising=False)
+    weights = Weights(torch.nn.Linear(2, 2), {})
+    before = fingerprint(weights)
+    tiny.make_module()
+    assert fingerprint(weights) == before
 
 
 def test_a_missing_program_is_traced_when_it_is_wanted(warm):

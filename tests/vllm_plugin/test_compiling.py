@@ -1,9 +1,11 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import serving
 import tiny
-from typer.testing import CliRunner
-
-from torch_tpu_bridge import cli
 
 
 def answers(llm, module):
@@ -28,7 +30,9 @@ def test_after_precompile_the_engine_compiles_nothing_and_its_next_start_traces_
     module, cache = tiny.save(tmp_path, "qwen3"), str(tmp_path / "cache")
     flags = "--dtype=float32", "--max-num-seqs=8", "--max-model-len=64", "--max-num-batched-tokens=16"
     args = ["precompile", str(tmp_path), "--vllm", f"--compile-cache={cache}", *flags]
-    assert "Compiled 0" not in CliRunner().invoke(cli._app, args, catch_exceptions=False).stdout
+    # In a process of its own: vLLM's logging setup would close the streams that pytest captures.
+    done = subprocess.run([Path(sys.executable).with_name("torch-tpu-bridge"), *args], capture_output=True, text=True)
+    assert re.search("Compiled [1-9]", done.stdout), done.stderr
     options = serving.QUICK | {"enforce_eager": False, "additional_config": {"compile_cache": cache}}
     for unwanted in "backend_compile", "jaxpr_trace":
         with tiny.counted() as events, serving.serve(tmp_path, **options) as llm:

@@ -20,6 +20,7 @@ from .weights import Weights
 _PLAIN = bool | int | float | str | bytes | enum.Enum | torch.dtype | range | None
 # Where a checkpoint lies has no effect, and nor has whatever a library keeps for its own bookkeeping.
 _UNRELATED = {"_name_or_path", "name_or_path", "_commit_hash", "generation_config", "warnings_issued"}
+_LATE = "smart_apply"  # Transformers adds this method to every module when it first initializes a model's weights
 _DEPTH = 4
 _INSTALLED = (
     *(str(Path(str(package.__file__)).parents[1]) + os.sep for package in (torch, transformers)),
@@ -100,7 +101,7 @@ def fingerprint(weights: Weights) -> Fingerprint:
 
 def _is_code(name: str, value: Any) -> bool:
     if isinstance(value, FunctionType | staticmethod | classmethod | property | partial):
-        return True
+        return name != _LATE
     return isinstance(value, bool | int | float) and not name.startswith("__")
 
 
