@@ -49,6 +49,7 @@ def test_chat_answers_as_transformers_does_and_ends_by_itself(model):
         model.chat("Hello")
 
 
+@pytest.mark.whole
 def test_streams_interleave_and_end_before_a_stop_string(model):
     prompt = "1, 2, 3, 4,"
     first, dropped = model.stream(prompt, stop=["7, 8"]), model.stream(prompt)

@@ -28,7 +28,7 @@ KINDS = {
     "recurrent_gemma": "dense",  # state on the layers themselves
     "rwkv": "dense",  # state in a list, and weights that the first call rescales
 }
-SLOW = "rwkv", "gpt_neo", "lfm2", "mamba2"
+SLOW = "rwkv", "gpt_neo", "lfm2", "mamba2", "megatron-bert", "recurrent_gemma"
 
 
 @pytest.mark.filterwarnings("error:.*reruns the whole sequence")

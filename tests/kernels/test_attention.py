@@ -138,7 +138,7 @@ def test_matches_plain_attention(kernel, case):
     check(KERNELS[kernel], CASES[case])
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *map(slow, range(3, 12))])
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 12))])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_matches_plain_attention_on_random_batches(kernel, seed):
     rng = np.random.default_rng(seed)
