@@ -1,6 +1,7 @@
 """The real vLLM, with its engine in this process so that tests can look inside."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
@@ -12,11 +13,14 @@ QUICK = {"skip_tokenizer_init": True, "enforce_eager": True, "max_num_batched_to
 
 @contextmanager
 def serve(model, **options):
-    llm = vllm.LLM(str(model), **{"dtype": "float32", "max_num_seqs": 8} | options)
+    # vLLM collects all garbage as it starts and stops, which takes seconds with this much imported.
+    with mock.patch("gc.collect"):
+        llm = vllm.LLM(str(model), **{"dtype": "float32", "max_num_seqs": 8} | options)
     try:
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        with mock.patch("gc.collect"):
+            llm.llm_engine.engine_core.shutdown()
 
 
 def runner(llm):

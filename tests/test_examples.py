@@ -39,7 +39,7 @@ def printed(*command, folder):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(file.stem, marks=pytest.mark.whole if file.stem in ("generate", "override") else pytest.mark.slow)
+        pytest.param(file.stem, marks=pytest.mark.whole if file.stem == "override" else pytest.mark.slow)
         for file in sorted((ROOT / "examples").glob("*.py"))
     ],
 )

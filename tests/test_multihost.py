@@ -87,8 +87,7 @@ def test_two_stages_of_whole_experts_take_new_weights(tmp_path):
 
 
 def test_a_killed_worker_fails_its_requests_and_leaves_nothing_running(tmp_path):
-    tiny.AutoTokenizer.from_pretrained(tiny.SMOLLM).save_pretrained(tmp_path)
-    module = tiny.save(tmp_path, "mixtral", vocab_size=49152, max_position_embeddings=4096)
+    module = tiny.save_with_tokenizer(tmp_path, "mixtral", max_position_embeddings=4096)
     flags = "-tp", 4, *ON_RAY, *SMALL, "--max-model-len", 4096
     with cluster(), loopback.server(tmp_path, *flags) as (server, http):
         assert_greedy(module, http)
@@ -111,8 +110,7 @@ def test_a_killed_worker_fails_its_requests_and_leaves_nothing_running(tmp_path)
 
 
 def test_replicas_of_a_mixture_of_experts_run_on_their_own_devices(tmp_path, capfd):
-    tiny.AutoTokenizer.from_pretrained(tiny.SMOLLM).save_pretrained(tmp_path)
-    module = tiny.save(tmp_path, "mixtral", vocab_size=49152)
+    module = tiny.save_with_tokenizer(tmp_path, "mixtral")
     flags = "-tp", 2, "--data-parallel-size", 2, "--api-server-count", 1, "--enforce-eager", *SMALL
     with loopback.server(tmp_path, *flags) as (_, http):
         for replica in "01":

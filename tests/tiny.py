@@ -4,7 +4,7 @@ import re
 import shutil
 from collections import Counter
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import jax
 import pytest
@@ -103,10 +103,14 @@ def save(folder, model_type="llama", **changes):
     return module
 
 
-def save_with_tokenizer(folder, **changes):
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    tokenizer.save_pretrained(folder)
-    return save(folder, vocab_size=len(tokenizer), **changes)
+@cache
+def _tokenizer():
+    return AutoTokenizer.from_pretrained(SMOLLM)
+
+
+def save_with_tokenizer(folder, *family, **changes):
+    _tokenizer().save_pretrained(folder)
+    return save(folder, *family, vocab_size=len(_tokenizer()), **changes)
 
 
 def save_adapter(base, folder, targets, seed=0, spread=0.1, **settings):

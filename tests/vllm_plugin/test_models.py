@@ -8,7 +8,7 @@ import serving
 import tiny
 
 FAMILIES = "llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gemma2", "gemma3_text", "phi3", "opt", "gpt_neox"
-QUICK = {(family, "vllm", 2) for family in ("llama", "qwen3_moe", "gemma3_text", "phi3", "gpt_neox")}
+QUICK = {(family, "vllm", 2) for family in ("llama", "qwen3_moe", "gemma3_text", "phi3")}
 
 
 def assert_matches(llm, module, batch, count):
@@ -58,7 +58,7 @@ def test_real_models_match_through_chunks_preemption_and_prefix_hits(name, devic
     ("family", "changes", "shares_prefixes"),
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
-        ("mamba", {}, False),
+        tiny.slow("mamba", {}, False),
         ("gpt_neox_japanese", {}, True),
     ],
 )

@@ -26,7 +26,7 @@ def module(folder):
     return tiny.save_with_tokenizer(folder)
 
 
-@pytest.fixture(scope="module", params=[True, pytest.param(False, marks=pytest.mark.whole)], ids=["async", "sync"])
+@pytest.fixture(scope="module", params=[True, tiny.slow(False)], ids=["async", "sync"])
 def warm(request, folder, module):
     options = {"max_num_batched_tokens": 32, "max_num_seqs": 20, "num_gpu_blocks_override": 18, "max_model_len": 128}
     options["structured_outputs_config"] = {"backend": "xgrammar", "disable_any_whitespace": True}
