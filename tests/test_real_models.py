@@ -15,6 +15,7 @@ PROMPTS = ["The capital of France is", "def fibonacci(n):"]
 @pytest.mark.parametrize(
     ("name", "devices"), [(tiny.SMOLLM, 4), tiny.slow(tiny.GPT2, 1), tiny.slow(tiny.SMOLLM, 1), tiny.slow(tiny.GPT2, 4)]
 )
+@pytest.mark.whole
 def test_gives_eager_greedy_tokens(name, devices, attention):
     model = ttb.load(name, dtype="float32", tensor_parallel=devices, attention=attention, max_model_len=64)
     completions = model.generate(PROMPTS, max_new_tokens=8, temperature=0)

@@ -33,6 +33,7 @@ SLOW = "rwkv", "gpt_neo", "lfm2", "mamba2", "megatron-bert", "recurrent_gemma"
 
 @pytest.mark.filterwarnings("error:.*reruns the whole sequence")
 @pytest.mark.parametrize("family", [tiny.slow(family) if family in SLOW else family for family in KINDS])
+@pytest.mark.whole
 def test_matches_eager_on_its_route(family, tmp_path):
     torch.manual_seed(1)
     make_zoo.build(family, tmp_path, {"rescale_every": 1, "num_hidden_layers": 2} if family == "rwkv" else {})

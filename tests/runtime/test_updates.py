@@ -47,6 +47,7 @@ def test_the_notebook_model_takes_new_weights_or_none(family, impl, tmp_path):
 @pytest.mark.parametrize(
     ("family", "impl"), [("qwen3", "vllm"), tiny.slow("qwen3_moe", "vllm"), tiny.slow("qwen3", "transformers")]
 )
+@pytest.mark.whole
 def test_the_worker_takes_new_weights_and_forgets_its_prefixes(family, impl, tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_IMPL_TYPE", impl)
     module = tiny.save(tmp_path, family, **tiny.FAMILIES[family] | {"tie_word_embeddings": True, "head_dim": 16})

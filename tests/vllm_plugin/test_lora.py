@@ -21,6 +21,7 @@ def assert_as_peft(llm, modules, adapters, batch, count=3):
         tiny.assert_greedy(module, [prompt], [got], count)
 
 
+@pytest.mark.whole
 def test_adapters_share_a_batch_and_come_and_go_with_no_compile(tmp_path):
     base = tmp_path / "base"
     modules = [tiny.save(base, num_hidden_layers=3, **tiny.FAMILIES["llama"])]

@@ -39,6 +39,7 @@ def test_gives_what_the_notebook_does(impl, family, weights, cache, tmp_path, mo
 
 
 @pytest.mark.parametrize("name", ["awq", *map(tiny.slow, ["gptq act-order", "fp8 block", "w4a16", "w8a8", "mxfp4"])])
+@pytest.mark.whole
 def test_serves_a_quantized_checkpoint(name, tmp_path):
     family = "gpt_oss" if name == "mxfp4" else "qwen3"
     module, batch = packers.save(tmp_path, packers.PACKERS[name], family, **tiny.FAMILIES[family]), tiny.prompts(9)

@@ -13,6 +13,7 @@ from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
+pytestmark = pytest.mark.whole
 PROMPT, LONG, OTHER = tiny.prompts(6, 75, 20)
 
 

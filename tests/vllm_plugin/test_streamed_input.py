@@ -1,5 +1,6 @@
 """vLLM's sessions, whose prompt grows by turns. They are driven here as `AsyncLLM` drives them."""
 
+import pytest
 import serving
 import tiny
 
@@ -11,6 +12,7 @@ def eager_tokens(module, prompt, count):
     return tokens[len(prompt) :]
 
 
+@pytest.mark.whole
 def test_a_recurrent_model_goes_on_from_its_own_state(tmp_path):
     """Between the turns, a slot falls free, and a stop token leaves one more step under way."""
     module = tiny.save(tmp_path, "mamba")
