@@ -8,6 +8,7 @@ import torch
 
 import torch_tpu_bridge as ttb
 
+pytestmark = pytest.mark.whole
 PROMPTS = ["The capital of France is", "def fibonacci(n):"]
 
 
@@ -15,7 +16,6 @@ PROMPTS = ["The capital of France is", "def fibonacci(n):"]
 @pytest.mark.parametrize(
     ("name", "devices"), [(tiny.SMOLLM, 4), tiny.slow(tiny.GPT2, 1), tiny.slow(tiny.SMOLLM, 1), tiny.slow(tiny.GPT2, 4)]
 )
-@pytest.mark.whole
 def test_gives_eager_greedy_tokens(name, devices, attention):
     model = ttb.load(name, dtype="float32", tensor_parallel=devices, attention=attention, max_model_len=64)
     completions = model.generate(PROMPTS, max_new_tokens=8, temperature=0)
@@ -24,7 +24,6 @@ def test_gives_eager_greedy_tokens(name, devices, attention):
 
 
 @pytest.mark.parametrize("options", [{"quantization": "int8"}, {"kv_cache_dtype": "fp8"}], ids=str)
-@pytest.mark.whole
 def test_eight_bits_hardly_move_the_log_probabilities(options):
     model = ttb.load(tiny.SMOLLM, dtype="float32", tensor_parallel=1, max_model_len=256, **options)
     tokens = model.tokenizer.encode(" ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()))[:256]
@@ -37,7 +36,6 @@ def model():
     return ttb.load(tiny.SMOLLM, dtype="float32", tensor_parallel=1, max_model_len=128, max_num_batched_tokens=16)
 
 
-@pytest.mark.whole
 def test_chat_answers_as_transformers_does_and_ends_by_itself(model):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     inputs = model.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
@@ -50,7 +48,6 @@ def test_chat_answers_as_transformers_does_and_ends_by_itself(model):
         model.chat("Hello")
 
 
-@pytest.mark.whole
 def test_streams_interleave_and_end_before_a_stop_string(model):
     prompt = "1, 2, 3, 4,"
     first, dropped = model.stream(prompt, stop=["7, 8"]), model.stream(prompt)

@@ -108,9 +108,9 @@ def _tokenizer():
     return AutoTokenizer.from_pretrained(SMOLLM)
 
 
-def save_with_tokenizer(folder, *family, **changes):
+def save_with_tokenizer(folder, model_type="llama", **changes):
     _tokenizer().save_pretrained(folder)
-    return save(folder, *family, vocab_size=len(_tokenizer()), **changes)
+    return save(folder, model_type, vocab_size=len(_tokenizer()), **changes)
 
 
 def save_adapter(base, folder, targets, seed=0, spread=0.1, **settings):

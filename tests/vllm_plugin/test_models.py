@@ -8,7 +8,7 @@ import serving
 import tiny
 
 FAMILIES = "llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gemma2", "gemma3_text", "phi3", "opt", "gpt_neox"
-QUICK = {(family, "vllm", 2) for family in ("llama", "qwen3_moe", "gemma3_text", "phi3")}
+BY_DEFAULT = {("vllm", 2): ["llama", "qwen3_moe", "gemma3_text", "phi3", "gpt_neox"], ("transformers", 1): ["gemma2"]}
 
 
 def assert_matches(llm, module, batch, count):
@@ -20,7 +20,7 @@ def assert_matches(llm, module, batch, count):
 @pytest.mark.parametrize(
     ("family", "impl", "devices"),
     [
-        (family, *way) if (family, *way) in QUICK | {("gemma2", "transformers", 1)} else tiny.slow(family, *way)
+        (family, *way) if family in BY_DEFAULT.get(way, []) else tiny.slow(family, *way)
         for family in FAMILIES
         for way in itertools.product(["vllm", "transformers"], [1, 2])
     ],
