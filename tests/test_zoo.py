@@ -53,5 +53,5 @@ def test_the_code_names_model_families_in_one_table_only():
     for file in Path(ttb.__file__).parent.rglob("*.py"):
         code = re.sub(r'(?s)""".*?"""', "", ast.unparse(ast.parse(file.read_text())))
         found += [file.name for _ in family.finditer(code) if file.parent.name != "overrides"]
-    allowed = {"faults.py": 3, "formats.py": 1, "latent.py": 2, "selection.py": 4, "support.py": 2, "worker.py": 1}
+    allowed = {"faults.py": 3, "formats.py": 1, "latent.py": 2, "support.py": 2, "worker.py": 1}
     assert Counter(found) == allowed

@@ -110,10 +110,17 @@ def _check(
     trust_remote_code: _Trust = False,
 ) -> None:
     """Say whether a model works: its route, missing operators, and how far it is from eager PyTorch. Needs no TPU."""
+    _set_up_vllm()
     from .checking.parity import TOLERANCE, check
     from .loading.source import Source
 
     found = check(Source.at(model, revision, trust_remote_code), shrink, max_model_len, tensor_parallel)
+    if found.loaded_as:
+        print("load runs:", found.loaded_as)
+    if found.served_as:
+        print("vllm serve runs:", found.served_as)
+    if found.served_difference is not None:
+        print(f"Largest difference of that class from eager PyTorch: {found.served_difference:.2g}")
     print("Route:", found.compatibility.route or "none")
     print("Why:", *found.compatibility.reasons)
     print("Missing operators:", ", ".join(found.compatibility.missing_operators) or "none")
@@ -151,6 +158,7 @@ def _plan(
     """Say whether a model fits a TPU, with its memory and bounds on its speed. Needs its config, and no TPU."""
     options = {name: value for name, value in locals().items() if name not in ("model", "as_json")}
     os.environ["JAX_PLATFORMS"] = "cpu"  # a TPU that is here stays free
+    _set_up_vllm()
     options["tokens"] = tokens or None
     found = ttb.plan(model, **options)
     print(json.dumps(found.as_dict(), indent=2) if as_json else found)
@@ -188,8 +196,7 @@ def _precompile(
     if vllm:
         if not find_spec("vllm"):
             raise ttb.UnsupportedError(f"--vllm needs vLLM. {extra('vllm')}.")
-        os.environ.setdefault("MODEL_IMPL_TYPE", "vllm")
-        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+        _set_up_vllm()
         source.config()
         from .vllm_plugin.precompile import precompile as through_vllm
 
@@ -251,6 +258,12 @@ def _doctor() -> None:
 
     print((found := examine()).text())
     raise Exit(1 if found.notes else 0)
+
+
+def _set_up_vllm() -> None:
+    """Before it is imported: have it use our platform, even beside a GPU, and keep its log off standard output."""
+    os.environ.setdefault("MODEL_IMPL_TYPE", "vllm")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 
 
 def _answer(model: "ttb.Model", history: list[dict[str, str]], options: dict[str, Any]) -> Iterator[str]:

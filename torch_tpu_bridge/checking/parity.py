@@ -1,26 +1,35 @@
-"""Runs a model through its route and through eager PyTorch, and finds where they part."""
+"""Runs a model as `load` and `vllm serve` would, and through eager PyTorch, and finds where they part."""
 
+import copy
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 
-from ..errors import UnsupportedError
+from ..caching.programs import Compiler
+from ..errors import CheckpointError, UnsupportedError
 from ..loading.checkpoint import Checkpoint
+from ..loading.own_code import has_own_code
 from ..loading.source import Source, context_length
+from ..planning.serving import vllm_class_if_installed
 from ..quantization.formats import format_of
-from ..quantization.scheme import Quantization
 from ..runtime.batch import Chunk, Limits
 from ..runtime.cache import make_cache
+from ..runtime.factory import VllmClass
+from ..runtime.recipe import Recipe
 from ..runtime.routes import make_step
-from ..wrappers.base import CausalModel
+from ..sharding.mesh import make_mesh
+from ..wrappers import shrink
+from ..wrappers.base import CausalModel, Target
+from ..wrappers.shelf import Params
+from ..wrappers.shrink import layers_of
 from ..wrappers.transformers import build_module
-from .compatibility import Compatibility, try_routes
-from .shrink import layers_of, shrunken
+from .compatibility import Compatibility, accepted, refused
 
 TOLERANCE = 2e-3
 _LARGE = 10**9  # parameters. The check holds two copies of them in float32.
@@ -30,64 +39,121 @@ _TOKENS, _DECODED, _PROBED = 40, 6, 16
 
 @dataclass(frozen=True)
 class Findings:
-    """`difference` is the largest of any log-probability. `shrunk` is the number of parameters before and after."""
+    """What `check` found. A difference is the largest in any log-probability.
+
+    `loaded_as` is the class that `load` runs, and `served_as` the one that `vllm serve` runs, if vLLM is installed.
+    `served_difference` is given where they differ. `shrunk` is the number of parameters before and after.
+    """
 
     compatibility: Compatibility
+    loaded_as: str | None = None
+    served_as: str | None = None
     shrunk: tuple[int, int] | None = None
     difference: float | None = None
+    served_difference: float | None = None
     first_diverging: str | None = None
 
     def __bool__(self) -> bool:
-        return self.difference is not None and self.difference <= TOLERANCE
+        return self.difference is not None and max(self.difference, self.served_difference or 0) <= TOLERANCE
+
+
+class _Subject(NamedTuple):
+    """A checkpoint to run, and the eager model that it stands for."""
+
+    recipe: Recipe
+    config: PreTrainedConfig
+    eager: Any
 
 
 def check(source: Source, shrink: bool | None, max_model_len: int | None, devices: int) -> Findings:
-    """If `shrink` is None, it is done to large models. The route is that of the config as it stands."""
-    config = source.config()
+    """If `shrink` is None, it is done to large models. The classes and the route are those of the config as it is."""
+    recipe = Recipe(source, torch.float32, max_model_len, max_num_seqs=1)
+    target = Target(Compiler(make_mesh(devices)))
+    try:
+        config = source.config()
+        loaded = recipe.build(config, target)[0]
+    except UnsupportedError as error:
+        return Findings(refused(error))
+    with vllm_class_if_installed(max_model_len) as vllm_class, tempfile.TemporaryDirectory() as scratch:
+        served = recipe.choose(config, target, vllm_class=vllm_class)[0] if vllm_class else None
+        findings = Findings(accepted(loaded), loaded.implementation, served and str(served))
+        module = loaded.module if loaded.impl != "flax_nnx" else build_module(config, torch.float32, paged=False)
+        if type(module).__module__.startswith("transformers.") and has_own_code(config):
+            config = source.transformers_config() or config  # the checkpoint's own code has failed
+        if module.num_parameters() > _LARGE if shrink is None else shrink:
+            subject = _shrunk_copy(recipe, config, module, scratch)
+            findings = replace(findings, shrunk=(module.num_parameters(), subject.eager.num_parameters()))
+        else:
+            subject = _Subject(recipe, config, _eager_model(source, config, type(module)))
+        if served and served.model.implementation != loaded.implementation:
+            findings = replace(findings, served_difference=_difference(subject, target, vllm_class))
+        difference = _difference(subject, target)
+        traceable = difference > TOLERANCE and loaded.impl != "flax_nnx"
+        first_diverging = _first_diverging(subject, target) if traceable else None
+    return replace(findings, difference=difference, first_diverging=first_diverging)
+
+
+def _shrunk_copy(recipe: Recipe, config: PreTrainedConfig, module: Any, folder: str) -> _Subject:
+    """It has random weights, which are saved to `folder` unquantized."""
+    source = recipe.source
     build = partial(
-        build_module, dtype=torch.float32, trust_remote_code=source.trust_remote_code, revision=source.revision
+        build_module,
+        dtype=torch.float32,
+        trust_remote_code=source.trust_remote_code,
+        paged=False,
+        revision=source.revision,
     )
-    compatibility, model = try_routes(lambda paged: build(config, paged=paged), config, max_model_len, devices)
-    if model is None:
-        return Findings(compatibility)
-    count, checkpoint, shrunk, quantization = model.module.num_parameters(), None, None, None
-    if count > _LARGE if shrink is None else shrink:
-        config = shrunken(config, partial(build, paged=False))
-        eager = _with_random_weights(type(model.module), config)
-        shrunk = count, eager.num_parameters()
-    elif form := format_of(config):  # Transformers would need the format's own library, and often a GPU
-        checkpoint = Checkpoint(source, config)
-        quantization = checkpoint.quantization(Quantization.of(None, None, form))
-        eager = _dequantized(type(model.module), config, checkpoint)
-    else:
-        checkpoint = Checkpoint(source, config)
-        with source.reading("the weights"):
-            eager = AutoModelForCausalLM.from_pretrained(source.name, weights_only=True, **_EAGER, **source.options)
-    saved = {} if checkpoint else {name: tensor.clone() for name, tensor in eager.state_dict().items()}
-    length = min(_TOKENS, context_length(config, max_model_len))
+    cuts = shrink.fewer_layers(config, module), shrink.smaller_vocabulary, shrink.smaller_mlps, shrink.fewer_experts
+    config = shrink.shrunken(config, *shrink.cuts_that_build(config, cuts, build), shrink.unquantized)
+    eager = _with_random_weights(type(module), config)
+    eager.generation_config = type(eager.generation_config)()
+    eager.save_pretrained(folder)
+    config.architectures = config.architectures or eager.config.architectures
+    config.save_pretrained(folder)
+    return _Subject(replace(recipe, source=replace(source, name=folder)), config, eager)
+
+
+def _eager_model(source: Source, config: PreTrainedConfig, kind: Any) -> Any:
+    checkpoint = Checkpoint(source, config)
+    if format_of(config):  # Transformers would need the format's own library, and often a GPU
+        return _dequantized(kind, config, checkpoint)
+    own = copy.deepcopy(config if kind.config_class is type(config) else config.get_text_config())
+    with source.reading("the weights"):
+        return kind.from_pretrained(source.name, config=own, weights_only=True, **_EAGER, **source.where)
+
+
+def _difference(subject: _Subject, target: Target, vllm_class: VllmClass | None = None) -> float:
+    got, want = _outputs(subject, target, lambda module: module, vllm_class)
+    return _distance(got.log_softmax(-1), want.log_softmax(-1)).max().item()
+
+
+def _first_diverging(subject: _Subject, target: Target) -> str:
+    got, want = (each.view(len(each), -1, _PROBED) for each in _outputs(subject, target, _reporting_layers))
+    apart = _distance(got, want).amax((0, 2)) > 1e-4 * want.abs().amax((0, 2))
+    return next((name for name, differs in zip(layers_of(subject.eager), apart, strict=False) if differs), "the head")
+
+
+def _outputs(
+    subject: _Subject, target: Target, edit: Callable[[Any], Any], vllm_class: VllmClass | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Our logits and eager PyTorch's for some random tokens, after `edit` has changed each module."""
+    recipe, config, eager = subject
+    length = min(_TOKENS, context_length(config, recipe.max_model_len))
     vocab_size = eager.get_input_embeddings().weight.shape[0]
     tokens = np.random.default_rng(0).integers(3, vocab_size // 2, length).tolist()
+    checkpoint = Checkpoint(recipe.source, config)
 
-    def outputs(edit: Callable[[Any], Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        def edited(paged: bool) -> Any:
-            module = edit(build(config, paged=paged))
-            return checkpoint.untie(module) if checkpoint else module
-
-        traced, ours = try_routes(edited, config, max_model_len, devices, quantization)
-        if ours is None:
-            raise UnsupportedError(traced.reasons[0])
-        got = _through_route(ours, checkpoint.stream(ours.module) if checkpoint else saved.items(), tokens)
-        with torch.no_grad():
-            return got, edit(eager.eval())(torch.tensor([tokens]), use_cache=False, return_dict=True).logits[0]
-
-    got, want = outputs(lambda module: module)
-    difference = _distance(got.log_softmax(-1), want.log_softmax(-1)).max().item()
-    if difference <= TOLERANCE:
-        return Findings(compatibility, shrunk, difference)
-    got, want = (each.view(length, -1, _PROBED) for each in outputs(_reporting_layers))
-    apart = _distance(got, want).amax((0, 2)) > 1e-4 * want.abs().amax((0, 2))
-    names = (name for name, differs in zip(layers_of(eager), apart, strict=False) if differs)
-    return Findings(compatibility, shrunk, difference, next(names, "the head"))
+    model = replace(recipe, max_model_len=length).choose(config, target, checkpoint, edit, vllm_class)[0].model
+    if hasattr(model, "load_checkpoint"):
+        try:
+            params = model.load_checkpoint()
+        except (CheckpointError, UnsupportedError):  # `vllm serve` then turns to the generic wrapper too
+            return _outputs(subject, target, edit)
+    else:
+        params = model.load_weights(checkpoint.stream(model.module))
+    got = _through_route(model, params, tokens)
+    with torch.no_grad():
+        return got, edit(eager.eval())(torch.tensor([tokens]), use_cache=False, return_dict=True).logits[0]
 
 
 def _distance(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
@@ -113,10 +179,11 @@ def _dequantized(kind: Any, config: PreTrainedConfig, checkpoint: Checkpoint) ->
     return module
 
 
-def _through_route(model: CausalModel, weights: Any, tokens: list[int]) -> torch.Tensor:
+def _through_route(model: CausalModel, params: Params, tokens: list[int]) -> torch.Tensor:
     """Every token's logits, from a prefill and then from single tokens."""
     limits = Limits(_TOKENS, 1, 64, 16)
-    params, step, pages = model.load_weights(weights), make_step(model, limits), range(limits.pages_for(_TOKENS))
+    step = make_step(model, limits)
+    pages = range(limits.pages_for(_TOKENS))
     cache, rows = make_cache(model, len(pages), limits.page_size), []
     starts = [0, *range(max(len(tokens) - _DECODED, 1), len(tokens))]
     for start, end in zip(starts, [*starts[1:], len(tokens)], strict=True):

@@ -27,7 +27,7 @@ class Checkpoint:
 
     def __init__(self, source: Source, config: PreTrainedConfig | None = None) -> None:
         config = config or source.config()
-        files = WeightFiles(source, getattr(config, "transformers_weights", None))
+        files = WeightFiles(source, config)
         self._format, self._files, self._read = format_of(config), files.homes, files.read
         self._bundles = bundles(self._files) if self._format else {}
         self.cache_scales = [*filter(is_cache_scale, self._files)]
@@ -60,6 +60,10 @@ class Checkpoint:
     def dtype(self) -> torch.dtype:
         tensors = map(self._read, self._plain)
         return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
+
+    def has_head(self) -> bool:
+        """Whether a weight is saved under one of the usual names of a language model's head."""
+        return any(key.endswith(("lm_head.weight", "embed_out.weight")) for key in self._files)
 
     def untie(self, module: PreTrainedModel) -> PreTrainedModel:
         """As Transformers does, keep apart weights that the config ties if they were saved with different values."""

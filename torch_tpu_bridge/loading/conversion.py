@@ -20,7 +20,7 @@ from ..quantization.coded import Coded
 type Named = tuple[str, torch.Tensor | Coded]
 
 # Older releases of Transformers saved these buffers, which models now compute.
-_OBSOLETE = r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$"
+OBSOLETE = r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$"
 
 
 class Conversion:
@@ -58,7 +58,7 @@ class Conversion:
                     yield from self._convert(name, parts.pop(name))
         for name, held in parts.items():
             yield from self._convert(name, held)
-        ignored = "|".join([*_OBSOLETE, *(self._module._keys_to_ignore_on_load_unexpected or ())])
+        ignored = "|".join([*OBSOLETE, *(self._module._keys_to_ignore_on_load_unexpected or ())])
         if strangers := [key for key in strangers if not re.search(ignored, key)]:
             model, some = type(self._module).__name__, ", ".join(strangers[:5])
             if strict:

@@ -9,7 +9,7 @@ from ..errors import BridgeError, CheckpointError
 
 _POINTER = b"version https://git-lfs"
 _AGAIN = "Download or copy it again"
-_ANY_ENCODING = "config.json", "generation_config.json", "adapter_config.json"
+_ANY_ENCODING = "config.json", "generation_config.json", "adapter_config.json", "hf_quant_config.json"
 
 
 def wrong_kind(name: str, wanted: str, files: Iterable[str]) -> str:

@@ -1,10 +1,12 @@
 """A model's weight files, single or sharded, as tensors by name."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from pickle import UnpicklingError
 
 import torch
 from safetensors import safe_open
+from transformers import PreTrainedConfig
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 from transformers.utils.hub import get_checkpoint_shard_files
@@ -16,17 +18,31 @@ from .source import Source
 _NAMES = SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME
 
 
-class WeightFiles:
-    """`homes` gives each tensor's file. `filename` is the one that a config names in place of the usual ones."""
+def find_weight_files(source: Source, config: PreTrainedConfig) -> list[str]:
+    """The files that hold a model's weights, by Transformers' rule. Any others in its folder are passed over.
 
-    def __init__(self, source: Source, filename: str | None = None) -> None:
-        names = [Path(filename).name] if filename else _NAMES
-        if not (found := next(filter(None, map(source.find, names)), None)):
-            raise source.lacks(" or ".join(names[::2]))
-        files = [found]
-        if found.endswith(".json"):
-            with source.reading("the weights", Path(found).name):
-                files, _ = get_checkpoint_shard_files(source.name, found, **source.where)
+    That is the first there is of `model.safetensors`, the shards in its index, and the same two as `.bin` files.
+    """
+    if not (found := next(filter(None, map(source.find, _names(config))), None)):
+        return []
+    if not found.endswith(".json"):
+        return [found]
+    with source.reading("the weights", Path(found).name):
+        return get_checkpoint_shard_files(source.name, found, **source.where)[0]
+
+
+def _names(config: PreTrainedConfig) -> Sequence[str]:
+    """A config may name a file in place of the usual ones."""
+    named = getattr(config, "transformers_weights", None)
+    return [Path(named).name] if named else _NAMES
+
+
+class WeightFiles:
+    """A model's tensors by name. `homes` gives each tensor's file."""
+
+    def __init__(self, source: Source, config: PreTrainedConfig) -> None:
+        if not (files := find_weight_files(source, config)):
+            raise source.lacks(" or ".join(_names(config)[::2]))
         self._open: dict[str, dict[str, torch.Tensor]] = {}
         self.homes = {key: file for file in files for key in self._keys(file)}
 

@@ -24,9 +24,9 @@ class Standing(NamedTuple):
     cache_only: bool = False
 
 
-def ask(name: str, revision: str | None) -> Standing:
+def ask(name: str, revision: str | None, token: bool | str | None = None, cache_dir: str | None = None) -> Standing:
     try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
+        get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision), token=token)
     except HFValidationError:
         advice = "Check the path, or give a hub name, as owner/model."
         raise CheckpointError(f"There is no model folder at {name}. {advice}") from None
@@ -35,7 +35,7 @@ def ask(name: str, revision: str | None) -> Standing:
     except Exception as error:  # the HTTP library has its own
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else 0
         busy = status == 429 or status >= 500 or type(error).__name__ == "ReadTimeout"
-        cached = isinstance(try_to_load_from_cache(name, "config.json", revision=revision), str)
+        cached = isinstance(try_to_load_from_cache(name, "config.json", cache_dir, revision), str)
         return Standing(_fault(error, status, name, revision), cached or not busy)
     return Standing()
 

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,16 @@ from typing import Any
 import transformers
 from huggingface_hub import list_repo_files
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.utils import cached_file
 
 from .. import compat
+from ..blame import ModelCodeError, model_code
 from ..errors import BridgeError, CheckpointError, InputError
 from ..quantization.formats import format_of
 from . import hub
 from .faults import naming_damage, wrong_kind
+from .own_code import failure_of, own_classes, standing_in
 
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
 _LENGTH_NAMES = "max_position_embeddings", "max_target_positions", "max_seq_len"
@@ -32,6 +35,9 @@ class Source:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
+    code_revision: str | None = None
+    token: bool | str | None = field(default=None, repr=False)
+    cache_dir: str | None = None
 
     @staticmethod
     def at(name: Any, revision: str | None, trust_remote_code: Any) -> "Source":
@@ -80,38 +86,76 @@ class Source:
 
     @cached_property
     def standing(self) -> hub.Standing:
-        return hub.Standing() if os.path.exists(self.name) else hub.ask(self.name, self.revision)
+        return (
+            hub.Standing()
+            if os.path.exists(self.name)
+            else hub.ask(self.name, self.revision, self.token, self.cache_dir)
+        )
 
     def config(self) -> PreTrainedConfig:
+        """The config, by the checkpoint's own class if that is trusted and works, and otherwise by Transformers'."""
+        saved = self._saved_config()
+        kind = saved.get("model_type")
+        with self.reading("config.json"):
+            own = own_classes(saved)
+        if own and not self.trust_remote_code:
+            # Many checkpoints still carry code for a model that Transformers has since taken in.
+            allow = "Read it, and then pass trust_remote_code=True, or --trust-remote-code on the command line"
+            if not (config := self.transformers_config()):
+                raise InputError(f"{self.name} needs code of its own to be run. {allow}.")
+            warnings.warn(
+                f"{self.name} has code of its own, in whose place Transformers' is used. {allow}.", stacklevel=3
+            )
+            return config
+        if "AutoConfig" in own:
+            return self._own_config(saved)
+        if kind and kind not in transformers.CONFIG_MAPPING:
+            raise CheckpointError(
+                f"The config.json of {self.name} has the model_type {kind!r}, which Transformers "
+                f"{transformers.__version__} does not know. Check its spelling, or import the package that adds it."
+            )
+        with self.reading("config.json", "config.json"):
+            if kind in CONFIG_MAPPING_NAMES and transformers.CONFIG_MAPPING[kind].__module__.startswith("vllm"):
+                return self._parsed(saved, kind)  # vLLM has put its own class there, which may read it differently
+            return self._completed(AutoConfig.from_pretrained(self.name, **self.options))
+
+    def transformers_config(self) -> PreTrainedConfig | None:
+        """The config for Transformers' classes in place of the checkpoint's own, if it has them."""
+        saved = self._saved_config()
+        if not (kind := standing_in(saved)):
+            return None
+        with self.reading("config.json", "config.json"):
+            return self._parsed({name: value for name, value in saved.items() if name != "auto_map"}, kind)
+
+    def _saved_config(self) -> dict[str, Any]:
         if not self.find("config.json"):
             raise self.lacks("config.json")
         with self.reading("config.json", "config.json"):
-            self._check_trust(saved := PreTrainedConfig.get_config_dict(self.name, **self.where)[0])
-            if (
-                (kind := saved.get("model_type"))
-                and kind not in transformers.CONFIG_MAPPING
-                and "auto_map" not in saved
-            ):
-                raise CheckpointError(
-                    f"The config.json of {self.name} has the model_type {kind!r}, which Transformers "
-                    f"{transformers.__version__} does not know. Check its spelling, or import the package that adds it."
-                )
-            config = AutoConfig.from_pretrained(self.name, **self.options)
-        format_of(config)
-        return config
+            return PreTrainedConfig.get_config_dict(self.name, **self.where)[0]
 
-    def _check_trust(self, saved: dict[str, Any]) -> None:
-        """Many checkpoints still carry code for a model that Transformers has since taken in."""
-        code = {*(saved.get("auto_map") or ())} & {"AutoConfig", "AutoModelForCausalLM"}
-        if self.trust_remote_code or not code:
-            return
-        allow = "Read it, and then pass trust_remote_code=True, or --trust-remote-code on the command line"
-        names = [saved["auto_map"][key].rpartition(".")[2] for key in code]
-        if saved.get("model_type") not in transformers.CONFIG_MAPPING or not all(
-            hasattr(transformers, n) for n in names
-        ):
-            raise InputError(f"{self.name} needs code of its own to be run. {allow}.")
-        warnings.warn(f"{self.name} has code of its own, in whose place Transformers' is used. {allow}.", stacklevel=4)
+    def _parsed(self, saved: dict[str, Any], model_type: str) -> PreTrainedConfig:
+        kind = getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
+        return self._completed(kind.from_dict(saved | {"model_type": model_type}, name_or_path=self.name))
+
+    def _own_config(self, saved: dict[str, Any]) -> PreTrainedConfig:
+        try:
+            with model_code(), compat.configs_in_any_encoding():
+                config = AutoConfig.from_pretrained(self.name, code_revision=self.code_revision, **self.options)
+        except ModelCodeError as error:
+            failure = failure_of(self.name, saved.get("transformers_version"), str(error))
+            if not (standard := self.transformers_config()):
+                raise CheckpointError(f"{failure} Transformers has no class of its name to use instead.") from error
+            warnings.warn(f"{failure} Transformers' class is used instead.", stacklevel=4)
+            return standard
+        return self._completed(config)
+
+    def _completed(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        """With the quantization that ModelOpt names in a file of its own. One that is not supported raises."""
+        if not format_of(config) and (file := self.find("hf_quant_config.json")):
+            with self.reading("hf_quant_config.json", "hf_quant_config.json"):
+                config.quantization_config = json.loads(Path(file).read_bytes())
+            format_of(config)
+        return config
 
     def generation_config(self, config: PreTrainedConfig) -> GenerationConfig:
         """Older checkpoints keep it in `config.json`. It is not validated here, since not all of it will be used."""
@@ -122,11 +166,11 @@ class Source:
             vars(settings).update({name: saved[name] for name in vars(settings).keys() & saved.keys()})
             return settings
 
-    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+    def tokenizer(self, config: PreTrainedConfig | None = None) -> PreTrainedTokenizerBase | None:
         if not any(map(self.find, _TOKENIZER_FILES)):
             return None
         with self.reading("the tokenizer", "*token*", "vocab.*", "merges.txt", "*.model"):
-            tokenizer = AutoTokenizer.from_pretrained(self.name, **self.options)
+            tokenizer = AutoTokenizer.from_pretrained(self.name, config=config, **self.options)
         if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) > 1:
             return tokenizer
         warnings.warn(f"The tokenizer of {self.name} has no vocabulary. Is tokenizer.json missing?", stacklevel=3)
@@ -143,7 +187,8 @@ class Source:
 
     @property
     def where(self) -> dict[str, Any]:
-        return {"revision": self.revision, "local_files_only": self.standing.cache_only}
+        given = {"revision": self.revision, "token": self.token, "cache_dir": self.cache_dir}
+        return given | {"local_files_only": self.standing.cache_only}
 
     @property
     def options(self) -> dict[str, Any]:

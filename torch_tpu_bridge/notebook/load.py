@@ -84,7 +84,7 @@ def load(
     config = source.config()
     context_length(config, max_model_len)
     recipe.asked_of(config)
-    tokenizer, generation_config = source.tokenizer(), source.generation_config(config)
+    tokenizer, generation_config = source.tokenizer(config), source.generation_config(config)
     warn_of_unused(generation_config)
     checkpoint = None if load_format == "dummy" else Checkpoint(source, config)
     model, limits = recipe.build(config, target, checkpoint, lora)

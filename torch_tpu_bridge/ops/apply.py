@@ -10,6 +10,7 @@ import torch
 from jax import Array
 from torch.utils import _pytree as pytree
 
+from ..blame import is_raised_by_us
 from ..errors import UnsupportedError
 from .lowerings import Lowering, aten
 from .memory import Strided, cast
@@ -40,7 +41,9 @@ def apply(op: Any, lowering: Lowering, args: Any, kwargs: Any) -> Any:
                 outputs = [
                     x if hasattr(x, "dtype") else np.asarray(x) for x in jax.tree.leaves(lowering(*args, **kwargs))
                 ]
-        except Exception as error:
+        except Exception as error:  # JAX and torchax refuse arguments in many ways
+            if is_raised_by_us(error) and not isinstance(error, NotImplementedError):
+                raise
             raise LoweringError(f"{type(error).__name__}: {str(error).partition('\n')[0]}") from error
         if (got := [output.shape for output in outputs]) != [like.shape for like in wanted]:
             raise LoweringError(f"it gave shapes {got}, which are not PyTorch's")

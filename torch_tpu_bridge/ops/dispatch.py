@@ -17,6 +17,7 @@ from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from ..blame import ModelCodeError, delegates
 from ..compat import keep_constants
 from ..errors import UnsupportedError
 from ..graph.primitives import refusal
@@ -51,7 +52,9 @@ def tracing() -> Iterator[None]:
     except UnsupportedError as error:
         if " (in " in str(error) and str(error).endswith(")"):
             raise
-        raise UnsupportedError(f"{error}{_place(reversed(list(traceback.walk_tb(error.__traceback__))))}") from error
+        raised = error.__cause__ if isinstance(error, ModelCodeError) and error.__cause__ else error
+        place = _place(reversed(list(traceback.walk_tb(raised.__traceback__))))
+        raise type(error)(f"{error}{place}") from error
 
 
 def is_tracing() -> bool:
@@ -96,6 +99,7 @@ class _Mode(TorchDispatchMode):
                 return result
         return self._last_resort(op, args, kwargs, f"The operator {op} has no JAX lowering")
 
+    @delegates
     def _expand(self, op: Any, definition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._expanding.append(op)
         try:
@@ -200,6 +204,7 @@ def _fresh(result: Any, like: Any) -> Any:
     return traced(value_of(result), result.dtype)
 
 
+@delegates
 def _run_on_host(op: Any, leaves: list[Any], structure: Any) -> Any:
     known = [on_host(leaf) if torch.is_tensor(leaf) else leaf for leaf in leaves]
     if any(leaf is None for leaf in known):

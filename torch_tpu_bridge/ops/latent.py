@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
+from ..blame import delegates
 from ..graph.primitives import attention
 from ..kernels.paged import LANES, Scoring, precision_for
 from .dispatch import value_of
@@ -27,6 +28,7 @@ _LAST = ContextVar[Any]("expansion", default=None)
 def watching_expansions(root: torch.nn.Module) -> Iterator[None]:
     """Only the modules whose `expand_kv` is the very code that `attend_to_latents` undoes."""
 
+    @delegates
     def expand(module: Any, *latents: torch.Tensor) -> Any:
         expanded = type(module).expand_kv(module, *latents)
         _LAST.set((module, [*map(value_of, latents)], [*map(value_of, expanded)]))

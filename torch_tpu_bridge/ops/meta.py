@@ -7,6 +7,7 @@ import jax
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..blame import delegates
 from .memory import Strided
 
 
@@ -24,6 +25,7 @@ def meta_result(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @lru_cache(maxsize=4096, typed=True)
+@delegates
 def _result(op: Any, default_dtype: torch.dtype, structure: Any, *leaves: Any) -> Any:
     with _disable_current_modes():
         args, kwargs = structure.unflatten(map(_on_meta, leaves))

@@ -12,6 +12,7 @@ import torch
 from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 
+from ..blame import delegates
 from .apply import views
 from .lowerings import aten
 from .meta import meta_result
@@ -35,6 +36,7 @@ def python_calls() -> Iterator[None]:
 
 
 class _Mode(TorchFunctionMode):
+    @delegates
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", None), kwargs or {}
         if name == "__set__" and function.__self__ is _DATA:

@@ -17,6 +17,7 @@ from jax import Array
 from torch.utils import _pytree as pytree
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from ..blame import delegates
 from .dispatch import traced, value_of
 
 
@@ -46,6 +47,7 @@ def use_horizons(root: torch.nn.Module, horizons: Array) -> Iterator[None]:
         yield
 
 
+@delegates
 def _forward(
     module: Any, rules: Any, horizons: Array, x: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None = None
 ) -> Any:
@@ -56,6 +58,7 @@ def _forward(
     (kind, fixed), name = rules[layer_type], f"{layer_type}_inv_freq" if layer_type else "inv_freq"
     short, found = getattr(module, name), list[Any]()
 
+    @delegates
     def one_token(position: Array, horizon: Array) -> list[Array]:
         length = traced(horizon, torch.int64)
         seen = length if kind == "dynamic" else fixed + 1

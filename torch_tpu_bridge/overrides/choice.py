@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from ..errors import BridgeError, UnsupportedError, cause_of
+from ..errors import UnsupportedError, cause_of
 from ..wrappers.base import CausalModel, Target
 from .registry import NO_FLAX, registered
 
@@ -29,7 +29,5 @@ def try_override(
         return f"No Flax override is registered for {names[0]}, so it runs through PyTorch."
     try:
         return FlaxModel(kind or Decoder, config, dtype, target, untie)
-    except Exception as error:  # a user's class may raise anything
-        if isinstance(error, BridgeError) and not isinstance(error, UnsupportedError):
-            raise
+    except UnsupportedError as error:
         return f"The Flax override cannot serve this {names[0]}, so it runs through PyTorch. {cause_of(error)}."

@@ -10,6 +10,8 @@ import torch
 from flax import nnx
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
+from ..blame import model_code
+from ..errors import UnsupportedError
 from ..graph.program import Program, trace
 from ..kernels.paged import precision_for
 from ..ops.tensor import jax_dtype
@@ -55,11 +57,16 @@ class FlaxModel(PagedModel):
         super().__init__(self._trace_at, weights, {}, target, flax.__version__, kind.__module__, kind.__qualname__)
 
     @property
+    def implementation(self) -> str:
+        return f"the Flax override {self._kind.__name__}"
+
+    @property
     def _known(self) -> bool:
         return self._kind is Decoder
 
     def _build(self) -> Any:
-        return self._kind(config=self._config, rngs=nnx.Rngs(0))
+        with model_code():
+            return self._kind(config=self._config, rngs=nnx.Rngs(0))
 
     def _trace_at(self, count: int) -> Program:
         def logits(*arrays: Any) -> Any:
@@ -72,9 +79,10 @@ class FlaxModel(PagedModel):
                 if isinstance(part, nnx.Embed):  # it alone keeps to the type that it was built with
                     part.dtype = self._dtype
             metadata = AttentionMetadata(positions, horizons)
-            out = model(kv_caches=KVCaches(), input_ids=token_ids, attention_metadata=metadata)
+            with model_code():
+                out = model(kv_caches=KVCaches(), input_ids=token_ids, attention_metadata=metadata)
             if not isinstance(out, jax.Array) or out.shape[:-1] != (count,):
-                raise ValueError("__call__ must return logits, [tokens, vocabulary]")
+                raise UnsupportedError("__call__ must return logits, [tokens, vocabulary]")
             return out
 
         shapes = [jax.ShapeDtypeStruct(x.shape, self._dtype) for x in self.weights.tensors.values()]

@@ -1,13 +1,14 @@
 """Says what a model needs of a TPU, from its config alone."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import jax
 import torch
+from transformers import PreTrainedConfig
 
 from ..caching.programs import Compiler
 from ..errors import InputError
@@ -16,6 +17,7 @@ from ..progress import waiting
 from ..quantization.formats import format_of
 from ..runtime.batch import Limits
 from ..runtime.cache import logits_bytes, page_bytes, serving_pages, state_bytes, weight_bytes
+from ..runtime.factory import Choice, one_host_only
 from ..runtime.recipe import Recipe, check_size
 from ..runtime.routes import make_step
 from ..sharding.mesh import make_mesh
@@ -23,6 +25,7 @@ from ..sheet import in_units
 from ..wrappers.base import CausalModel, Target
 from .costs import Roofline, collectives
 from .report import Plan, PlannedStep
+from .serving import vllm_class_if_installed
 from .slices import Slice
 
 _SHARE = 0.92  # vLLM's default `gpu_memory_utilization`. Temporaries live in the rest.
@@ -47,7 +50,7 @@ def plan(
     pipeline_parallel: int = 1,
     expert_parallel: bool = False,
 ) -> Plan:
-    """Compile a model for a TPU that need not be here, with the sizes that `vllm serve` would give it.
+    """Compile a model for a TPU that need not be here, with the class and sizes that `vllm serve` would give it.
 
     Args:
         tpu: A Cloud TPU name, such as "v6e-8".
@@ -67,12 +70,34 @@ def plan(
     config = source.config()
     recipe.asked_of(config)
 
-    def build(where: Slice, devices: int | None = None, **changes: Any) -> tuple[CausalModel, Limits]:
-        compiler = Compiler(make_mesh(devices, where.devices, pipeline_parallel))
-        target = Target(compiler, attention, layer_loop, expert_parallel=expert_parallel)
-        return replace(recipe, **changes).build(config, target)
+    with vllm_class_if_installed(max_model_len) as vllm_class:
 
-    model, limits = build(chosen, tensor_parallel)
+        def choose(where: Slice, devices: int | None = None, **changes: Any) -> tuple[Choice, Limits]:
+            compiler = Compiler(make_mesh(devices, where.devices, pipeline_parallel))
+            target = Target(compiler, attention, layer_loop, expert_parallel=expert_parallel)
+            spans_hosts = compiler.mesh.size * where.hosts > len(where.devices)
+            serving = one_host_only if vllm_class and spans_hosts else vllm_class
+            return replace(recipe, **changes).choose(config, target, vllm_class=serving)
+
+        return _plan(source.name, config, chosen, tensor_parallel, counts, choose)
+
+
+def _plan(
+    name: str,
+    config: PreTrainedConfig,
+    chosen: Slice,
+    tensor_parallel: int | None,
+    counts: list[int],
+    choose: Callable[..., tuple[Choice, Limits]],
+) -> Plan:
+    """`choose` builds the model for a slice, a number of its devices, and any changes to the recipe."""
+
+    def build(*where: Any, **changes: Any) -> tuple[CausalModel, Limits]:
+        other, limits = choose(*where, **changes)
+        return other.model, limits
+
+    choice, limits = choose(chosen, tensor_parallel)
+    model = choice.model
     pages, weights = _pages(chosen, model, limits), weight_bytes(model)
     cache = state_bytes(model) + pages * page_bytes(model, limits.page_size)
     steps = [PlannedStep(int(count), len(limits.pack([], count).token_ids)) for count in counts]
@@ -94,7 +119,7 @@ def plan(
         fitting = (s for s in others if len(s.devices) * s.memory > needed and not _shortfall(s, *build(s)))
         advice += _ways_out(chosen, smallest := next(fitting, None), model, limits)
         narrower = (
-            each for each in _narrower(model) if not _shortfall(chosen, *build(chosen, tensor_parallel, **each))
+            each for each in _narrower(model, config) if not _shortfall(chosen, *build(chosen, tensor_parallel, **each))
         )
         if _shortfall(chosen, model, limits) and (found := next(narrower, None)):
             advice.append(f"It fits on {chosen.name} with {' and '.join(f'{k}={v!r}' for k, v in found.items())}.")
@@ -102,7 +127,7 @@ def plan(
         advice.append(f"{(smallest or chosen).name} has {(smallest or chosen).hosts} hosts. See docs/scaling.md.")
     speed, most, sequences = Roofline.of(model).tokens_per_second, limits.max_num_batched_tokens, limits.max_num_seqs
     return Plan(
-        model=source.name,
+        model=name,
         tpu=chosen.name,
         devices=model.mesh.size,
         route=model.route,
@@ -121,6 +146,7 @@ def plan(
         steps=tuple(steps),
         smallest_slice=smallest.name if smallest else None,
         advice=tuple(advice),
+        runs_as=str(choice),
     )
 
 
@@ -149,11 +175,11 @@ def _ways_out(chosen: Slice, smallest: Slice | None, model: CausalModel, limits:
         yield f"It fits on {chosen.name} with a max_model_len of at most {length:,}."
 
 
-def _narrower(model: CausalModel) -> Iterator[dict[str, str]]:
+def _narrower(model: CausalModel, config: PreTrainedConfig) -> Iterator[dict[str, str]]:
     """Options that save memory, those that cost the least quality first."""
     asked, base = model.target.quantization, {"dtype": "bfloat16"} if model.hidden[1].itemsize > 2 else {}
     caches = [{}, {"kv_cache_dtype": "fp8"}] if model.route == "paged" and not asked.cache else [{}]
-    weights = [] if format_of(model.module.config) else ["int4"] if asked.weights else ["int8", "int4"]
+    weights = [] if format_of(config) else ["int4"] if asked.weights else ["int8", "int4"]
     for option in ({}, *({"quantization": name} for name in weights)):
         yield from filter(None, (base | option | cache for cache in caches))
 

@@ -28,6 +28,7 @@ class Plan:
     """Bytes are on each device. Speeds are upper bounds from the chip's peak figures, in tokens a second.
 
     If it does not fit, `advice` says why and what would, and `smallest_slice` is the first of its kind that does.
+    `runs_as` names the class that was planned, and why.
     """
 
     model: str
@@ -49,6 +50,7 @@ class Plan:
     steps: tuple[PlannedStep, ...]
     smallest_slice: str | None = None
     advice: tuple[str, ...] = ()
+    runs_as: str = ""
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON: all but the compiled programs."""
@@ -63,6 +65,7 @@ class Plan:
 
     def _sheet(self) -> Sheet:
         sections = {
+            "Model": {"Runs as": self.runs_as} if self.runs_as else {},
             f"Memory on each of {self.devices} device(s)": {
                 "Available": in_units(self.memory_bytes),
                 "Weights": in_units(self.weight_bytes),

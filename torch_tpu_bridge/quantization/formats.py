@@ -1,5 +1,6 @@
 """What a checkpoint's `quantization_config` declares. Whatever would need more than scales and zeros is refused."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +10,10 @@ from ..errors import CheckpointError, UnsupportedError
 from .coded import Encoding
 
 FP8, MXFP4 = Encoding("float8_e4m3fn"), Encoding("float4_e2m1fn", 32, scale_dtype="bfloat16")
-_SKIP_LISTS = "modules_to_not_convert", "ignored_layers", "ignore"
+NVFP4 = Encoding("float4_e2m1fn", 16)
+_SKIP_LISTS = "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"
+_FP8_TYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+_MODELOPT = {None: None, "FP8": FP8, "FP8_PER_CHANNEL_PER_TOKEN": FP8, "NVFP4": NVFP4, "W4A16_NVFP4": NVFP4}
 _COMPRESSED = None, "int-quantized", "float-quantized", "naive-quantized", "pack-quantized"
 # vLLM's names for the kernels that it would run a checkpoint with.
 _ALIASES = {
@@ -18,6 +22,7 @@ _ALIASES = {
     "auto_gptq": "gptq",
     "gptq_marlin": "gptq",
     "gpt_oss_mxfp4": "mxfp4",
+    "modelopt_fp4": "modelopt",
 }
 
 
@@ -43,6 +48,8 @@ def format_of(config: PreTrainedConfig) -> Format | None:
         return None
     try:
         settings = dict(given)
+        if "quant_method" not in settings and "quant_algo" in (inner := settings.get("quantization", settings)):
+            settings = inner | {"quant_method": "modelopt"}  # as in hf_quant_config.json
         if (method := method_of(settings.get("quant_method"))) not in _READERS:
             named = settings.get("quant_method") or f"one with {', '.join(settings)}"
             raise UnsupportedError(f"The checkpoint's quantization, {named}, is not among {', '.join(_READERS)}.")
@@ -67,9 +74,21 @@ def _allow(method: str, what: str, value: Any, *known: Any) -> Any:
 
 
 def _fp8(settings: Mapping[str, Any]) -> Format:
-    _allow("fp8", "the format", settings.get("fmt"), None, "e4m3", "e5m2")
+    spelled = str(settings.get("fmt") or "e4m3").lower()
+    bare = re.sub(r"^(torch\.)?(float8|fp8)_?|fn$", "", spelled)
+    _allow("fp8", "the format", bare if bare in _FP8_TYPES else spelled, *_FP8_TYPES)
     block = tuple(settings.get("weight_block_size") or ())
-    return Format("", FP8._replace(group=block[1] if block else None), block, cache="float")
+    return Format("", Encoding(_FP8_TYPES[bare], block[1] if block else None), block, cache="float")
+
+
+def _modelopt(settings: Mapping[str, Any]) -> Format:
+    """With no algorithm, only the KV cache has scales."""
+    algorithm = settings.get("quant_algo") and str(settings["quant_algo"]).upper()
+    usual = _MODELOPT[_allow("modelopt", "the algorithm", algorithm, *_MODELOPT)]
+    _allow("modelopt", "smoothed inputs", settings.get("pre_quant_scale") or False, False)
+    if usual == NVFP4:
+        usual = NVFP4._replace(group=settings.get("group_size") or NVFP4.group)
+    return Format("", usual, (usual.group,) if usual and usual.group else (), cache="float")
 
 
 def _awq(settings: Mapping[str, Any]) -> Format:
@@ -125,5 +144,6 @@ _READERS = {
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
     "gptq": _gptq,
+    "modelopt": _modelopt,
     "mxfp4": lambda _: Format("", MXFP4),
 }

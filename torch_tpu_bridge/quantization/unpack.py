@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .coded import Coded, Encoding
-from .formats import MXFP4, Format, integers
+from .formats import MXFP4, NVFP4, Format, integers
 
 # What follows a stem in the names of a weight's parts. The first must be there.
 _ENDINGS = {
@@ -15,6 +15,7 @@ _ENDINGS = {
     "": {
         "scales": "_scale _scale_inv _scales",
         "values": " _packed _blocks",
+        "tensor_scale": "_scale_2",
         "zeros": "_zero_point",
         "groups": "_g_idx",
         "shape": "_shape",
@@ -44,6 +45,12 @@ def unpack(form: Format, parts: Mapping[str, Tensor]) -> Coded:
     if form.method == "mxfp4":
         codes = _fields(values.flatten(-2), 4, 2 * values.shape[-2:].numel(), torch.uint8)
         return replace(_coded(form, MXFP4.dtype, codes, scales), encoding=MXFP4, by_output=True)
+    if form.method == "modelopt" and values.dtype == torch.uint8:  # NVFP4 scales its fp8 scales once more
+        if "tensor_scale" not in parts:
+            raise ValueError("it has no weight_scale_2")
+        codes = _fields(values, 4, 2 * values.shape[-1], torch.uint8)
+        tensor_scale = parts["tensor_scale"].float().reshape(*values.shape[:-2], 1, 1)
+        return _coded(form, NVFP4.dtype, codes, scales * tensor_scale)
     if form.method in ("awq", "gptq"):
         assert zeros is not None
         return _transposed(form, values, scales, zeros, parts.get("groups"))

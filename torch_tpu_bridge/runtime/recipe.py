@@ -1,27 +1,26 @@
 """A user's choices for a model, and the model, limits and cache that follow from them."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from ..errors import NO_FLOAT16, InputError
 from ..impl import chosen_impl
 from ..loading.adapter import Adapter
 from ..loading.checkpoint import Checkpoint
 from ..loading.source import Source, context_length
-from ..overrides.choice import try_override
 from ..overrides.registry import registered
 from ..quantization.formats import format_of
 from ..quantization.scheme import Quantization
 from ..wrappers.base import CausalModel, Target
-from ..wrappers.transformers import build_module
 from .batch import Limits
 from .cache import check_cache_fit, pages_within
-from .routes import wrap, wrap_with_images
+from .factory import Choice, ModelFactory, VllmClass
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "float16": torch.float16}
 
@@ -57,29 +56,33 @@ class Recipe:
         checkpoint: Checkpoint | None = None,
         adapter: Adapter | None = None,
     ) -> tuple[CausalModel, Limits]:
-        """The model has no weights yet."""
-        length, source = context_length(config, self.max_model_len), self.source
+        """The model, with no weights yet."""
+        choice, limits = self.choose(config, target, checkpoint, adapter.untie if adapter else None)
+        return choice.model, limits
+
+    def choose(
+        self,
+        config: PreTrainedConfig,
+        target: Target,
+        checkpoint: Checkpoint | None = None,
+        edit: Callable[[Any], Any] | None = None,
+        vllm_class: VllmClass | None = None,
+    ) -> tuple[Choice, Limits]:
+        """As `build`, with the reason for the model's class. `edit` changes its module before the trace."""
+        length = context_length(config, self.max_model_len)
         limits = Limits.on(target.compiler.mesh, length, self.max_num_seqs, self.max_num_batched_tokens)
-        dtype, asked = self._choose_dtype(config, checkpoint), self.asked_of(config)
+        asked = self.asked_of(config)
         target = target._replace(quantization=checkpoint.quantization(asked) if checkpoint else asked)
-
-        def untie(module: Any) -> Any:
-            module = checkpoint.untie(module) if checkpoint else module
-            return adapter.untie(module) if adapter else module
-
-        if chosen_impl(self.impl) == "flax_nnx":
-            if not isinstance(found := try_override(config, dtype, target, source.trust_remote_code, untie), str):
-                return found, limits
-            warnings.warn(found, stacklevel=3)
-
-        def build(paged: bool = True, auto: Any = None) -> PreTrainedModel:
-            return untie(build_module(config, dtype, source.trust_remote_code, paged, source.revision, auto))
-
-        if source.sees(config):
-            if not isinstance(found := wrap_with_images(build, target), str):
-                return found, limits
-            warnings.warn(found, stacklevel=3)
-        return wrap(build, target, limits), limits
+        factory = ModelFactory(
+            self.source,
+            self._choose_dtype(config, checkpoint),
+            self.impl,
+            checkpoint,
+            given_config=config,
+            images=bool(self.source.name) and self.source.sees(config),
+            edit=edit or ModelFactory.edit,
+        )
+        return factory.build(target, limits, vllm_class), limits
 
     def asked_of(self, config: PreTrainedConfig) -> Quantization:
         return Quantization.of(self.quantization, self.kv_cache_dtype, format_of(config))

@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from transformers import AutoModelForImageTextToText
-
 from ..errors import UnsupportedError, cause_of
 from ..sharding.mesh import stages_of
 from ..wrappers.base import CausalModel, Target
 from ..wrappers.dense import DenseModel
 from ..wrappers.paged import PagedModel
 from ..wrappers.transformers import TransformersForCausalLM
-from ..wrappers.vision import VisionLanguageModel
 from .batch import Limits
 from .dense_step import DenseStep
 from .step import PagedStep, Step
@@ -22,7 +19,9 @@ def wrap(build: Callable[[bool], Any], target: Target, limits: Limits) -> Causal
     try:
         return TransformersForCausalLM(build(True), target)
     except UnsupportedError as error:
-        why_not_paged = cause_of(error.__cause__ or error)
+        cause = error.__cause__ if isinstance(error.__cause__, UnsupportedError) else error
+        why_not_paged = cause_of(cause)
+        refusal = type(cause)
     wishes: dict[str, Any] = {
         "kv_cache_dtype": target.quantization.cache,
         "--enable-lora": target.adapters,
@@ -33,22 +32,14 @@ def wrap(build: Callable[[bool], Any], target: Target, limits: Limits) -> Causal
         "Pipeline parallelism": stages_of(target.compiler.mesh) > 1,
     }
     for name in filter(wishes.get, wishes):
-        raise UnsupportedError(f"{name} needs the paged route, which this model cannot take. {why_not_paged}.")
+        raise refusal(f"{name} needs the paged route, which this model cannot take. {why_not_paged}.")
     module = build(False)
     try:
         model = DenseModel(module, target, limits.max_model_len, limits.max_num_seqs)
     except UnsupportedError as error:
-        raise UnsupportedError(f"{type(module).__name__} is not supported. {cause_of(error)}.") from error
+        raise type(error)(f"{type(module).__name__} is not supported. {cause_of(error)}.") from error
     model.why_not_paged = why_not_paged
     return model
-
-
-def wrap_with_images(build: Callable[..., Any], target: Target) -> CausalModel | str:
-    """The model, or a warning. `build(auto=...)` makes the module by that class of Transformers'."""
-    try:
-        return VisionLanguageModel(build(auto=AutoModelForImageTextToText), target)
-    except UnsupportedError as error:
-        return f"This model takes only text here. {cause_of(error)}."
 
 
 def make_step(model: CausalModel, limits: Limits) -> Step:

@@ -1,4 +1,4 @@
-"""The attention back end of vLLM's layers. It runs once, in the trace, and records our `attention` primitive."""
+"""The attention back end of vLLM's layers. In a trace it records our `attention` primitive."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 from ..errors import UnsupportedError
 from ..graph.primitives import attention
 from ..kernels.paged import Scoring
-from ..ops.dispatch import traced, value_of
+from ..ops.dispatch import is_tracing, traced, value_of
 
 
 class BridgeAttentionBackend(AttentionBackend):
@@ -63,6 +63,23 @@ class BridgeAttentionImpl(AttentionImpl):
         output: torch.Tensor,
         **_: None,
     ) -> torch.Tensor:
+        if not is_tracing():
+            return output.copy_(self._eager(query, key, value))
         sinks = None if self.sinks is None else value_of(self.sinks)
         q, k, v = map(value_of, (query, key, value))
         return output.copy_(traced(attention(q, k, v, self.scoring, sinks=sinks, slopes=self.slopes), query.dtype))
+
+    def _eager(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """What the primitive computes for one whole sequence. Each operand is `[tokens, heads, size]`."""
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        distance = torch.arange(len(query))[:, None] - torch.arange(len(query))
+        scores = torch.einsum("qhd,khd->hqk", query, key) * self.scoring.scale
+        if cap := self.scoring.soft_cap:
+            scores = cap * torch.tanh(scores / cap)
+        if self.slopes is not None:
+            scores -= torch.from_numpy(self.slopes)[:, None, None] * distance
+        scores.masked_fill_((distance < 0) | (distance >= (self.scoring.window or len(query))), -torch.inf)
+        total = scores.logsumexp(2, keepdim=True)
+        if self.sinks is not None:
+            total = total.logaddexp(self.sinks[:, None, None])
+        return torch.einsum("hqk,khd->qhd", (scores - total).exp(), value)

@@ -9,7 +9,9 @@ from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.router.cpu_router import select_experts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from ..blame import delegates
 from ..errors import UnsupportedError
+from ..ops.dispatch import is_tracing
 from ..ops.experts import Projection, mixture
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -21,12 +23,24 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 _ROUTERS = "CustomRoutingRouter", "FusedTopKBiasRouter", "FusedTopKRouter", "GroupedTopKRouter"
 
 
+class _EagerProjection(Projection):
+    """The same matmuls in PyTorch, for a module that is run and not traced."""
+
+    def __call__(self, x: torch.Tensor, experts: torch.Tensor, gates: torch.Tensor | None = None) -> torch.Tensor:
+        out = x.new_zeros(*experts.shape, self.weight.shape[1])
+        for expert in experts.unique().tolist():
+            bias = None if self.bias is None else self.bias[expert]
+            out[experts == expert] = functional.linear(x[experts == expert], self.weight[expert], bias)
+        return out if gates is None else (out * gates[..., None]).sum(1)
+
+
 def lower_experts(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, MoERunner):
             module._forward_entry = partial(_forward, module)
 
 
+@delegates
 def _forward(runner: Any, x: torch.Tensor, router_logits: torch.Tensor, shared_input: Any, *_: Any) -> Any:
     layer = runner.routed_experts
     name = layer.activation.value.removesuffix("_no_mul")
@@ -66,6 +80,7 @@ def _forward(runner: Any, x: torch.Tensor, router_logits: torch.Tensor, shared_i
         gate, up = inner.chunk(2, -1)
         return _ACTIVATIONS[name](gate) * up
 
-    up, down = (Projection(getattr(layer, f"{w}_weight"), getattr(layer, f"{w}_bias", None)) for w in ("w13", "w2"))
+    kind = Projection if is_tracing() else _EagerProjection
+    up, down = (kind(getattr(layer, f"{w}_weight"), getattr(layer, f"{w}_bias", None)) for w in ("w13", "w2"))
     out = mixture(x, experts, gates, up, activation, down)
     return out if runner.shared_experts is None else (runner.shared_experts._layer(shared_input), out)

@@ -1,163 +1,191 @@
-"""The one place that chooses a model's implementation, and loads it."""
+"""Gives the model factory vLLM's config and vLLM's class, and loads what it chooses."""
 
 import copy
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, cast
 
 import torch
-import transformers
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.model_executor.model_loader import BaseModelLoader, get_model_loader
+from vllm.model_executor.model_loader import BaseModelLoader
 
-from ..errors import InputError, UnsupportedError, cause_of
-from ..impl import chosen_impl
+from ..errors import CheckpointError, UnsupportedError, cause_of
 from ..loading.checkpoint import Checkpoint
 from ..loading.conversion import Conversion, Named
+from ..loading.own_code import has_own_code, transformers_name
 from ..loading.source import Source
-from ..overrides.choice import try_override
 from ..quantization.formats import format_of
-from ..quantization.scheme import Quantization
 from ..runtime.batch import Limits
 from ..runtime.cache import check_fit
-from ..runtime.routes import wrap, wrap_with_images
+from ..runtime.factory import Choice, ModelFactory
 from ..wrappers.base import CausalModel, Target
-from ..wrappers.pooling import PoolingModel, auto_class
+from ..wrappers.pooling import auto_class
 from ..wrappers.shelf import Params
-from ..wrappers.transformers import build_module
+from .agreement import check_agreement
+from .hf_overrides import complete_vllms_rope, overridden
 from .native import VllmForCausalLM
 from .registry import vllm_has
 from .support import quantization_of, takes_images
+from .weight_files import make_loader, weight_files, weight_source
 
 logger = init_logger("vllm.torch_tpu_bridge")
 
-# The only place that names model families: those whose class in vLLM, run eagerly, differs from Transformers'.
-_DIFFERENT = {
-    "ApertusForCausalLM": "rounds the activation's parameters to bfloat16",
-    "Cohere2ForCausalLM": "has a sliding window one token wider than Transformers'",
-    "Cohere2MoeForCausalLM": "has a sliding window one token wider than Transformers'",
-    "Gemma3nForCausalLM": "does not give Transformers' logits",
-}
+_LARGEST_ROPE_TABLE = 2**26  # entries
 
 
 def load_model(
     config: VllmConfig, target: Target, limits: Limits, room: int, weights: bool
 ) -> tuple[CausalModel, Params]:
     """`room` is how many bytes the weights may take on each device. They are loaded only if `weights` is true."""
-    settings, dummy = config.model_config, config.load_config.load_format == "dummy"
-    architecture, dtype, asked = settings.architectures[0], cast(torch.dtype, settings.dtype), quantization_of(config)
-    checkpoint = _with_scales(config, asked) if weights and not dummy else None
+    dummy = config.load_config.load_format == "dummy"
+    complete_vllms_rope(config.model_config)
+    checkpoint = _checkpoint(config) if weights and not dummy else None
+    asked = quantization_of(config)
     target = target._replace(quantization=checkpoint.quantization(asked) if checkpoint else asked)
+    factory = make_factory(config, checkpoint)
 
-    def filled(model: CausalModel, reason: str) -> tuple[CausalModel, Params]:
+    def load(choice: Choice) -> Params:
+        model = choice.model
         check_fit(model, room)
         if dummy or not weights:
-            return model, model.random_weights() if weights else {}
+            return model.random_weights() if weights else {}
         if isinstance(model, VllmForCausalLM):
-            return model, model.load_checkpoint()
-        stream = checkpoint.stream(model.module) if checkpoint else _stream(config, model.module, reason)
-        return model, model.load_weights(stream)
+            return model.load_checkpoint()
+        if checkpoint and _has_scales(config, checkpoint):
+            return model.load_weights(checkpoint.stream(model.module))
+        return model.load_weights(_stream(config, model.module, choice.reason))
 
-    revision = settings.code_revision or settings.revision
-
-    def build(paged: bool = True, auto: Any = None) -> Any:
-        return build_module(_hf_config(config), dtype, settings.trust_remote_code, paged, revision, auto)
-
-    if settings.runner_type == "pooling":
-        classifies = settings.convert_type == "classify" or architecture.endswith("Classification")
-        try:
-            pooling = PoolingModel(build(auto=auto_class(architecture, classifies)), target)
-        except UnsupportedError as error:
-            raise UnsupportedError(
-                f"{architecture} cannot be served by --runner pooling. {cause_of(error)}."
-            ) from error
-        logger.info("%s runs as Transformers' %s, since it pools.", architecture, type(pooling.module).__name__)
-        return filled(pooling, "it pools")
-    if takes_images(config):
-        if not isinstance(seeing := wrap_with_images(build, target), str):
-            logger.info("%s runs as torch-tpu-bridge's TransformersForCausalLM, since it takes images.", architecture)
-            return filled(seeing, "it takes images")
-        logger.warning("%s", seeing)
-    if chosen_impl() == "flax_nnx" and target.taps:
-        logger.warning("A Flax override gives EAGLE-3 no hidden states, so the model runs through PyTorch.")
-    elif chosen_impl() == "flax_nnx":
-        own = settings.hf_config if type(settings.hf_config).__module__.startswith("vllm") else _hf_config(config)
-        found = try_override(own, dtype, target, settings.trust_remote_code, lambda module: module)
-        if not isinstance(found, str):
-            logger.info("%s runs as the Flax override %s.", architecture, type(found.module).__name__)
-            return filled(found, "a Flax override was asked for")
-        logger.warning("%s", found)
-    if not (reason := _why_not_native(config, target, checkpoint)):
-        pristine = copy.deepcopy(settings.hf_config)
-        try:
-            native, params = filled(VllmForCausalLM(config, target), "")
-        except InputError:
+    choice = factory.build(target, limits, partial(vllm_class, config))
+    try:
+        params = load(choice)
+    except (CheckpointError, UnsupportedError) as error:
+        if not isinstance(choice.model, VllmForCausalLM):
             raise
-        except Exception as error:  # vLLM's classes fail in many ways off a GPU
-            logger.debug("vLLM's class failed.", exc_info=True)
-            reason, settings.hf_config = f"vLLM's class cannot be used: {cause_of(error)}", pristine
-            config.compilation_config.static_forward_context.clear()
-        else:
-            kind = type(native.module)
-            logger.info("%s runs as vLLM's %s.%s, the default.", architecture, kind.__module__, kind.__name__)
-            return native, params
-    logger.info("%s runs as torch-tpu-bridge's TransformersForCausalLM, since %s.", architecture, reason)
-    if (model := wrap(build, target, limits)).why_not_paged:
-        logger.info("It takes the dense route. %s.", model.why_not_paged)
-    return filled(model, reason)
+        logger.debug("vLLM's class failed to load.", exc_info=True)
+        choice = factory.build(target, limits, partial(_refuse, _cannot_be_used(error)))
+        params = load(choice)
+    logger.info("%s runs as %s.", config.model_config.architectures[0], choice)
+    if choice.model.why_not_paged:
+        logger.info("It takes the dense route. %s.", choice.model.why_not_paged)
+    return choice.model, params
 
 
-def _why_not_native(config: VllmConfig, target: Target, checkpoint: Checkpoint | None) -> str | None:
-    settings, architecture = config.model_config, config.model_config.architectures[0]
-    if chosen_impl() == "transformers" or settings.model_impl == "transformers":
-        return "it was asked for"
+def make_factory(config: VllmConfig, checkpoint: Checkpoint | None = None) -> ModelFactory:
+    settings = config.model_config
+    source = Source(
+        settings.hf_config_path or settings.model,
+        settings.revision,
+        settings.trust_remote_code,
+        code_revision=settings.code_revision,
+        token=settings.hf_token,
+    )
+    retyped = isinstance(settings.hf_overrides, dict) and "model_type" in settings.hf_overrides
+    pooling_class = None
+    if settings.runner_type == "pooling":
+        architecture = settings.architectures[0]
+        classifies = settings.convert_type == "classify" or architecture.endswith("Classification")
+        pooling_class = auto_class(architecture, classifies)
+    return ModelFactory(
+        source,
+        cast(torch.dtype, settings.dtype),
+        impl="transformers" if settings.model_impl == "transformers" else None,
+        checkpoint=checkpoint,
+        # vLLM has rewritten its copy to suit its own classes, so the file is read again if it can be.
+        given_config=copy.deepcopy(settings.hf_config) if retyped or not source.find("config.json") else None,
+        override=partial(overridden, settings),
+        images=takes_images(config),
+        pooling_class=pooling_class,
+        warn=partial(logger.warning, "%s"),
+    )
+
+
+def vllm_class(config: VllmConfig, factory: ModelFactory, target: Target) -> VllmForCausalLM:
+    """vLLM's class, if nothing speaks against it. Otherwise raise, and say what does."""
+    settings = config.model_config
+    has_reference = _has_reference(config, factory)
+    if reason := _why_not_vllms(config, factory, target, has_reference):
+        raise UnsupportedError(reason)
+    pristine = copy.deepcopy(settings.hf_config)
+    try:
+        model = VllmForCausalLM(config, target)
+        model.check_weights_are_used()
+        if has_reference:
+            check_agreement(model, config, pristine, factory)
+    except UnsupportedError as error:
+        logger.debug("vLLM's class failed.", exc_info=True)
+        settings.hf_config = pristine
+        raise UnsupportedError(_cannot_be_used(error)) from error
+    return model
+
+
+def _cannot_be_used(error: Exception) -> str:
+    return f"vLLM's class cannot be used: {cause_of(error)}"
+
+
+def _refuse(reason: str, *_: Any) -> CausalModel:
+    raise UnsupportedError(reason)
+
+
+def _has_reference(config: VllmConfig, factory: ModelFactory) -> bool:
+    """Whether Transformers, or trusted code of the checkpoint's own, has the architecture and reads these files."""
+    settings = config.model_config
+    if factory.given_config is not None:
+        return type(factory.given_config) in MODEL_FOR_CAUSAL_LM_MAPPING and bool(factory.source.find("config.json"))
+    if not factory.checkpoint and factory.source.find("params.json") and config.load_config.load_format != "dummy":
+        return False
+    own = settings.trust_remote_code and has_own_code(settings.hf_config)
+    if not (own or transformers_name(settings.architectures[0])):
+        return False
+    try:
+        return factory.config is not None
+    except (ValueError, UnsupportedError):  # vLLM reads some configs that Transformers refuses
+        return False
+
+
+def _why_not_vllms(config: VllmConfig, factory: ModelFactory, target: Target, has_reference: bool) -> str | None:
+    settings = config.model_config
+    rope = getattr(settings.hf_text_config, "rope_parameters", None)
     if target.adapters or target.taps:
         return f"{'adapters' if target.adapters else 'EAGLE-3 drafts'} are made for Transformers' modules"
-    if target.compiler.mesh.is_multi_process:
-        return "vLLM's class would read all the weights on every host"
-    if architecture in _DIFFERENT:
-        return f"vLLM's class {_DIFFERENT[architecture]}"
-    if re.search("'(dynamic|longrope)'", str(getattr(settings.hf_text_config, "rope_parameters", ""))):
+    if re.search("'(dynamic|longrope)'", str(rope)):
         return "vLLM's class fixes its rotary frequencies at start-up, and Transformers' follow each sequence"
-    if checkpoint or format_of(settings.hf_config):
+    if format_of(settings.hf_config) or (factory.checkpoint and _has_scales(config, factory.checkpoint)):
         return "vLLM's class reads a quantized checkpoint only into GPU kernels"
-    return None if vllm_has(architecture) else "vLLM has no class for it"
+    tied = getattr(settings.hf_config, "tie_word_embeddings", False)
+    if tied and factory.checkpoint and factory.checkpoint.has_head():
+        return "vLLM's class would tie its head to the embeddings, and pass over the one that is saved"
+    if not vllm_has(settings.architectures[0]):
+        return "vLLM has no class for it"
+    positions = getattr(settings.hf_text_config, "max_position_embeddings", 0) if rope and has_reference else 0
+    if positions and positions * settings.get_head_size() > _LARGEST_ROPE_TABLE:
+        return f"vLLM's class would keep a RoPE table of {positions:,} positions on every device"
+    return None
 
 
-def _with_scales(config: VllmConfig, asked: Quantization) -> Checkpoint | None:
-    """The checkpoint, if it has scales. We read those ourselves, since their shapes decide those of the programs."""
+def _checkpoint(config: VllmConfig) -> Checkpoint | None:
+    """The weights' files, if they are as Transformers saves them."""
     settings = config.model_config
-    source, quantized = Source(settings.model, settings.revision), format_of(settings.hf_config)
+    quantized = format_of(settings.hf_config)
     if quantized and (name := config.load_config.load_format) not in ("auto", "hf", "safetensors"):
         raise UnsupportedError(f"--load-format ({name}) is not supported for a quantized checkpoint.")
-    if not quantized and not (asked.cache and any(map(source.find, (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)))):
-        return None
-    checkpoint = Checkpoint(source, settings.hf_config)
-    return checkpoint if quantized or checkpoint.cache_scales else None
+    if quantized or weight_files(config, settings):
+        return Checkpoint(weight_source(config, settings), settings.hf_config)
+    return None
+
+
+def _has_scales(config: VllmConfig, checkpoint: Checkpoint) -> bool:
+    """We read a checkpoint with scales ourselves, since their shapes decide those of the programs."""
+    return bool(format_of(config.model_config.hf_config) or (quantization_of(config).cache and checkpoint.cache_scales))
 
 
 def _stream(config: VllmConfig, module: Any, reason: str) -> Iterator[Named]:
-    loader = get_model_loader(config.load_config)
+    loader = make_loader(config, config.model_config)
     if type(loader).get_all_weights is BaseModelLoader.get_all_weights:
         name = config.load_config.load_format
         raise UnsupportedError(
             f"--load-format ({name}) loads only vLLM's own classes, and none is used since {reason}."
         )
     return Conversion(module)(loader.get_all_weights(config.model_config, module))
-
-
-def _hf_config(config: VllmConfig) -> PreTrainedConfig:
-    settings, hf_config = config.model_config, config.model_config.hf_config
-    source = Source(settings.hf_config_path or settings.model, settings.revision, settings.trust_remote_code)
-    if not settings.hf_overrides and source.find("config.json"):  # vLLM has rewritten its copy to suit its own classes
-        hf_config = source.config()
-        if type(hf_config).__module__.startswith("vllm") and (own := CONFIG_MAPPING_NAMES.get(hf_config.model_type)):
-            # vLLM has put a class of its own in the place of Transformers', and it may read the file differently.
-            hf_config = getattr(transformers, own).from_pretrained(source.name, **source.where)
-    elif type(hf_config).__module__.startswith("vllm") and type(hf_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UnsupportedError(f"--hf-overrides is not supported for {hf_config.model_type}.")
-    return hf_config

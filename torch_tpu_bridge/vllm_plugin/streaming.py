@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..blame import delegates
 from ..errors import CheckpointError, UnsupportedError
 
 aten: Any = torch.ops.aten
@@ -29,6 +30,7 @@ class Handover(TorchDispatchMode):
         self._sent: set[str] = set()
         self.read = Counter[int]()  # how many entries of each storage
 
+    @delegates
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         writes = op.overloadpacket in _WRITES
         for tensor in [] if op.is_view else pytree.tree_leaves((args[writes:], kwargs)):
@@ -58,13 +60,13 @@ class Handover(TorchDispatchMode):
         """Those that were written to and not sent, and whether each is full."""
         return {name: self._full(name) for name, parts in self._written.items() if parts}
 
-    def noting_unread(self, tensors: Iterable[Any], unread: dict[str, torch.Tensor]) -> Iterator[Any]:
+    def noting_unread(self, tensors: Iterable[Any], note: Callable[[str, torch.Tensor], None]) -> Iterator[Any]:
         """vLLM's loaders skip some tensors, and cut others down to size."""
         for name, tensor in tensors:
             self.read.clear()
             yield name, tensor
             if self.read[_identity(tensor)] < tensor.numel():
-                unread[name] = tensor
+                note(name, tensor)
 
     def _full(self, name: str) -> bool:
         return sum(self._written[name].values()) >= self._parameters[name].numel()

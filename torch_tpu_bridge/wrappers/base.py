@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from ..caching.programs import Call, Compiler
 from ..caching.store import Store
-from ..errors import BridgeError, InputError, UnsupportedError, cause_of
+from ..errors import InputError, UnsupportedError
 from ..graph.products import Use, matrices
 from ..graph.program import Program, Value
 from ..ops.rope import thresholds
@@ -62,6 +62,7 @@ class CausalModel(ABC):
     impl = "vllm"
     why_not_paged: str | None = None
     why_it_reruns: str | None = None
+    cache_failure: str | None = None  # what the model's code raised when it was given a cache
     module: Any
     shelf: Shelf
     vocab_size: int
@@ -78,11 +79,19 @@ class CausalModel(ABC):
         self.compiler = target.compiler.within(self.route, self._fingerprint.digest, options, asked, self._saved)
 
     @property
+    def implementation(self) -> str:
+        """Whose class runs the model, and its name."""
+        kind = type(self.module)
+        if kind.__module__.startswith("transformers_modules."):
+            return f"the checkpoint's own {kind.__name__} in TransformersForCausalLM"
+        return f"Transformers' {kind.__name__} in TransformersForCausalLM"
+
+    @property
     def _known(self) -> bool:
         """Whether the fingerprint covers all that a trace could depend on."""
         return self._fingerprint.complete
 
-    def _findings(self, *name: Any) -> Store:
+    def findings(self, *name: Any) -> Store:
         """Where to keep what a trace found. Nowhere, if only another trace can tell whether that still holds."""
         return self.compiler.store.within(*name) if self._known else Store()
 
@@ -122,18 +131,16 @@ class CausalModel(ABC):
     def _recall[T](self, survey: Callable[[], T]) -> T:
         """What `survey` finds by tracing, or found for the same model before. It may be that it is not supported."""
 
-        def found_or_cause() -> T | str:
+        def found_or_refusal() -> T | UnsupportedError:
             try:
                 with waiting("Tracing"):
                     return survey()
-            except Exception as error:  # `forward` may raise anything
-                if isinstance(error, MemoryError | OSError | BridgeError) and not isinstance(error, UnsupportedError):
-                    raise
-                return cause_of(error)
+            except UnsupportedError as error:
+                return error
 
-        self._entry = self._findings("survey")
-        if isinstance(found := self._entry.remember(found_or_cause), str):
-            raise UnsupportedError(found)
+        self._entry = self.findings("survey")
+        if isinstance(found := self._entry.remember(found_or_refusal), UnsupportedError):
+            raise found
         return found
 
     def _check_recalled(self, same: bool) -> None:

@@ -8,6 +8,7 @@ import torch
 from transformers import DynamicCache
 from transformers.generation.utils import ALL_CACHE_NAMES
 
+from ..blame import model_code
 from ..errors import UnsupportedError
 
 # From a module, token ids, how many came before, and the state (at first None), to logits and the new state.
@@ -31,7 +32,8 @@ def with_own_cache(module: Any, token_ids: torch.Tensor, past: int, cache: Any) 
     name = cache_argument(module)
     assert name
     if not past and getattr(module, "_supports_default_dynamic_cache", lambda: True)():
-        cache = DynamicCache(config=module.config)
+        with model_code():
+            cache = DynamicCache(config=module.config)
         for layer in cache.layers:  # the mask applies the window, and a layer that only grows can be kept in pages
             if hasattr(layer, "sliding_window"):
                 layer.sliding_window = _NEVER_FULL
@@ -55,9 +57,9 @@ def call(module: Any, token_ids: torch.Tensor, **offered: Any) -> Any:
     accepted = inspect.signature(module.forward).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     offered["return_dict"] = True
-    output = module(
-        token_ids, **{k: v for k, v in offered.items() if k in accepted or (takes_any and "position" not in k)}
-    )
+    arguments = {k: v for k, v in offered.items() if k in accepted or (takes_any and "position" not in k)}
+    with model_code():
+        output = module(token_ids, **arguments)
     if not isinstance(output, dict) or output.get("logits") is None:
         raise UnsupportedError("Its forward returns no ModelOutput with logits")
     return output

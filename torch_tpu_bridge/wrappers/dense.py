@@ -1,6 +1,5 @@
 """The dense route: a model that mixes tokens in its own way, run with its own cache or state in fixed shapes."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache, cached_property, partial
@@ -13,6 +12,7 @@ import torch
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from ..blame import ModelCodeError
 from ..caching.programs import Call, Jitted
 from ..errors import UnsupportedError, cause_of
 from ..graph.program import Program, Value
@@ -33,6 +33,7 @@ _CHUNKS = 16, 128, 1024
 
 class _Survey(NamedTuple):
     why_it_reruns: str | None
+    cache_failure: str | None
     parts: list[Part]
     vocab_size: int
     hidden: tuple[int, Any]
@@ -56,13 +57,12 @@ class DenseModel(CausalModel):
         self._tracer_for = cache(partial(Tracer, module, self.weights, mesh=self.mesh))
         self._traced: dict[Stride, Advance] = {}
         found = self._recall(self._survey)
-        self.why_it_reruns, self.parts, self.vocab_size, self.hidden, self._recurrent = found[:5]
+        self.why_it_reruns = found.why_it_reruns
+        self.cache_failure = found.cache_failure
+        self.parts, self.vocab_size, self.hidden, self._recurrent = found[2:6]
         self.first, self._by_tokens = found.strides[0], {1: found.strides[1:]}
         self.compiler = self.compiler.within(found.strides)
         self._place(found.layouts, found.encodings)
-        if self.why_it_reruns:
-            name = type(module).__name__
-            warnings.warn(f"{name} reruns the whole sequence for each token. {self.why_it_reruns}.", stacklevel=2)
 
     @property
     def _tracer(self) -> Tracer:
@@ -71,17 +71,19 @@ class DenseModel(CausalModel):
     def _survey(self) -> _Survey:
         try:
             singles = self._singles()
-        except Exception as error:  # its cached path may raise anything
+        except UnsupportedError as error:
             self.why_it_reruns = cause_of(error)
+            self.cache_failure = cause_of(error) if isinstance(error, ModelCodeError) else None
             try:
                 singles = self._singles()
-            except Exception as other:
+            except UnsupportedError as other:
                 raise error if cache_argument(self.module) else other from None
         parts, decode = self._tracer.parts, singles[1]
         used = {name for each in singles for name in each.weights_read()}
         layouts = weight_layouts(decode.program, decode.weights.values(), self.mesh.size)
         return _Survey(
             self.why_it_reruns,
+            self.cache_failure,
             parts,
             decode.program.outputs[0].shape[-1],
             (decode.hidden.shape[-1], decode.hidden.dtype),
@@ -121,7 +123,7 @@ class DenseModel(CausalModel):
         found = [self.first, *self._by_tokens[1]]
         for tokens in _CHUNKS:
             if tokens <= most_tokens and tokens not in self._by_tokens:
-                entry = self._findings("chunks", tokens)
+                entry = self.findings("chunks", tokens)
                 self._by_tokens[tokens] = entry.remember(partial(self._chunks, tokens, found[-1]))
             if tokens > most_tokens or not self._by_tokens[tokens]:
                 break
@@ -135,7 +137,7 @@ class DenseModel(CausalModel):
     def _chunks(self, tokens: int, smaller: Stride) -> list[Stride]:
         """A model may loop over a chunk's tokens in Python, or take any call with several to begin a sequence."""
         decode, size = self.traced(self._by_tokens[1][0]), len(self.traced(smaller).program.nodes)
-        with suppress(Exception):  # single tokens still serve
+        with suppress(UnsupportedError):  # single tokens still serve
             if smaller.tokens > 1 and len(self._tracer.trace(2 * smaller.tokens, 3).nodes) > 1.5 * size:
                 return []
             chunks = cover(self._tracer, tokens, self._length - tokens)

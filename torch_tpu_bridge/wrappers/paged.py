@@ -13,6 +13,7 @@ from jaxtyping import Float, Int32
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from ..blame import delegates
 from ..caching.programs import Call
 from ..errors import InputError, UnsupportedError
 from ..graph.program import Program, Value
@@ -135,6 +136,7 @@ class _NoLoopOver(TorchFunctionMode):
         super().__init__()
         self._tokens, self._picks = tokens, set[tuple[int, ...]]()
 
+    @delegates
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if function is torch.Tensor.__getitem__ and self._tokens in {*args[0].shape} - {*result.shape}:

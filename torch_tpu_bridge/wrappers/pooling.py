@@ -11,6 +11,7 @@ import torch
 from jax import Array
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
+from ..blame import model_code
 from ..caching.programs import Call
 from ..errors import UnsupportedError
 from ..graph.axes import bind
@@ -51,7 +52,7 @@ class PoolingModel(PagedModel):
     def _call(self, token_ids: torch.Tensor, positions: torch.Tensor, **given: Any) -> torch.Tensor:
         given |= {"position_ids": positions + given.pop(SHIFTS, 0), "attention_mask": torch.ones_like(token_ids)}
         given = {name: x for name, x in (given | {"use_cache": False}).items() if name in self._takes}
-        with looking_ahead("anywhere"):
+        with looking_ahead("anywhere"), model_code():
             hidden = self.module.base_model(token_ids, **given)[0]
         return hidden @ hidden.new_ones(hidden.shape[-1], 1)  # a trace is cut at its last product
 
@@ -99,7 +100,7 @@ def _head(model: PoolingModel, count: int) -> tuple[Program, list[str]]:
         seen: list[Array] = []
         token_ids = torch.full((1, count), int(getattr(module.config, "pad_token_id", None) == 0))
         hook = module.base_model.register_forward_hook(lambda _, __, output: seen.append(value_of(output[0])))
-        with hook, looking_ahead("anywhere"):
+        with hook, looking_ahead("anywhere"), model_code():
             logits = module(token_ids, attention_mask=torch.ones_like(token_ids), return_dict=True)["logits"]
         return [seen[0], value_of(logits)]
 

@@ -18,12 +18,14 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from ..errors import BridgeError, UnsupportedError, cause_of
+from ..blame import ModelCodeError, delegates, model_code
+from ..errors import UnsupportedError, cause_of
 from ..ops import attention as attention_hook
 from ..ops import experts as experts_hook
 from ..ops.latent import watching_expansions
 from .base import Target
 from .carry import call, numbers_its_own_positions
+from .empty import build_empty
 from .paged import PagedModel, trace_module
 from .weights import Weights
 
@@ -35,35 +37,47 @@ def build_module(
     paged: bool = True,
     revision: str | None = None,
     auto: Any = None,
+    kind: Any = None,
+    experts: str | None = None,
 ) -> PreTrainedModel:
-    """The model as its authors define it, with no storage behind its parameters. If `paged`, with our attention."""
+    """The model as its authors define it, with no storage behind its parameters. If `paged`, with our attention.
+
+    Its class is `kind`, or else the one that the `auto` class finds. Its `experts` are ours by default.
+    """
     sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-    own = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    own_code = (getattr(config, "auto_map", None) or {}) if trust_remote_code else {}
+    sees = sees and "AutoModelForCausalLM" not in own_code and not config.is_encoder_decoder
     kind_of_model = "a pooling model" if auto and auto is not AutoModelForImageTextToText else "a causal language model"
-    auto = auto or (
-        AutoModelForImageTextToText if sees and not own and not config.is_encoder_decoder else AutoModelForCausalLM
-    )
-    try:
-        make: Any = partial(auto.from_config, trust_remote_code=False)
-        if trust_remote_code and (remote := getattr(config, "auto_map", {}).get(auto.__name__)):
-            # `from_config` would fetch the newest code, whatever revision was asked for.
-            kind: Any = get_class_from_dynamic_module(remote, config._name_or_path, revision=revision)
-            make = kind._from_config
-        with accelerate.init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-            module = make(
-                copy.deepcopy(config),
-                dtype=dtype,
-                attn_implementation=attention_hook.register() if paged else "eager",
-                experts_implementation=experts_hook.register(),
-            )
-    except Exception as error:  # a constructor may raise anything
-        if isinstance(error, KeyError) and error.args == (attention_hook.NAME,):
-            raise UnsupportedError("It picks its attention from a table of its own") from None
-        cause = cause_of(error).partition(" Model type should be")[0]
-        advice = "Check its config.json, and that it is such a model."
+    auto = auto or (AutoModelForImageTextToText if sees else AutoModelForCausalLM)
+    if not (kind or auto.__name__ in own_code or type(config) in auto._model_mapping):
         raise UnsupportedError(
-            f"{config.model_type} cannot be built as {kind_of_model}. {cause.rstrip('.')}. {advice}"
-        ) from error
+            f"{config.model_type} cannot be built as {kind_of_model}. Transformers has no {auto.__name__} for "
+            f"{type(config).__name__}. Check its config.json, and that it is such a model."
+        )
+    options = {
+        "dtype": dtype,
+        "attn_implementation": attention_hook.register() if paged else "eager",
+        "experts_implementation": experts or experts_hook.register(),
+    }
+
+    @delegates
+    def construct() -> PreTrainedModel:
+        make = kind._from_config if kind else partial(auto.from_config, trust_remote_code=False)
+        if remote := own_code.get(auto.__name__):
+            # `from_config` would fetch the newest code, whatever revision was asked for.
+            own_class: Any = get_class_from_dynamic_module(remote, config._name_or_path, revision=revision)
+            make = own_class._from_config
+        with accelerate.init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+            return make(copy.deepcopy(config), **options)
+
+    try:
+        with model_code():
+            module = build_empty(construct)
+    except ModelCodeError as error:
+        if isinstance(error.__cause__, KeyError) and error.__cause__.args == (attention_hook.NAME,):
+            raise UnsupportedError("It picks its attention from a table of its own") from None
+        advice = "" if own_code else " Check its config.json."
+        raise ModelCodeError(f"{config.model_type} cannot be built as {kind_of_model}. {error}.{advice}") from error
     for pattern, kept in module._get_dtype_plan(dtype).items():
         for name, parameter in module.named_parameters():
             if re.search(pattern.replace("*", ".*"), name):
@@ -84,9 +98,7 @@ class TransformersForCausalLM(PagedModel):
             super().__init__(
                 partial(trace_module, self._call, weights, self.extras), weights, module.tp_plan or {}, target
             )
-        except Exception as error:  # and so may `forward`
-            if isinstance(error, BridgeError) and not isinstance(error, UnsupportedError):
-                raise
+        except UnsupportedError as error:
             raise UnsupportedError(f"{type(module).__name__} cannot be paged. {cause_of(error)}.") from error
 
     def _call(self, token_ids: torch.Tensor, positions: torch.Tensor, **given: Any) -> Any:

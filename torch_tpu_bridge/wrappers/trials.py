@@ -31,7 +31,7 @@ def takes_chunks(module: Any, run: Run, vocab_size: int) -> bool:
     try:
         if _distances(whole[1:], run(1, ids)).max() <= rounding:
             return True
-    except Exception:  # its code may raise anything, and single tokens still serve
+    except UnsupportedError:  # single tokens still serve
         pass
     if (off := _distances(whole[-1:], run(TRIAL - 1, ids)).max()) > rounding:
         raise UnsupportedError(

@@ -1,0 +1,151 @@
+"""The model factory: the one place that chooses a checkpoint's implementation, for every front door and tool."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+
+from ..blame import ModelCodeError
+from ..errors import UnsupportedError, cause_of
+from ..impl import chosen_impl
+from ..loading.checkpoint import Checkpoint
+from ..loading.own_code import failure_of, has_own_code
+from ..loading.source import Source
+from ..overrides.choice import try_override
+from ..wrappers.base import CausalModel, Target
+from ..wrappers.pooling import PoolingModel
+from ..wrappers.transformers import build_module
+from ..wrappers.vision import VisionLanguageModel
+from .batch import Limits
+from .routes import wrap
+
+# Builds vLLM's class for the checkpoint, or raises an `UnsupportedError` that says why it must not serve.
+type VllmClass = Callable[["ModelFactory", Target], CausalModel]
+
+
+def one_host_only(factory: "ModelFactory", target: Target) -> CausalModel:
+    """The `VllmClass` of a model that spans hosts."""
+    raise UnsupportedError("vLLM's class would read all the weights on every host")
+
+
+class Choice(NamedTuple):
+    """A model with no weights yet. `reason` completes the sentence "It runs as this class, since ..."."""
+
+    model: CausalModel
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.model.implementation}, since {self.reason}"
+
+
+@dataclass(frozen=True)
+class ModelFactory:
+    """What is known of a checkpoint and asked of it.
+
+    Args:
+        given_config: In place of the one that `source` has.
+        override: Changes a config that has just been read.
+        images: Whether the model is to take them.
+        pooling_class: Transformers' auto class for a model whose hidden states are pooled.
+        edit: Changes a module before it is traced.
+    """
+
+    source: Source
+    dtype: torch.dtype
+    impl: str | None = None
+    checkpoint: Checkpoint | None = None
+    given_config: PreTrainedConfig | None = None
+    override: Callable[[PreTrainedConfig], PreTrainedConfig] = lambda config: config
+    images: bool = False
+    pooling_class: Any = None
+    edit: Callable[[Any], Any] = lambda module: module
+    warn: Callable[[str], None] = partial(warnings.warn, stacklevel=5)  # noqa: RUF009
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        """It is read only when needed, since vLLM has architectures that Transformers does not know."""
+        return self.given_config or self.override(self.source.config())
+
+    @property
+    def runs_own_code(self) -> bool:
+        return self.source.trust_remote_code and has_own_code(self.config)
+
+    def without_own_code(self) -> "ModelFactory | None":
+        """The factory for Transformers' class of the same name as the checkpoint's, if there is one."""
+        config = self.source.transformers_config() if self.source.name else None
+        return config and replace(self, given_config=self.override(config))
+
+    def build(self, target: Target, limits: Limits, vllm_class: VllmClass | None = None) -> Choice:
+        """The first that can serve of: a pooling model, one for images, a Flax override, vLLM's class, the wrapper."""
+        if self.pooling_class:
+            return Choice(self._with_working_code(lambda factory: factory._pooling_model(target)), "it pools")
+        if self.images and (model := self._vision_model(target)):
+            return Choice(model, "it takes images")
+        impl = chosen_impl(self.impl)
+        if impl == "flax_nnx" and (model := self._flax_model(target)):
+            return Choice(model, "a Flax override was asked for")
+        reason = "it was asked for" if impl == "transformers" else "vLLM is not in use"
+        if vllm_class and impl != "transformers":
+            vllm_class = one_host_only if target.compiler.mesh.is_multi_process else vllm_class
+            try:
+                return Choice(vllm_class(self, target), "that is the default")
+            except UnsupportedError as error:
+                reason = cause_of(error)
+        model = self._with_working_code(lambda factory: wrap(factory.module, target, limits))
+        if model.why_it_reruns:
+            name = type(model.module).__name__
+            warnings.warn(f"{name} reruns the whole sequence for each token. {model.why_it_reruns}.", stacklevel=4)
+        return Choice(model, reason)
+
+    def module(self, paged: bool = True, auto: Any = None) -> PreTrainedModel:
+        """Transformers' module, or the checkpoint's own, with no weights."""
+        trust = self.source.trust_remote_code
+        revision = self.source.code_revision or self.source.revision
+        return self._edited(build_module(self.config, self.dtype, trust, paged, revision, auto))
+
+    def _edited(self, module: Any) -> Any:
+        return self.edit(self.checkpoint.untie(module) if self.checkpoint else module)
+
+    def _pooling_model(self, target: Target) -> CausalModel:
+        try:
+            return PoolingModel(self.module(auto=self.pooling_class), target)
+        except UnsupportedError as error:
+            name = (self.config.architectures or [self.config.model_type])[0]
+            raise type(error)(f"{name} cannot be served by --runner pooling. {cause_of(error)}.") from error
+
+    def _vision_model(self, target: Target) -> CausalModel | None:
+        try:
+            return VisionLanguageModel(self.module(auto=AutoModelForImageTextToText), target)
+        except UnsupportedError as error:
+            self.warn(f"This model takes only text here. {cause_of(error)}.")
+            return None
+
+    def _flax_model(self, target: Target) -> CausalModel | None:
+        found: CausalModel | str = "A Flax override gives EAGLE-3 no hidden states, so the model runs through PyTorch."
+        if not target.taps:
+            found = try_override(self.config, self.dtype, target, self.source.trust_remote_code, self._edited)
+        if isinstance(found, str):
+            self.warn(found)
+            return None
+        return found
+
+    def _with_working_code(self, build: Callable[["ModelFactory"], CausalModel]) -> CausalModel:
+        """Build from the checkpoint's own code if that is trusted, and from Transformers' if its own then fails."""
+        try:
+            model = build(self)
+        except ModelCodeError as error:
+            if not self.runs_own_code:
+                raise
+            failure = failure_of(self.source.name, self.config.transformers_version, cause_of(error))
+            if not (other := self.without_own_code()):
+                raise ModelCodeError(f"{failure} Transformers has no class of its name to use instead.") from error
+        else:
+            if not (model.cache_failure and self.runs_own_code and (other := self.without_own_code())):
+                return model
+            failure = failure_of(self.source.name, self.config.transformers_version, model.cache_failure)
+        self.warn(f"{failure} Transformers' class is used instead.")
+        return build(other)

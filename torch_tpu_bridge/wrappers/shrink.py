@@ -1,0 +1,150 @@
+"""Cuts a config's sizes, and leaves its flags and spellings as they are."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from ..errors import UnsupportedError
+
+# From one level of a config's settings to those of them that change.
+type Cut = Callable[[dict[str, Any]], dict[str, Any]]
+
+_LAYERS = r"(num|n)_(hidden_|decoder_)?layers?|decoder_layers"
+_HIDDEN = r"hidden_size|d_model|n_embd|word_embed_proj_dim"
+_HEADS = r"(\w+_)?num_attention_heads|n_heads?|num_heads"
+_KV_HEADS = r"(\w+_)?num_(global_)?(key_value|kv)_heads|multi_query_group_num"
+_WINDOWS = r"(sliding_|attention_)?window(_size)?|attention_chunk_size|floor_scale|index_topk"
+_CLAMPS = r"\w*soft_?cap\w*|swiglu_limit|clip_qkv"
+_VOCAB = 2048
+LONGEST_WINDOW = 32
+
+
+def shrunken[C: (PreTrainedConfig, dict[str, Any])](config: C, *cuts: Cut) -> C:
+    """A copy of a config, or of its JSON, with the cuts made at every level."""
+    config = copy.deepcopy(config)
+    for cut in cuts:
+        for settings in _levels(config):
+            settings.update(cut(settings))
+    return config
+
+
+def cuts_that_build(config: PreTrainedConfig, cuts: Sequence[Cut], build: Callable[[Any], Any]) -> list[Cut]:
+    """Those of `cuts` that a model takes. `build` makes a module with no weights from a config."""
+    with suppress(UnsupportedError):
+        build(shrunken(config, *cuts))
+        return list(cuts)
+    kept: list[Cut] = []
+    for cut in cuts:
+        with suppress(UnsupportedError):
+            build(shrunken(config, *kept, cut))
+            kept.append(cut)
+    return kept
+
+
+def layers_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """The entries of the list that holds the most parameters."""
+    root = module.get_decoder() if hasattr(module, "get_decoder") else module  # type: ignore[operator]
+    lists = [part for part in root.modules() if isinstance(part, torch.nn.ModuleList)]
+    layers = {*max(lists, key=lambda part: sum(p.numel() for p in part.parameters()), default=())}
+    return {name: part for name, part in module.named_modules() if part in layers}
+
+
+def fewer_layers(config: PreTrainedConfig, *modules: torch.nn.Module) -> Cut:
+    """Keep the layers up to the first of each kind, in any of the `modules` that were built from `config`."""
+    total = len(layers_of(modules[0]))
+    by_layer = [x for x in vars(config.get_text_config(decoder=True)).values() if _has_entry_per_layer(x, total)]
+    depth = 2
+    for module in modules:
+        layers = list(layers_of(module).values())[:total]
+        kinds = [repr((_kind(layer), [each[at] for each in by_layer])) for at, layer in enumerate(layers)]
+        depth = max([depth, *(kinds.index(kind) + 1 for kind in kinds)])
+
+    def cut(settings: dict[str, Any]) -> dict[str, Any]:
+        counts = {name: min(depth, total) for name, count in _numbers(settings, _LAYERS).items() if count == total}
+        return counts | {name: x[:depth] for name, x in settings.items() if _has_entry_per_layer(x, total, str(name))}
+
+    return cut
+
+
+def capped(pattern: str, most: int) -> Cut:
+    """Cap the settings whose names fit `pattern`."""
+    return lambda settings: {name: min(size, most) for name, size in _numbers(settings, pattern).items()}
+
+
+smaller_mlps = capped(r"(\w+_)?intermediate_size(_mlp)?|(\w+_)?ffn_(dim|hidden_size)|n_inner|share_expert_dim", 256)
+
+
+def smaller_vocabulary(settings: dict[str, Any]) -> dict[str, Any]:
+    """Special tokens that would fall outside it move to its upper half."""
+
+    def moved(token: Any) -> Any:
+        return _VOCAB // 2 + token % (_VOCAB // 2) if type(token) is int and token >= _VOCAB else token
+
+    tokens = {name: x for name, x in settings.items() if re.fullmatch(r"\w+_token_(id|index)", str(name))}
+    tokens = {name: [*map(moved, x)] if isinstance(x, list) else moved(x) for name, x in tokens.items()}
+    return tokens | capped(r"(\w+_)?vocab_size(_per_layer_input)?", _VOCAB)(settings)
+
+
+def fewer_experts(settings: dict[str, Any]) -> dict[str, Any]:
+    total = capped(r"(moe_)?num_(local_)?experts|n_routed_experts", 32)(settings)
+    return total | capped(r"num_experts_per_tok(en)?|moe_top_?k|top_k_experts", 16)(settings)
+
+
+def fewer_heads(settings: dict[str, Any]) -> dict[str, Any]:
+    """The hidden size falls with them. Heads keep their size, and stay multi-head, grouped or multi-query."""
+    heads = _numbers(settings, _HEADS)
+    old = next(iter(heads.values()), 0)
+    new = 6 if old.bit_count() > 1 else 4  # ALiBi has one rule for powers of two, and another for the rest
+    if old <= new:
+        return {}
+    kv_heads = {name: new if n == old else min(n, 2) for name, n in _numbers(settings, _KV_HEADS).items()}
+    hidden = {name: new * (64 if size % old else size // old) for name, size in _numbers(settings, _HIDDEN).items()}
+    return dict.fromkeys(heads, new) | kv_heads | hidden
+
+
+def shorter_windows(settings: dict[str, Any]) -> dict[str, Any]:
+    """Windows that were equal stay so, and none is longer than `LONGEST_WINDOW`."""
+    windows = _numbers(settings, _WINDOWS).items()
+    return {name: min(8 + size.bit_length(), LONGEST_WINDOW) for name, size in windows if size > LONGEST_WINDOW}
+
+
+def tighter_clamps(settings: dict[str, Any]) -> dict[str, Any]:
+    """Random weights would never reach a trained model's soft caps and clamps."""
+    clamps = {name: x for name, x in settings.items() if re.fullmatch(_CLAMPS, str(name)) and type(x) in (int, float)}
+    return {name: min(float(limit), 1.0) for name, limit in clamps.items()}
+
+
+def unquantized(settings: dict[str, Any]) -> dict[str, Any]:
+    return dict.fromkeys(settings.keys() & {"quantization_config", "compression_config"})
+
+
+def _levels(node: Any) -> Iterator[dict[str, Any]]:
+    settings = vars(node) if isinstance(node, PreTrainedConfig) else node
+    if isinstance(settings, dict):
+        yield settings
+        for name, child in list(settings.items()):
+            if name != "quantization_config":
+                yield from _levels(child)
+
+
+def _numbers(settings: dict[str, Any], pattern: str) -> dict[str, int]:
+    return {name: x for name, x in settings.items() if type(x) is int and x > 0 and re.fullmatch(pattern, str(name))}
+
+
+def _has_entry_per_layer(value: Any, layers: int, name: str = "") -> bool:
+    is_sequence = isinstance(value, list) or (isinstance(value, str) and name.endswith("pattern"))
+    return is_sequence and len(value) == layers
+
+
+def _kind(layer: torch.nn.Module) -> list[Any]:
+    """What tells one kind of layer from another: its parts, their shapes, their switches and their windows."""
+    found: list[Any] = [tuple(parameter.shape) for parameter in layer.parameters()]
+    for name, part in layer.named_modules():
+        switches = {key: x for key, x in vars(part).items() if isinstance(x, bool | None) or "window" in key}
+        found.append((name, type(part).__name__, switches))
+    return found
