@@ -61,7 +61,7 @@ def cut_config(published: Path) -> dict[str, Any]:
         depth = shrink.capped(r"(vt_)?num_hidden_layers|depth|position_embedding_size", 1)
         saved["vision_config"] = shrink.shrunken(saved["vision_config"], depth)
     others = shrink.capped(r"(q|o)_lora_rank", 128), shrink.capped(r"mamba_num_heads|index_n_heads", 16)
-    widths = shrink.smaller_vocabulary, shrink.smaller_mlps, shrink.fewer_experts, shrink.fewer_heads
+    widths = shrink.smaller_vocabulary, shrink.fewer_heads, shrink.smaller_mlps, shrink.fewer_experts
     return shrink.shrunken(saved, layers, *widths, shrink.shorter_windows, *others)
 
 

@@ -28,14 +28,14 @@ LIMITS = {"dtype": "float32", "max_model_len": 128, "max_num_batched_tokens": 16
 PAGE = """\
 # Published checkpoints
 
-`sweeps/published.py` writes this page, from the configs of {total} real checkpoints. **{load} match eager PyTorch through
-`load`, and {vllm} through vLLM.** Each door refuses the rest, and {wrong} answers are wrong.
+`sweeps/published.py` writes this page, from the configs of {total} real checkpoints.
+**{load} match eager PyTorch through `load`, and {vllm} through vLLM.** The rest are refused, and {wrong} are wrong.
 
 Each config is first traced at its true size with no weights, which gives its route and the process's peak memory. Then
 only its sizes are cut: layers, heads, experts, MLPs, vocabulary, windows and the RoPE threshold. That copy keeps every
 flag and spelling, and gets random weights in the checkpoint's quantization format. It runs in float32 on {devices}
-simulated CPU device(s). It matches if prompts that end before, at and past each window and the RoPE threshold give eager
-PyTorch's greedy tokens, with log-probabilities within {tolerance}. No real weights are read.
+simulated CPU device(s). It matches if prompts that end before, at and past each window and the RoPE threshold give
+eager PyTorch's greedy tokens, with log-probabilities within {tolerance}. No real weights are read.
 
 ```sh
 python sweeps/published.py CONFIGS --tensor-parallel {devices} --write docs/published.md

@@ -130,6 +130,39 @@ def mxfp4():
     return {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}, pack
 
 
+def modelopt(algorithm):
+    """ModelOpt's own packer needs a GPU, so the values are random, and vLLM's decoder says what NVFP4's stand for."""
+
+    def pack_fp8(key, weight):
+        scale = weight.abs().max() / 448
+        values = (weight / scale).to(torch.float8_e4m3fn)
+        return {key: values, f"{key}_scale": scale}, values.float() * scale
+
+    def pack_nvfp4(key, weight):
+        pytest.importorskip("vllm")
+        from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import dequantize_to_dtype
+
+        outputs, inputs = weight.shape
+        values = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
+        scales = (100 + 300 * torch.rand(outputs, inputs // 16)).to(torch.float8_e4m3fn)
+        overall = (1 + torch.rand(())) * 1e-4
+        meant = dequantize_to_dtype(values, scales, overall, torch.float32, swizzle=False)
+        return {key: values, f"{key}_scale": scales, f"{key}_scale_2": overall}, meant
+
+    config = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]}
+    return lambda: (config, pack_nvfp4 if algorithm == "NVFP4" else pack_fp8)
+
+
+def move_to_modelopts_file(folder):
+    """Older releases of ModelOpt name the quantization only in a file of their own."""
+    config = json.loads((folder / "config.json").read_text())
+    settings = {"quant_algo": config.pop("quantization_config")["quant_algo"], "exclude_modules": ["lm_head"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "hf_quant_config.json").write_text(
+        json.dumps({"producer": {"name": "modelopt"}, "quantization": settings})
+    )
+
+
 PACKERS = {
     "fp8 tensor": fp8(),
     "fp8 block": fp8((16, 32)),
@@ -148,4 +181,6 @@ PACKERS = {
     "gptq v2, 8 bits, no groups": gptq(8, -1, layout="gptq_v2"),
     "gptq 2 bits": gptq(2),
     "mxfp4": mxfp4,
+    "modelopt fp8": modelopt("FP8"),
+    "nvfp4": modelopt("NVFP4"),
 }

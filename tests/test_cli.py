@@ -27,6 +27,8 @@ def model(folder):
 
 @pytest.fixture
 def run(monkeypatch, capsys):
+    monkeypatch.setattr("torch_tpu_bridge.cli._set_up_vllm", lambda: None)  # its settings would outlast the test
+
     def run(*args, typed=""):
         monkeypatch.setattr(sys, "argv", ["torch-tpu-bridge", *args])
         monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
@@ -78,6 +80,18 @@ def test_check_reports_the_route_and_the_difference(run, tmp_path):
     code, out, _ = run("check", str(tmp_path))
     assert code == 0
     assert re.search(r"Route: dense\nWhy: .*BloomAttention.*\nMissing operators: none\n.*: \d\S*e-0[4-7] ", out)
+
+
+def test_check_examines_the_class_that_vllm_serves(run, tmp_path, monkeypatch):
+    pytest.importorskip("vllm")
+    from torch_tpu_bridge.vllm_plugin import attention
+
+    tiny.save(tmp_path, "qwen3")
+    primitive = attention.attention
+    monkeypatch.setattr(attention, "attention", lambda q, *rest, **named: primitive(2 * q, *rest, **named))
+    code, out, _ = run("check", str(tmp_path))
+    assert re.search(r"vllm serve runs: vLLM's \S+Qwen3ForCausalLM.*\nLargest difference of that class.*: \d\.\d", out)
+    assert (code, out.splitlines()[-2:]) == (1, ["First layer that diverges: none", "It does not work."])
 
 
 def test_check_names_the_first_layer_that_diverges(run, tmp_path, monkeypatch):

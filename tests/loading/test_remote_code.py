@@ -1,3 +1,4 @@
+import packers
 import pytest
 import tiny
 
@@ -58,3 +59,62 @@ def test_compatibility_names_the_operator_the_module_and_the_line(tmp_path):
     line = (tmp_path / "own.py").read_text().splitlines().index("            x = x + mystery(x)") + 1
     assert "in HomeMadeForCausalLM, " in answer.reasons[0]
     assert f"own.py:{line})" in answer.reasons[0]
+
+
+# Ways in which code that was written for Transformers 4 fails: at its import, in its constructor, and with a cache.
+OUTDATED = {
+    "import": "from transformers.utils.import_utils import is_gone_in_version_5",
+    "constructor": "def built(self): self.config.gone_in_version_5",
+    "forward": "def called(cache): raise AttributeError('gone_in_version_5')",
+    "cache": "def called(cache): return cache is None or cache.gone_in_version_5()",
+}
+OWN_MODEL = """
+import transformers
+def built(self): pass
+def called(cache): pass
+{fault}
+class {name}(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        built(self)
+    def forward(self, input_ids, attention_mask=None, past_key_values=None, **others):
+        called(past_key_values)
+        out = super().forward(input_ids, attention_mask, past_key_values=past_key_values, **others)
+        out.logits = out.logits + 0 * out.logits.cumsum(1)
+        return out
+"""
+
+
+def save_outdated(folder, fault, name="LlamaForCausalLM"):
+    module = tiny.save(folder, num_hidden_layers=1)
+    (folder / "old.py").write_text(OWN_MODEL.format(fault=OUTDATED[fault], name=name))
+    packers.edit(folder, auto_map={"AutoModelForCausalLM": f"old.{name}"}, transformers_version="4.46.3")
+    return module
+
+
+@pytest.mark.parametrize("fault", OUTDATED)
+def test_outdated_code_gives_way_to_transformers_class(fault, tmp_path):
+    module = save_outdated(tmp_path, fault)
+    with pytest.warns(UserWarning, match=r"gone_in_version_5.*written for Transformers 4\.46.*class is used instead"):
+        model = load(tmp_path)
+    assert model.route == "paged"
+    tiny.assert_matches(model, module, lengths=[9], count=1)
+
+
+@pytest.mark.parametrize("fault", ["import", "forward"])
+def test_outdated_code_with_no_stand_in_is_named_as_the_cause(fault, tmp_path):
+    save_outdated(tmp_path, fault, name="UnheardOfForCausalLM")
+    with pytest.raises(ttb.UnsupportedError, match=r"own code.*gone_in_version_5.*written for Transformers 4\.46"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_model_type_of_its_own_runs_as_the_classes_that_it_names(trusted, tmp_path):
+    """Kimi K2 is DeepSeek-V3 under another type. Its config's code may be outdated too."""
+    module = tiny.save(tmp_path, "mixtral", num_hidden_layers=1, num_local_experts=3)
+    (tmp_path / "old.py").write_text(OUTDATED["import"])
+    classes = {"AutoConfig": "old.MixtralConfig", "AutoModelForCausalLM": "old.MixtralForCausalLM"}
+    packers.edit(tmp_path, model_type="renamed", auto_map=classes)
+    with pytest.warns(UserWarning, match="class is used instead" if trusted else "in whose place"):
+        model = ttb.load(tmp_path, trust_remote_code=trusted, tensor_parallel=1)
+    tiny.assert_matches(model, module, lengths=[9], count=1)

@@ -8,6 +8,7 @@ import torch
 from packers import PACKERS
 from safetensors.torch import load_file
 from tiny import slow
+from transformers import LlamaConfig
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.caching.programs import Compiler
@@ -16,6 +17,7 @@ from torch_tpu_bridge.kernels.quantized import Quantized
 from torch_tpu_bridge.loading.checkpoint import Checkpoint
 from torch_tpu_bridge.loading.source import Source
 from torch_tpu_bridge.quantization.coded import Coded
+from torch_tpu_bridge.quantization.formats import format_of
 from torch_tpu_bridge.runtime.recipe import Recipe
 from torch_tpu_bridge.sharding.mesh import make_mesh
 from torch_tpu_bridge.wrappers.base import Target
@@ -69,6 +71,29 @@ def test_stays_quantized_and_matches_eager(name, family, changes, options, dtype
     assert held(model) == {dtype} if dtype else held(model)
 
 
+def test_quantization_that_is_named_only_in_modelopts_file_is_applied(tmp_path):
+    module = packers.save(tmp_path, PACKERS["nvfp4"])
+    packers.move_to_modelopts_file(tmp_path)
+    model = ttb.load(tmp_path, tensor_parallel=2, max_num_batched_tokens=16)
+    tiny.assert_matches(model, module, lengths=[14], count=1)
+    assert held(model) == {"float4_e2m1fn"}
+
+
+@pytest.mark.parametrize(
+    ("spelling", "dtype"),
+    [
+        *(
+            (name, "float8_e4m3fn")
+            for name in (None, "e4m3", "E4M3", "float8_e4m3fn", "fp8_e4m3", "torch.float8_e4m3fn")
+        ),
+        *((name, "float8_e5m2") for name in ("e5m2", "float8_e5m2")),
+    ],
+)
+def test_an_fp8_format_may_be_spelled_out(spelling, dtype):
+    config = LlamaConfig(quantization_config={"quant_method": "fp8", "fmt": spelling})
+    assert format_of(config).usual.dtype == dtype
+
+
 def test_layers_that_were_left_out_stay_as_they_are_and_the_rest_loop(tmp_path):
     module = packers.save(tmp_path, PACKERS["w4a16"], skip=r"layers\.0\.", num_hidden_layers=4)
     model = ttb.load(tmp_path, tensor_parallel=1, max_num_batched_tokens=16)
@@ -77,7 +102,7 @@ def test_layers_that_were_left_out_stay_as_they_are_and_the_rest_loop(tmp_path):
     assert isinstance(model._engine.params[f"{DOWN}.weight"], jax.Array)
 
 
-@pytest.mark.parametrize("name", ["awq", "fp8 block", "gptq act-order", "w4a16 zeros", "w8a8", "mxfp4"])
+@pytest.mark.parametrize("name", ["awq", "fp8 block", "gptq act-order", "w4a16 zeros", "w8a8", "mxfp4", "nvfp4"])
 def test_the_config_alone_gives_the_same_shapes(name, tmp_path):
     packers.save(tmp_path, PACKERS[name], *["gpt_oss"] * (name == "mxfp4"), **OSS if name == "mxfp4" else {})
     source = Source(str(tmp_path))
@@ -99,6 +124,8 @@ def test_check_compares_with_the_dequantized_model(tmp_path):
         ({"bits": 4, "group_size": 64}, "one with bits, group_size"),
         ({"quant_method": "awq", "version": "gemv"}, "awq with the layout 'gemv'"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "fp8", "fmt": "float8_e4m3fnuz"}, "float8_e4m3fnuz"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "modelopt with the algorithm 'W4A8_AWQ'"),
         ({"quant_method": "gptq", "bits": 5}, "bits 5"),
         ({"quant_method": "gptq"}, "cannot be read.*bits"),
         ({"format": "nvfp4-pack-quantized", "config_groups": {"a": {"weights": {"num_bits": 4}}}}, "nvfp4"),
@@ -123,6 +150,7 @@ def test_an_unknown_scheme_is_refused_by_name(config, named, tmp_path):
         ("gptq", "g_idx", lambda x: x + 1, "g_idx"),
         ("fp8 block", "weight_scale_inv", lambda x: None, "float8_e4m3fn, which means nothing unscaled"),
         ("fp8 block", "weight_scale_inv", lambda x: x * torch.inf, "NaN or infinity"),
+        ("nvfp4", "weight_scale_2", lambda x: None, "no weight_scale_2"),
         ("fp8 block", "weight", lambda x: x.float(), "float32 is not a type"),
     ],
 )

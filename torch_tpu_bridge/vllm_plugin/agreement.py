@@ -30,14 +30,14 @@ from .native import VllmForCausalLM, build_vllm_module, call_vllm_module, load_v
 
 _TOKENS = shrink.LONGEST_WINDOW + 16
 _MOST_PARAMETERS = 150_000_000
-# The largest difference in a logit, as a share of the logits' spread. Far positions magnify the rounding of RoPE's
-# frequencies.
-_TOLERANCE = {"near": 3e-4, "far": 2e-3}
+# The largest difference in a logit, as a share of the logits' spread. Rounding gives 1e-5, and taking GELU for its tanh
+# approximation gives 5e-4.
+_TOLERANCE = 1e-3
 _CUTS = (
     shrink.smaller_vocabulary,
+    shrink.fewer_heads,
     shrink.smaller_mlps,
     shrink.fewer_experts,
-    shrink.fewer_heads,
     shrink.shorter_windows,
     shrink.tighter_clamps,
 )
@@ -81,7 +81,7 @@ def _disagreement(model: VllmForCausalLM, config: VllmConfig, hf_config: Any, fa
     token_ids = torch.randint(vocab_size // 8, vocab_size // 2, (1, _TOKENS), generator=generator)
     probes = _positions(config.model_config.max_model_len)
     try:
-        wanted = {name: _reference_logits(reference, token_ids, positions) for name, positions in probes.items()}
+        wanted = [_reference_logits(reference, token_ids, positions) for positions in probes]
     except UnsupportedError as error:
         if factory.runs_own_code:
             raise
@@ -90,9 +90,9 @@ def _disagreement(model: VllmForCausalLM, config: VllmConfig, hf_config: Any, fa
         small = _with_hf_config(config, shrink.shrunken(hf_config, *cuts))
         module = build_vllm_module(small, small.model_config)
         load_vllm_module(module, _as_saved(reference, config.model_config.word_embeddings_untied_by_checkpoint))
-        for name, positions in probes.items():
+        for positions, want in zip(probes, wanted, strict=True):
             got = call_vllm_module(module, small, token_ids[:, : positions.shape[1]], positions)
-            if found := _difference(got, wanted[name], positions[0], _TOLERANCE[name]):
+            if found := _difference(got, want, positions[0]):
                 return found
     except UnsupportedError as error:
         return f"A shrunk copy of it does not run, so it cannot be compared with Transformers'. {cause_of(error)}"
@@ -149,11 +149,11 @@ def _as_saved(reference: Any, with_tied: bool) -> Iterator[tuple[str, torch.Tens
     yield from revert_weight_conversion(reference, weights).items()
 
 
-def _positions(max_model_len: int) -> dict[str, torch.Tensor]:
+def _positions(max_model_len: int) -> list[torch.Tensor]:
     """The first positions in a row, which cross each window, and then some from all over the context."""
     near = np.arange(min(_TOKENS, max_model_len))
     far = np.unique(np.geomspace(1, max_model_len, _TOKENS).round().astype(np.int64)) - 1
-    return {"near": torch.from_numpy(near)[None], "far": torch.from_numpy(far)[None]}
+    return [torch.from_numpy(positions)[None] for positions in (near, far)]
 
 
 def _reference_logits(reference: Any, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
@@ -179,14 +179,14 @@ def _with_hf_config(config: VllmConfig, hf_config: Any) -> VllmConfig:
     return small
 
 
-def _difference(got: torch.Tensor, want: torch.Tensor, positions: torch.Tensor, tolerance: float) -> str | None:
+def _difference(got: torch.Tensor, want: torch.Tensor, positions: torch.Tensor) -> str | None:
     if got.shape != want.shape:
         return f"It gives logits of shape {tuple(got.shape)}, and Transformers' gives {tuple(want.shape)}"
     spread = want[want.isfinite()].std()
     errors = torch.where(got == want, 0, (got - want).abs()).amax(1) / spread
-    if (errors <= tolerance).all():
+    if (errors <= _TOLERANCE).all():
         return None
-    first = int(positions[~(errors <= tolerance)][0])
+    first = int(positions[~(errors <= _TOLERANCE)][0])
     return (
         f"On a shrunk copy, its logits differ from Transformers' by {errors.max():.2g} times their spread, "
         f"from position {first} on"

@@ -160,7 +160,8 @@ def _why_not_vllms(config: VllmConfig, factory: ModelFactory, target: Target, ha
     if not vllm_has(settings.architectures[0]):
         return "vLLM has no class for it"
     positions = getattr(settings.hf_text_config, "max_position_embeddings", 0) if rope and has_reference else 0
-    if positions and positions * settings.get_head_size() > _LARGEST_ROPE_TABLE:
+    rotary_size = getattr(settings.hf_text_config, "qk_rope_head_dim", None) or settings.get_head_size()
+    if positions and positions * rotary_size > _LARGEST_ROPE_TABLE:
         return f"vLLM's class would keep a RoPE table of {positions:,} positions on every device"
     return None
 

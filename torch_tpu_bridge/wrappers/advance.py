@@ -1,7 +1,7 @@
 """One sequence's step as a pure function of its state, which is whatever the model itself carries between calls."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -46,7 +46,8 @@ class Tracer:
             self._state = fit({1: first, 2: self._trace(1, 1, first)[1]})
         except NotLinear:
             raise UnsupportedError("Its state changes form from one token to the next") from None
-        self.parts = [_part(leaf.shape, jax_dtype(leaf.dtype)) for leaf in leaves(self._state)]
+        tensors = {leaf.number: leaf for leaf in leaves(self._state)}  # a cache may hold one as its keys and its values
+        self.parts = [_part(leaf.shape, jax_dtype(leaf.dtype)) for leaf in tensors.values()]
 
     def trace(self, tokens: int, past: int) -> Program:
         """From weights, token ids, horizons and the state's tensors, to logits and the new state's tensors."""
@@ -173,10 +174,28 @@ def cover(tracer: Tracer, tokens: int, longest: int) -> list[Advance]:
         except UnsupportedError:
             if len(found) == _MOST_TURNS:
                 raise
-        last = first + bisect_left(range(first + 1, longest), True, key=fails)
+        # The code most likely turns where the sequence reaches a size in its config.
+        sizes = vars(tracer.module.config.get_text_config(decoder=True)).values()
+        likely = {size - tokens - 1 for size in sizes if type(size) is int}
+        last = _last_before_failure(first, longest, fails, likely)
         found.append(between(first, last))
         first = last + 1
     return found
+
+
+def _last_before_failure(first: int, end: int, fails: Callable[[int], bool], likely: set[int]) -> int:
+    """The greatest length from `first` and below `end` that does not fail.
+
+    Each try traces the model, so the `likely` lengths and the few after them go before a plain bisection.
+    """
+    guesses = sorted(length for length in likely if first < length < end)
+    at = bisect_left(guesses, True, key=fails)
+    last, end = [first, *guesses][at], [*guesses, end][at]
+    for _ in range(3):
+        if last + 1 == end or fails(last + 1):
+            return last
+        last += 1
+    return last + bisect_left(range(last + 1, end), True, key=fails)
 
 
 def _part(shape: Sequence[Any], dtype: Any) -> Part:

@@ -19,7 +19,7 @@ def build_empty[M: torch.nn.Module](constructor: Callable[[], M]) -> M:
     """The module, with its large parameters on the meta device. Buffers and other tensors have their values.
 
     A tensor is allocated before anything says that it will be a parameter. So every large one starts on the meta
-    device, and the module is built again if some shape turns out to need values.
+    device, and the module is built again if some shape turns out to need values. The smallest suspect goes first.
     """
     real_shapes: set[Shape] = set()
     while True:
@@ -28,15 +28,14 @@ def build_empty[M: torch.nn.Module](constructor: Callable[[], M]) -> M:
             with mode, torch.nn.modules.module.register_module_parameter_registration_hook(mode.note_parameter):
                 module = constructor()
         except (NotImplementedError, RuntimeError, TypeError):  # as PyTorch refuses to read a meta tensor
-            if not mode.shapes_of_other_tensors():
+            if not (suspects := mode.shapes_of_other_tensors()):
                 raise
-            real_shapes |= mode.shapes_of_other_tensors()
-            continue
-        lacking = _shapes_without_values(module)
-        needed = lacking and (lacking & mode.meta_shapes or mode.shapes_of_other_tensors() or mode.meta_shapes)
-        if not needed:
-            return module
-        real_shapes |= needed
+        else:
+            lacking = _shapes_without_values(module)
+            if not (lacking and mode.meta_shapes):
+                return module
+            suspects = lacking & mode.meta_shapes or mode.shapes_of_other_tensors() or mode.meta_shapes
+        real_shapes.add(min(suspects, key=math.prod))
 
 
 def allocate(parameter: torch.Tensor) -> None:

@@ -16,6 +16,7 @@ type Cut = Callable[[dict[str, Any]], dict[str, Any]]
 
 _LAYERS = r"(num|n)_(hidden_|decoder_)?layers?|decoder_layers"
 _HIDDEN = r"hidden_size|d_model|n_embd|word_embed_proj_dim"
+_MLPS = r"(\w+_)?intermediate_size(_mlp)?|(\w+_)?ffn_(dim|hidden_size)|n_inner|share_expert_dim"
 _HEADS = r"(\w+_)?num_attention_heads|n_heads?|num_heads"
 _KV_HEADS = r"(\w+_)?num_(global_)?(key_value|kv)_heads|multi_query_group_num"
 _WINDOWS = r"(sliding_|attention_)?window(_size)?|attention_chunk_size|floor_scale|index_topk"
@@ -76,7 +77,11 @@ def capped(pattern: str, most: int) -> Cut:
     return lambda settings: {name: min(size, most) for name, size in _numbers(settings, pattern).items()}
 
 
-smaller_mlps = capped(r"(\w+_)?intermediate_size(_mlp)?|(\w+_)?ffn_(dim|hidden_size)|n_inner|share_expert_dim", 256)
+def smaller_mlps(settings: dict[str, Any]) -> dict[str, Any]:
+    """In a narrow model, an MLP of four times the hidden size is left alone: some classes assume that."""
+    hidden = next(iter(_numbers(settings, _HIDDEN).values()), 0)
+    sizes = _numbers(settings, _MLPS).items()
+    return {name: min(size, 256) for name, size in sizes if size != 4 * hidden or hidden > 1024}
 
 
 def smaller_vocabulary(settings: dict[str, Any]) -> dict[str, Any]:
@@ -103,8 +108,12 @@ def fewer_heads(settings: dict[str, Any]) -> dict[str, Any]:
     if old <= new:
         return {}
     kv_heads = {name: new if n == old else min(n, 2) for name, n in _numbers(settings, _KV_HEADS).items()}
-    hidden = {name: new * (64 if size % old else size // old) for name, size in _numbers(settings, _HIDDEN).items()}
-    return dict.fromkeys(heads, new) | kv_heads | hidden
+    hidden = _numbers(settings, _HIDDEN)
+    old_width = next(iter(hidden.values()), 0)
+    sets_head_size = old_width == old * (settings.get("head_dim") or old_width // old)
+    width = new * (old_width // old if sets_head_size else 48)
+    mlps = {name: 4 * width for name, size in _numbers(settings, _MLPS).items() if size == 4 * old_width}
+    return dict.fromkeys(heads, new) | kv_heads | dict.fromkeys(hidden, width) | mlps
 
 
 def shorter_windows(settings: dict[str, Any]) -> dict[str, Any]:
