@@ -1,6 +1,8 @@
 """`compile`: a view of a module whose calls, and whose submodules' calls, run as jitted JAX."""
 
+import warnings
 import weakref
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -9,15 +11,19 @@ import torch
 from ..errors import InputError, UnsupportedError
 from ..ops.dispatch import is_tracing
 from ..runtime.calls import Calls
+from ..runtime.gradients import NO_GRADIENTS, is_being_trained
+from ..runtime.graph_breaks import is_running, run_with_hooks
 from ..runtime.joining import join
 from ..sharding.mesh import make_mesh
+from ..wrappers.hooks import has_user_hooks
 
 
 def compile[M: torch.nn.Module](module: M, *, tensor_parallel: int | None = 1) -> M:
     """Run any module through XLA. The result takes and returns what `module` does, with tensors on the CPU.
 
     It shares its weights and attributes with `module`, and has its methods: `generate` and `transformers.pipeline`
-    work. Each new set of shapes is compiled at its first call. Results carry no gradients.
+    work. Each new set of shapes is compiled at its first call. Forward hooks run on the host at every call. Results
+    carry no gradients: where an input requires them, `backward` raises.
 
     Args:
         tensor_parallel: How many devices to shard the weights over. `None` means all.
@@ -44,8 +50,13 @@ def _view(module: Any, calls: Calls, views: dict[torch.nn.Module, Any]) -> Any:
     kind: Any = type(module)
 
     @wraps(kind.forward)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _run(calls, module, module, args, kwargs)
+
+    @wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return module(*args, **kwargs) if is_tracing() else calls.run(module, args, kwargs)
+        """As in PyTorch, this skips the module's own hooks."""
+        return _run(calls, module, lambda *args, **kwargs: module.forward(*args, **kwargs), args, kwargs)
 
     def attribute(self: Any, name: str) -> Any:
         found = kind.__getattr__(self, name)
@@ -63,7 +74,7 @@ def _view(module: Any, calls: Calls, views: dict[torch.nn.Module, Any]) -> Any:
 
     members: dict[str, Any] = {
         "forward": forward,
-        "__call__": forward,
+        "__call__": call,
         "__getattr__": attribute,
         "__reduce_ex__": reduce,
     }
@@ -74,6 +85,20 @@ def _view(module: Any, calls: Calls, views: dict[torch.nn.Module, Any]) -> Any:
     views[module] = view = object.__new__(type(kind)(kind.__name__, (kind,), members | identity))
     object.__setattr__(view, "__dict__", vars(module))
     return view
+
+
+def _run(calls: Calls, module: Any, eager: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if is_tracing() or is_running(module):
+        return eager(*args, **kwargs)
+    if is_being_trained(module):
+        warnings.warn(
+            f"{type(module).__name__} is in training mode, but {NO_GRADIENTS}, so its parameters will get none. "
+            "Train the original module. For inference, call eval() or use torch.no_grad().",
+            stacklevel=3,
+        )
+    if has_user_hooks(module):
+        return run_with_hooks(calls, module, eager, args, kwargs)
+    return calls.run(module, args, kwargs)
 
 
 def _compile_again(module: torch.nn.Module, devices: int) -> torch.nn.Module:

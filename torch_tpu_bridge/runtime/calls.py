@@ -20,7 +20,7 @@ from ..errors import InputError, UnsupportedError
 from ..graph.elastic import Elastic
 from ..graph.lines import NotLinear, at, fit
 from ..ops.memory import Strided
-from ..ops.tensor import to_numpy, to_torch
+from ..ops.tensor import jax_dtype, to_numpy, to_torch
 from ..progress import waiting
 from ..sharding.automatic import weight_layouts
 from ..sharding.layout import Layout
@@ -28,21 +28,31 @@ from ..sharding.mesh import AXIS
 from ..sharding.placement import Placement
 from ..wrappers.attributes import settings, stamp
 from ..wrappers.call import trace_call
+from ..wrappers.hooks import has_user_hooks
 from ..wrappers.structure import Atom, Branch, Leaf, Objects, leaves, walk
 from ..wrappers.weights import Weights
+from .gradients import gradient_sources, guarded
 
 _LEAST_GROWTH = 128
 _PATIENCE = 5  # how many lengths in a row may fail to start a family before we stop trying
 
 
+class NotSelfContained(Exception):
+    """A `forward` sets attributes or calls modules outside itself, so the code around it cannot run apart from it."""
+
+
 class _Family:
     """The program for the arguments that `given` describes at each count from 0 to `last`."""
 
-    def __init__(self, module: torch.nn.Module, weights: Weights, given: Any, last: int, mesh: Mesh) -> None:
+    def __init__(
+        self, module: torch.nn.Module, weights: Weights, given: Any, last: int, mesh: Mesh, alone: bool
+    ) -> None:
         counts = dict.fromkeys([0, 1, 2, last] if last else [0])
         with waiting("Tracing"):
-            calls = {count: trace_call(module, weights, at(given, count)) for count in counts}
+            calls = {count: trace_call(module, weights, at(given, count), alone) for count in counts}
         self.given, self.last, self.buffers = given, last, calls[0].buffers
+        self.outsiders = calls[0].outsiders
+        self.self_contained = not any(call.sets_attributes or call.outsiders for call in calls.values())
         self.after, self.made = fit({count: (call.after, call.made) for count, call in calls.items()})
         elastic = Elastic({count: call.program for count, call in calls.items()}, mesh)
         program, names = elastic.program, list(weights.tensors)
@@ -50,7 +60,9 @@ class _Family:
         values = {name: value for name, value in zip(names, program.inputs, strict=False) if value in used}
         layouts = weight_layouts(program, values.values(), mesh.shape[AXIS])
         self.layouts = {name: layouts[value] for name, value in values.items()}
-        inputs = [*values.values(), *program.inputs[len(names) :]]
+        arguments = dict(zip(program.inputs[len(names) :], leaves(at(given, last)), strict=True))
+        self.arguments = {value: leaf for value, leaf in arguments.items() if value in used}
+        inputs = [*values.values(), *self.arguments]
 
         @partial(jax.jit, out_shardings=NamedSharding(mesh, PartitionSpec()))
         def run(count: Array, *arrays: Array) -> list[Array]:
@@ -94,22 +106,26 @@ class Calls:
         finally:
             self._generating -= 1
 
-    def run(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    def run(
+        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], alone: bool = False
+    ) -> Any:
+        """Call `module`. With `alone`, only its `forward` is run, for a caller that runs the hooks and the rest."""
         if torch.is_autocast_enabled("cpu"):
             raise UnsupportedError("torch.autocast is not applied. Cast the module and its inputs instead.")
         objects, weights = Objects(), Weights(module, {})
         given = objects.describe((args, dict(kwargs)))
+        sources = gradient_sources(objects.known.values(), weights.tensors.values())
         cached = any(isinstance(x, Branch) and x.kind and issubclass(x.kind, Cache) for x in walk(given))
         with self._lock, jax.enable_x64(self._x64), torch.inference_mode(False):
-            family, count = self._find(module, weights, given, cached or self._generating > 0)
-            self._forget_changed([weights.tensors[name] for name in family.layouts])
+            family, count = self._find(module, weights, given, cached or self._generating > 0, alone)
+            _warn_of_traced_hooks(module, family.outsiders)
+            if alone and not family.self_contained:
+                raise NotSelfContained
             arrays = [self._weight(name, weights.tensors[name], layout) for name, layout in family.layouts.items()]
-            arrays += [
-                self._argument(objects.known[leaf.number], leaf) for leaf in leaves(at(family.given, family.last))
-            ]
+            arrays += [self._argument(objects.known[leaf.number], leaf) for leaf in family.arguments.values()]
             results = iter(family.run(count, arrays))
             for leaf, array in zip(at(family.made, count), results, strict=False):
-                self._deliver(objects, leaf, array, keep=cached)
+                self._deliver(objects, leaf, array, sources, keep=cached)
             for ((part, name), dtype), array in zip(family.buffers, results, strict=True):
                 _store_buffer(part, name, to_torch(array, dtype), weights)
             return objects.build(at(family.after, count))[1]
@@ -118,10 +134,12 @@ class Calls:
         """Free the devices. A later call sends the weights again."""
         self._on_devices = WeakIdKeyDictionary()
 
-    def _find(self, module: torch.nn.Module, weights: Weights, given: Any, may_grow: bool) -> tuple[_Family, int]:
+    def _find(
+        self, module: torch.nn.Module, weights: Weights, given: Any, may_grow: bool, alone: bool
+    ) -> tuple[_Family, int]:
         others = [x.value for x in walk(given) if isinstance(x, Atom) and isinstance(x.value, torch.nn.Module)]
         constants = [(settings(other), *map(stamp, Weights(other, {}).tensors.values())) for other in others]
-        key = module, settings(module), torch.get_default_dtype(), *constants
+        key = module, alone, settings(module, root_hooks=not alone), torch.get_default_dtype(), *constants
         programs = self._programs.setdefault(key, _Programs())
         previous, programs.previous = programs.previous, given
         for family in programs.growing:
@@ -132,7 +150,7 @@ class Calls:
             room = max(length, _LEAST_GROWTH)
             while room > 1:
                 try:
-                    programs.growing.append(_Family(module, weights, line, room, self.mesh))
+                    programs.growing.append(_Family(module, weights, line, room, self.mesh, alone))
                     programs.patience = _PATIENCE
                     return programs.growing[-1], 0
                 except Exception as error:  # its positions may end sooner, or a sliding window fill up
@@ -141,24 +159,16 @@ class Calls:
             if not programs.patience:
                 warnings.warn(f"{type(module).__name__} is compiled anew for each length. {reason}.", stacklevel=4)
         if given not in programs.exact:
-            programs.exact[given] = _Family(module, weights, given, 0, self.mesh)
+            programs.exact[given] = _Family(module, weights, given, 0, self.mesh, alone)
         return programs.exact[given], 0
-
-    def _forget_changed(self, tensors: list[torch.Tensor]) -> None:
-        """What writes to one parameter without being counted may have written to others, outside their samples."""
-        stamps = [(x, self._on_devices[x][0], stamp(x)) for x in tensors if x in self._on_devices]
-        changed = [(x, old[:-1] == new[:-1]) for x, old, new in stamps if old != new]
-        if any(uncounted and isinstance(x, torch.nn.Parameter) for x, uncounted in changed):
-            self._on_devices.clear()
-        for tensor, _ in changed:
-            self._on_devices.pop(tensor, None)
 
     def _weight(self, name: str, tensor: torch.Tensor, layout: Layout | None) -> Array:
         if tensor.is_meta:
             raise InputError(f"The weight {name} is on the meta device, and so has no values.")
-        if tensor not in self._on_devices:
-            values = to_numpy(tensor)
-            array = Placement(values.shape, values.dtype, layout, self.mesh).put(values)
+        if tensor not in self._on_devices or self._on_devices[tensor][0] != stamp(tensor):
+            self._on_devices.pop(tensor, None)  # the devices may not have room for both
+            placement = Placement(tuple(tensor.shape), jax_dtype(tensor.dtype), layout, self.mesh)
+            array = placement.put(to_numpy(tensor))
             self._on_devices[tensor] = stamp(tensor), array
         return self._on_devices[tensor][1]
 
@@ -171,9 +181,10 @@ class Calls:
         padded[tuple(map(slice, values.shape))] = values
         return Placement(padded.shape, padded.dtype, None, self.mesh).put(padded)
 
-    def _deliver(self, objects: Objects, leaf: Leaf, array: Array, keep: bool) -> None:
+    def _deliver(self, objects: Objects, leaf: Leaf, array: Array, sources: list[torch.Tensor], keep: bool) -> None:
         """With `keep`, the next call need not send it again: a cache's part for the encoder comes back unchanged."""
         tensor = to_torch(np.asarray(array)[tuple(map(slice, leaf.shape))], leaf.dtype)
+        tensor = guarded(tensor, sources)
         if (written := objects.known.setdefault(leaf.number, tensor)) is not tensor:
             others = (x for x in objects.known.values() if isinstance(x, torch.Tensor) and x is not written)
             if any(x.untyped_storage()._cdata == written.untyped_storage()._cdata for x in others):
@@ -183,8 +194,17 @@ class Calls:
             self._on_devices[tensor] = stamp(tensor), array
 
 
+def _warn_of_traced_hooks(module: torch.nn.Module, outsiders: list[torch.nn.Module]) -> None:
+    for outsider in filter(has_user_hooks, outsiders):
+        warnings.warn(
+            f"The hooks of {type(outsider).__name__} may run only while it is traced, and not at each call, since it "
+            f"is not a submodule of {type(module).__name__}. Make it one.",
+            stacklevel=5,
+        )
+
+
 def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
-    with torch.inference_mode(target.is_inference()), torch.no_grad():
+    with torch.inference_mode(target.is_inference()), torch.set_grad_enabled(source.requires_grad):
         if target.shape == source.shape:
             target.copy_(source)
         else:

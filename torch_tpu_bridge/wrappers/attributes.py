@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from ..ops.tensor import to_numpy
+from .checksum import checksum
 from .structure import atom
 
 type Address = tuple[torch.nn.Module, str]
@@ -19,7 +19,6 @@ _MACHINERY = {*vars(torch.nn.Module())} - {"training"}
 _LIBRARIES = {*sys.stdlib_module_names, "jax", "numpy", "torch", "torch_tpu_bridge", "transformers", "vllm"}
 _PLAIN = {bool, int, float, str, type(None)}
 _DEPTH = 6
-_SAMPLE = 4096
 
 
 def attributes(root: torch.nn.Module) -> Iterator[tuple[Address, Any]]:
@@ -46,7 +45,7 @@ def parts(x: Any) -> Iterable[Any] | None:
     return [vars(x)] if own and isinstance(getattr(x, "__dict__", None), dict) else None
 
 
-def settings(root: torch.nn.Module) -> tuple[Any, ...]:
+def settings(root: torch.nn.Module, root_hooks: bool = True) -> tuple[Any, ...]:
     """It covers parts, hooks, plain values, ties between weights, and tensors that a trace takes for constants."""
     values, numbers, configs = [value for _, value in attributes(root)], dict[int, int](), set[int]()
     for value in values:
@@ -65,13 +64,13 @@ def settings(root: torch.nn.Module) -> tuple[Any, ...]:
         return atom(x) if parts(x) is None else (type(x), len(x) if isinstance(x, list | tuple | dict) else id(x))
 
     hooks = [(id(module), *module._forward_pre_hooks, *module._forward_hooks) for module in root.modules()]
+    hooks = hooks if root_hooks else hooks[1:]
     return *hooks, *(setting(*each) for value in values for each in within(value))
 
 
 def stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Ends in a sample of the values, since batch norm, fused optimizers and `.data` write without being counted."""
-    sample = b""
-    if tensor.layout == torch.strided and not tensor.is_meta:
-        sample = to_numpy(tensor.detach().flatten()[:: tensor.numel() // _SAMPLE | 1]).tobytes()
+    """A value that changes whenever the tensor does."""
     version = None if tensor.is_inference() else tensor._version
-    return version, tensor.data_ptr(), tensor.shape, tensor.dtype, hash(sample)
+    # `data_ptr` would count as a write.
+    address = tensor.const_data_ptr()  # type: ignore[attr-defined]
+    return version, address, tensor.shape, tensor.stride(), tensor.dtype, checksum(tensor)

@@ -12,6 +12,7 @@ from ..graph.program import Program
 from ..ops.dispatch import traced, value_of
 from ..ops.tensor import jax_dtype
 from .attributes import Address
+from .hooks import recording_outsiders
 from .snapshot import Snapshot
 from .structure import Leaf, Objects, leaves
 from .weights import Weights
@@ -22,32 +23,36 @@ class Call:
     """The program takes the weights and then the arguments' tensors. It returns `made` and then `buffers`.
 
     `after` is the skeleton of the arguments and the result once the call is over. `made` are its tensors that are new,
-    or that the call wrote to.
+    or that the call wrote to. `outsiders` are the modules that it called and that are not its submodules.
     """
 
     program: Program
     after: Any
     made: list[Leaf]
     buffers: list[tuple[Address, torch.dtype]]
+    sets_attributes: bool
+    outsiders: list[torch.nn.Module]
 
 
-def trace_call(module: torch.nn.Module, weights: Weights, given: Any) -> Call:
-    """`given` is the skeleton of `(args, kwargs)`."""
+def trace_call(module: torch.nn.Module, weights: Weights, given: Any, alone: bool = False) -> Call:
+    """`given` is the skeleton of `(args, kwargs)`. With `alone`, the module's own hooks are left out."""
     inputs, found = leaves(given), []
 
     def call(arrays: Sequence[Array], before: Snapshot) -> list[Array]:
         objects = traced_objects(inputs, arrays)
         untouched = {leaf.number: array for leaf, array in zip(inputs, arrays, strict=True)}
         args, kwargs = objects.build(given)
-        after = objects.describe(((args, kwargs), module(*args, **kwargs)))
+        after = objects.describe(((args, kwargs), (module.forward if alone else module)(*args, **kwargs)))
         made = [
             leaf for leaf in leaves(after) if value_of(objects.known[leaf.number]) is not untouched.get(leaf.number)
         ]
         buffers = before.claim(lambda part, name, value: name in part._buffers and value is not None)
-        found.append((after, made, [(at, tensor.dtype) for at, tensor in buffers.items()]))
+        found.append((after, made, [(at, tensor.dtype) for at, tensor in buffers.items()], bool(before.changes())))
         return [value_of(tensor) for tensor in (*(objects.known[leaf.number] for leaf in made), *buffers.values())]
 
-    return Call(weights.trace(call, shapes_of(inputs)), *found[0])
+    with recording_outsiders(module) as outsiders:
+        program = weights.trace(call, shapes_of(inputs))
+    return Call(program, *found[0], outsiders)
 
 
 def shapes_of(tensors: Sequence[Leaf]) -> list[jax.ShapeDtypeStruct]:

@@ -1,0 +1,83 @@
+"""Keeps autograd from taking a compiled result for a constant, whose gradient would be zero."""
+
+import copy
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from ..errors import UnsupportedError
+
+NO_GRADIENTS = "torch_tpu_bridge computes no gradients through a module from ttb.compile"
+_WAY_OUT = "Call the original module where you need them, or detach the inputs."
+
+
+class CompiledResult(torch.Tensor):
+    """A result that requires gradients only so that `backward` raises. It converts and saves as a detached one."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.detach().numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return copy.deepcopy(self.detach(), memo)
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, held: list[torch.Tensor], *sources: torch.Tensor) -> torch.Tensor:
+        """The result comes in a list, since autograd forbids writes to an input that is returned."""
+        return torch.Tensor._make_subclass(CompiledResult, held[0])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        raise UnsupportedError(f"{NO_GRADIENTS}. {_WAY_OUT}")
+
+
+def gradient_sources(arguments: Iterable[Any], weights: Collection[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors of a call that autograd is following, but for the module's parameters and what it made of those."""
+    parameters = [x for x in weights if isinstance(x, torch.nn.Parameter)]
+    held = [x for x in weights if not isinstance(x, torch.nn.Parameter)]
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+    tensors += [x for x in held if x.grad_fn is None or not owed_only_to(x, parameters)]
+    if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
+        raise UnsupportedError(f"{NO_GRADIENTS}, and applies no transform of torch.func. Call the original module.")
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise UnsupportedError(f"{NO_GRADIENTS}, in forward mode either. {_WAY_OUT}")
+    return [x for x in tensors if x.requires_grad] if torch.is_grad_enabled() else []
+
+
+def guarded(result: torch.Tensor, sources: Sequence[torch.Tensor]) -> torch.Tensor:
+    """`result`, as a function of `sources` whose `backward` raises."""
+    if sources and (result.is_floating_point() or result.is_complex()):
+        return _NoBackward.apply([result], *sources)
+    return result
+
+
+def owed_only_to(result: torch.Tensor, parameters: Iterable[torch.Tensor]) -> bool:
+    """Whether autograd's graph leads from `result` to no leaves but `parameters`."""
+    own = set(map(id, parameters))
+    if result.grad_fn is None:
+        return id(result) in own
+    pending: list[Any] = [result.grad_fn]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if hasattr(node, "variable") and id(node.variable) not in own:
+            return False
+        earlier = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= earlier
+        pending += earlier
+    return True
+
+
+def is_being_trained(module: torch.nn.Module) -> bool:
+    """Whether a call is for training: gradients are on, and trainable parameters are in training mode."""
+    if not torch.is_grad_enabled():
+        return False
+    return any(x.requires_grad for part in module.modules() if part.training for x in part.parameters())

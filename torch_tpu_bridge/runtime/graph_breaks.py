@@ -1,0 +1,114 @@
+"""Calls a module that has hooks, with a graph break at each.
+
+A hook is arbitrary Python, so no trace of it is sure to hold at the next call. PyTorch therefore makes the call itself,
+and runs the hooks on real tensors. Each `forward` that it reaches is compiled, unless there are hooks further in.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import update_wrapper
+from typing import Any
+
+import torch
+
+from ..errors import UnsupportedError
+from ..ops.dispatch import is_tracing
+from ..wrappers.hooks import has_global_hooks, own_hooks
+from ..wrappers.structure import Objects
+from .calls import Calls, NotSelfContained
+from .gradients import gradient_sources, guarded, owed_only_to
+
+_ONE_CALL_AT_A_TIME = threading.RLock()
+
+
+def run_with_hooks(
+    calls: Calls, module: torch.nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Any:
+    """`call` is `module`'s `__call__` or `forward`. Its results take part in autograd as those of one program do."""
+    objects = Objects()
+    objects.describe((args, dict(kwargs)))
+    given = set(objects.known)
+    sources = gradient_sources(objects.known.values(), ())
+    with _ONE_CALL_AT_A_TIME, _compiling_forwards(calls, module):
+        result = call(*args, **kwargs)
+    skeleton = objects.describe(result)
+    tracked = {n: x for n, x in objects.known.items() if n not in given and torch.is_tensor(x) and x.requires_grad}
+    for number, tensor in tracked.items():
+        constant = not sources and owed_only_to(tensor, module.parameters())
+        objects.known[number] = tensor.detach() if constant else guarded(tensor, [tensor])
+    return objects.build(skeleton) if tracked else result
+
+
+def is_running(module: torch.nn.Module) -> bool:
+    """Whether this thread is within `run_with_hooks` for the module, as when a hook calls the model's head."""
+    forward = vars(module).get("forward")
+    return isinstance(forward, _CompiledForward) and forward.thread == threading.get_ident()
+
+
+class _CompiledForward:
+    """Stands in for a module's `forward` during one thread's call."""
+
+    def __init__(self, calls: Calls, module: torch.nn.Module) -> None:
+        update_wrapper(self, module.forward, updated=())
+        self.thread: int | None = threading.get_ident()
+        self._calls = calls
+        self._module = module
+        self._original = module.forward
+        self._shadowed = vars(module).get("forward")
+
+    def install(self) -> None:
+        vars(self._module)["forward"] = self
+
+    def remove(self) -> None:
+        table = vars(self._module)
+        if table.get("forward") is self:
+            del table["forward"]
+            if self._shadowed is not None:
+                table["forward"] = self._shadowed
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.thread == threading.get_ident() and not is_tracing() and self._can_compile(args):
+            try:
+                with _original_forwards(self._module.modules()):
+                    return self._calls.run(self._module, args, kwargs, alone=True)
+            except NotSelfContained:
+                pass
+            except UnsupportedError as error:
+                error.add_note(f"{type(self._module).__name__} is compiled by itself, because the model has hooks.")
+                raise
+        return self._original(*args, **kwargs)
+
+    def _can_compile(self, args: tuple[Any, ...]) -> bool:
+        """Libraries' hooks count too: Transformers' write to a collector that a `forward` on the host has set."""
+        if any(torch.is_tensor(x) and x.is_nested for x in args):  # `nn.TransformerEncoder` makes these on the host
+            return False
+        _, *inner = self._module.modules()
+        return not (any(map(own_hooks, inner)) or (inner and has_global_hooks()))
+
+
+@contextmanager
+def _compiling_forwards(calls: Calls, root: torch.nn.Module) -> Iterator[None]:
+    parts = {id(vars(part)): getattr(part, "_uncompiled", part) for part in root.modules()}
+    forwards = [_CompiledForward(calls, part) for part in parts.values() if not is_running(part)]
+    try:
+        for forward in forwards:
+            forward.install()
+        yield
+    finally:
+        for forward in forwards:
+            forward.thread = None
+            forward.remove()
+
+
+@contextmanager
+def _original_forwards(parts: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """A program's key covers a module's attributes, and must not take in the stand-ins, which are new at each call."""
+    forwards = [vars(part)["forward"] for part in parts if is_running(part)]
+    try:
+        for forward in forwards:
+            forward.remove()
+        yield
+    finally:
+        for forward in forwards:
+            forward.install()
