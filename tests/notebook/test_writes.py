@@ -68,6 +68,11 @@ def test_sees_every_write(memory, kind, tmp_path):
     for row in 55, 56:  # the second write goes through a view that is older than the last call
         array[row, 3] = 9
         check()
+    del array
+    module.share_memory()
+    for row in 77, 78:
+        module.table.data[row, 3] = 9
+        check()
 
 
 @pytest.mark.parametrize("memory", ["own", "mapped"])

@@ -25,7 +25,7 @@ _PRIVATE_FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) ...p \S+ \S+ [1-9]", re.MULTI
 _PRESENT, _SWAPPED, _FILE_BACKED = 4, 2, 1  # the top three bits of an entry of Linux's pagemap
 
 _watched = WeakIdKeyDictionary()  # for each storage that was marked copy-on-write: the bytes read, and their checksum
-_mapped = WeakIdKeyDictionary()  # for each storage: whether it lies in a private mapping of a file
+_mapped = WeakIdKeyDictionary()  # for each storage: its address, and whether that is in a private mapping of a file
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -43,7 +43,7 @@ def checksum(tensor: torch.Tensor) -> int:
         _watched[storage] = read, found
         return found
     found = _read(storage, extent)
-    if isinstance(tensor, torch.nn.Parameter) and not _mapped[storage] and _watch(tensor):
+    if isinstance(tensor, torch.nn.Parameter) and not _is_mapped(storage) and _watch(tensor):
         _watched[storage] = extent, found
     return found
 
@@ -60,10 +60,8 @@ def _watch(tensor: torch.Tensor) -> bool:
 
 def _read(storage: torch.UntypedStorage, extent: slice) -> int:
     data = _bytes(storage)[extent]
-    if storage not in _mapped:
-        _mapped[storage] = not storage.is_shared() and _is_mapped_privately(data.ctypes.data)
     sample = data[:: len(data) // _SAMPLE_BYTES | 1].tobytes()  # a mapped file may itself be overwritten
-    dirty = _dirty_span(data) if _mapped[storage] else slice(None)
+    dirty = _dirty_span(data) if _is_mapped(storage) else slice(None)
     return hash((sample, _digest(data[dirty])))
 
 
@@ -79,12 +77,17 @@ def _digest(data: np.ndarray) -> int:
     return zlib.crc32(b"".join([*sums, data[size:].tobytes()]))
 
 
-def _is_mapped_privately(address: int) -> bool:
+def _is_mapped(storage: torch.UntypedStorage) -> bool:
     """Whether it is memory-mapped as `from_pretrained` leaves weights, so that a write makes a copy of its page."""
-    with suppress(OSError):
-        mappings = _PRIVATE_FILE_MAPPING.findall(Path("/proc/self/maps").read_bytes())
-        return any(int(start, 16) <= address < int(end, 16) for start, end in mappings)
-    return False
+    address = storage.data_ptr()
+    known_address, mapped = _mapped.get(storage, (None, False))
+    if address != known_address:  # `share_memory_` moves a storage
+        mappings = []
+        with suppress(OSError):
+            mappings = _PRIVATE_FILE_MAPPING.findall(Path("/proc/self/maps").read_bytes())
+        mapped = any(int(start, 16) <= address < int(end, 16) for start, end in mappings)
+        _mapped[storage] = address, mapped
+    return mapped
 
 
 def _dirty_span(data: np.ndarray) -> slice:
