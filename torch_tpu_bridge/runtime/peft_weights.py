@@ -1,0 +1,95 @@
+"""A module's weights as they would be with its PEFT adapters merged. The module itself is left as it is."""
+
+import copy
+import sys
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+from ..errors import InputError, cause_of
+
+
+class MergedWeight(partial[torch.Tensor]):
+    """A weight that is merged when it is called for, so that only one layer is copied at a time."""
+
+
+def adapted_layers(module: torch.nn.Module) -> dict[str, Any]:
+    """The outermost layers that PEFT has wrapped, by their paths."""
+    if "peft" not in sys.modules:
+        return {}
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import AuxiliaryTrainingWrapper
+
+    layers: dict[str, Any] = {}
+    for path, part in module.named_modules(remove_duplicate=False):
+        if isinstance(part, BaseTunerLayer | AuxiliaryTrainingWrapper) and not _inside(path, layers):
+            layers[path] = part
+    return layers
+
+
+def merged_state(module: torch.nn.Module) -> dict[str, torch.Tensor | MergedWeight]:
+    """The `state_dict`, under the base model's names."""
+    layers = adapted_layers(module)
+    state = {name: tensor for name, tensor in module.state_dict().items() if not _inside(name, layers)}
+    merge = lru_cache(1)(_merged)  # a layer's weight and bias are asked for in turn
+
+    def merged(layer: Any, name: str) -> torch.Tensor:
+        return merge(layer)[name]
+
+    for path, layer in layers.items():
+        state |= {f"{path}.{name}": MergedWeight(merged, layer, name) for name in _base(layer).state_dict()}
+    for wrapped, path in _wrapped_paths(module).items():
+        state = {
+            path + name.removeprefix(wrapped) if name.startswith(wrapped) else name: x for name, x in state.items()
+        }
+    return state
+
+
+def _inside(path: str, layers: dict[str, Any]) -> bool:
+    return any(path[:end] in layers for end, letter in enumerate(path) if letter == ".")
+
+
+def _wrapped_paths(root: torch.nn.Module) -> dict[str, str]:
+    """For each PEFT model in `root`: the prefix of its base model's names, and the prefix that they had before."""
+    if "peft" not in sys.modules:
+        return {}
+    from peft import PeftMixedModel, PeftModel
+
+    paths = {}
+    for path, part in root.named_modules():
+        if isinstance(part, PeftModel | PeftMixedModel):
+            for config in part.peft_config.values():
+                if config.is_prompt_learning or config.is_adaption_prompt or config.peft_type == "XLORA":
+                    raise _unmergeable(f"{type(config).__name__} adds more than weights")
+            prefix = f"{path}." if path else ""
+            paths[f"{prefix}base_model.model."] = prefix
+    return paths
+
+
+def _base(layer: Any) -> torch.nn.Module:
+    layer = getattr(layer, "original_module", layer)
+    return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
+
+
+def _merged(layer: Any) -> dict[str, torch.Tensor]:
+    """PEFT merges a copy of the layer, in float32 so that the sum is rounded once."""
+    try:
+        layer = copy.deepcopy(layer).float()
+        if layer.disable_adapters:
+            for part in layer.modules():
+                if vars(part).get("merged_adapters"):
+                    part.unmerge()
+            return _base(layer).state_dict()
+        if vars(layer).get("merged_adapters"):
+            return _base(layer).state_dict()
+        if hasattr(layer, "unload_and_optionally_merge_module"):
+            return layer.unload_and_optionally_merge_module(True, False, None).state_dict()
+        layer.merge()
+        return _base(layer).state_dict()
+    except Exception as error:  # each of PEFT's methods refuses in its own way
+        raise _unmergeable(cause_of(error)) from error
+
+
+def _unmergeable(cause: str) -> InputError:
+    return InputError(f"The PEFT adapter cannot be merged into weights. {cause}. Generate with the PEFT model itself.")
