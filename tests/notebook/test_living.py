@@ -169,7 +169,7 @@ def gradient():
 module, ids = tiny.save(sys.argv[1]), torch.tensor([[1, 2, 3]])
 want, before = gradient(), state()
 import torch_tpu_bridge as ttb
-ttb.load(sys.argv[1], tensor_parallel=2).generate([1, 2], max_new_tokens=2, temperature=1)
+ttb.load(sys.argv[1], tensor_parallel=2).generate([1, 2], max_new_tokens=2, temperature=1, seed=0)
 ttb.compile(module)(ids)
 after = state()
 print([key for key in before if after.get(key) != before[key]], gradient() == want)

@@ -1,5 +1,6 @@
 """Generation and scoring on a tiny checkpoint that has no tokenizer."""
 
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from transformers import GenerationConfig
+from transformers import BatchEncoding, GenerationConfig
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.notebook import engine
@@ -64,6 +65,99 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_any_batch(model):
 def test_without_a_seed_equal_prompts_differ(model):
     first, second = tokens(model.generate([[5], [5]], max_new_tokens=20, top_p=0.99))
     assert first != second
+
+
+def test_the_global_seed_repeats_unseeded_sampling_and_other_calls_leave_it_alone(model):
+    def sample():
+        return tokens(model.generate([[5], [6]], max_new_tokens=8, temperature=2.0))
+
+    torch.manual_seed(3)
+    first, second = sample(), sample()
+    torch.manual_seed(3)
+    model.generate([5], max_new_tokens=1)
+    model.generate([5], max_new_tokens=1, temperature=1, seed=4)
+    assert [sample(), sample()] == [first, second]
+    assert first != second
+
+
+def padded(batch, side, token):
+    def pad(row, filler):
+        padding = [filler] * (max(map(len, batch)) - len(row))
+        return padding + row if side == "left" else row + padding
+
+    mask = [pad([1] * len(row), 0) for row in batch]
+    return BatchEncoding({"input_ids": [pad(row, token) for row in batch], "attention_mask": mask}, tensor_type="pt")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_mask_takes_the_padding_off_in_every_form(model, module, side):
+    batch = [[2, 7, 8, 9, 2], [2, 11], [12, 2, 13]]  # the pad token is also the end-of-sequence token
+    inputs, options = padded(batch, side, 2), {"max_new_tokens": 3}
+    ids, mask = inputs.input_ids, inputs.attention_mask
+    tiny.assert_greedy(module, batch, want := model.generate(inputs, **options), 3)
+    assert model.generate(**inputs, token_type_ids=ids * 0, **options) == want
+    assert model.generate(ids.tolist(), attention_mask=mask.bool().numpy(), **options) == want
+    assert tokens(model.generate(ids[1], attention_mask=mask[1], **options)) == tokens(want[1:2])
+    assert model.score(inputs) == model.score(**inputs) == model.score(batch)
+
+
+@pytest.mark.parametrize("token", [0, 2])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_without_a_mask_is_warned_of(model, side, token):
+    ids = padded([[7, 8, 9], [11, 12]], side, token).input_ids
+    for call in lambda: model.generate(ids, max_new_tokens=1), lambda: model.score(ids.tolist()):
+        with pytest.warns(UserWarning, match=f"padded with token {token}.*attention_mask") as caught:
+            call()
+        assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_prompts_may_hold_the_pad_token(model, module):
+    for batch in [[5, 0, 0, 6], [7, 8, 2, 9]], [[2, 5, 6], [2, 7, 8]], [[0, 5], [6, 7, 2]], [[5, 2]]:
+        tiny.assert_greedy(module, batch, model.generate(batch, max_new_tokens=1), 1)
+
+
+CONSTRAINTS = {
+    "suppress_tokens": lambda free: {"suppress_tokens": free[:3], "repetition_penalty": 1.5},
+    "begin_suppress_tokens": lambda free: {"begin_suppress_tokens": list(range(1, tiny.VOCAB))},
+    "bad_words_ids": lambda free: {"bad_words_ids": [free[1:4], [free[5]], [free[0], free[0], free[0]]]},
+    "sequence_bias": lambda free: {"sequence_bias": [[[free[1], 17], 30.0], [[free[4]], -3.0]]},
+    "min_new_tokens": lambda free: {"min_new_tokens": 3, "eos_token_id": free[2]},
+    "min_length": lambda free: {"min_length": 9, "eos_token_id": free[2]},
+}
+
+
+@pytest.mark.parametrize("case", CONSTRAINTS)
+def test_applies_constraints_that_are_set_after_loading(model, module, case, monkeypatch):
+    (prompt,) = tiny.prompts(6)
+    monkeypatch.setattr(model, "generation_config", config := GenerationConfig(max_new_tokens=8))
+    (free,) = tokens(model.generate(prompt))
+    config.update(**CONSTRAINTS[case](free))
+    want = module.generate(torch.tensor([prompt]), generation_config=config)[0, 6:].tolist()
+    assert tokens(model.generate(prompt)) == [want]
+    assert want != free[: len(want)]
+
+
+def test_a_constraint_that_leaves_no_token_is_an_error(model, monkeypatch):
+    config = GenerationConfig(suppress_tokens=[x for x in range(tiny.VOCAB) if x != 9])
+    monkeypatch.setattr(model, "generation_config", config)
+    assert tokens(model.generate([5], max_new_tokens=2, temperature=1)) == [[9, 9]]
+    config.bad_words_ids = [[9, 9]]
+    with pytest.raises(ttb.InputError, match="no token to choose after 1"):
+        model.generate([5], max_new_tokens=2)
+    config.suppress_tokens.append(-1)
+    with pytest.raises(ttb.InputError, match=r"suppress_tokens.*-1"):
+        model.generate([5])
+
+
+def test_warns_at_the_call_of_a_later_setting_that_is_not_applied(model, monkeypatch):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model.generate([5], max_new_tokens=1)
+    monkeypatch.setattr(model.generation_config, "num_beams", 2)
+    with pytest.warns(UserWarning, match="not applied: num_beams") as caught:
+        model.generate([5], max_new_tokens=1)
+    assert caught[0].filename == __file__
 
 
 def test_what_is_not_given_comes_from_the_generation_config(model, module, monkeypatch):
@@ -142,6 +236,13 @@ def test_is_usable_after_an_interrupt(model, module, monkeypatch):
         ([1], {"max_new_tokens": 0}, "max_new_tokens is 0"),
         ([1], {"seed": "1"}, "seed is '1'"),
         ([1], {"seed": [1, 2]}, "2 values for 1 prompts"),
+        ([1, 3], {"attention_mask": [1]}, "shape of the token ids"),
+        ([1, 3], {"attention_mask": [0, 0]}, "is empty"),
+        ([1, 3], {"attention_mask": [0, -1e9]}, "only 0 and 1"),
+        ("Hello", {"attention_mask": [1]}, "goes with token ids"),
+        ([1], {"input_ids": [3]}, "given twice"),
+        ([1], {"token_type_ids": [1]}, "must all be 0"),
+        ({"input_ids": [1], "pixel_values": [1]}, {}, "pixel_values"),
         ([1], {"num_beams": 2}, "no option 'num_beams'"),
     ],
 )

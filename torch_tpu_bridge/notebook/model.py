@@ -17,14 +17,17 @@ from ..loading.conversion import Conversion
 from ..progress import quiet
 from ..runtime.encoder import Encoder
 from ..runtime.updates import NameMap, Update
+from .constraints import Constraints
 from .engine import Engine
 from .images import Illustrated, media_in, render
-from .options import resolve, whole_number
+from .options import resolve, unused_settings, warn_of_unused, whole_number
+from .padding import TOKENIZER_OUTPUTS, unpack, unpadded, warn_of_padding
 from .request import Completion, Request
 from .summary import summary
 from .text import Transcript
 
 type Prompt = str | Sequence[int]
+type Prompts = Prompt | Sequence[Prompt] | Mapping[str, Any]
 type Conversation = Sequence[Mapping[str, Any]]
 
 
@@ -59,6 +62,7 @@ class Model:
         self.route, self.route_reasons = engine.step.model.route, engine.step.model.route_reasons()
         self.impl, self._engine, self._adapter = engine.step.model.impl, engine, adapter
         self._encoder = encoder
+        self._unused_at_load = unused_settings(generation_config)
         self._lease = _Lease(engine, encoder)
 
     def __repr__(self) -> str:
@@ -72,14 +76,19 @@ class Model:
     def _repr_html_(self) -> str:
         return summary(self.name, self._engine).html()
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
+    def generate(
+        self, prompts: Prompts | None = None, *, attention_mask: Any = None, **options: Any
+    ) -> list[Completion]:
         """Continue each prompt, which is a string or a list of token ids.
+
+        A padded batch needs its `attention_mask`. A tokenizer's output may be given whole, or as `**inputs`.
 
         The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`,
         `repetition_penalty`, `seed`, `stop` and `ignore_eos`. Each takes one value, or a list with one for each
-        prompt. What is not given comes from the checkpoint's generation config.
+        prompt. What is not given comes from `generation_config`.
         """
-        return [request.completion() for request in self._finish(self._requests(prompts, options))]
+        batch = self._batch(prompts, attention_mask, options)
+        return [request.completion() for request in self._finish(self._requests(batch, options))]
 
     def chat(self, messages: Conversation | Sequence[Conversation], **options: Any) -> list[Completion]:
         """Answer a conversation of `{"role": ..., "content": ...}` messages, or each of a list of them.
@@ -87,19 +96,26 @@ class Model:
         For a vision-language model, content may be a list of parts as Transformers takes them, with images among them.
         """
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        return self.generate([self._render(each) for each in (messages if several else [messages])], **options)
+        batch = [self._render(each) for each in (messages if several else [messages])]
+        return [request.completion() for request in self._finish(self._requests(batch, options))]
 
-    def stream(self, prompt: Prompt | Conversation, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt | Conversation | Mapping[str, Any], **options: Any) -> Iterator[str]:
         """Yield the continuation of one prompt or conversation in pieces, which add up to `generate`'s text."""
         self._need_tokenizer("streaming text")
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
             raise InputError("stream takes one prompt, not a list of them.")
-        return self._pieces(*self._requests([self._render(prompt) if is_chat else prompt], options))
+        batch = [self._render(prompt)] if is_chat else self._batch(prompt, options.pop("attention_mask", None), options)
+        if len(batch) != 1:
+            raise InputError(f"stream takes one prompt, not {len(batch)}.")
+        return self._pieces(*self._requests(batch, options))
 
-    def score(self, prompts: Prompt | Sequence[Prompt]) -> list[list[float]]:
-        """For each prompt, the log-probability of every token after the first."""
-        requests = [Request(tokens, len(tokens)) for tokens in self._encode_all(prompts, room=0)]
+    def score(self, prompts: Prompts | None = None, *, attention_mask: Any = None, **inputs: Any) -> list[list[float]]:
+        """For each prompt, the log-probability of every token after the first. Padding is left out as by `generate`."""
+        batch = self._batch(prompts, attention_mask, inputs)
+        if inputs:
+            raise InputError(f"score has no option {min(inputs)!r}.")
+        requests = [Request(tokens, len(tokens)) for tokens in self._encode_all(batch, room=0)]
         self._finish([request for request in requests if request.pending])
         return [request.logprobs for request in requests]
 
@@ -108,15 +124,18 @@ class Model:
 
         Args:
             weights: A module, or PyTorch, JAX or NumPy arrays by name, in a dict, nested dicts or a list of pairs.
+                A module must have this model's layers and settings. Its PEFT adapters are merged into a copy.
             mapping: A dict or a function from those names to the model's. A name that maps to None is left out.
         """
-        if self._adapter:
-            warnings.warn(f"These are taken as base weights, and {self._adapter.name} is added to them.", stacklevel=2)
         update, model = Update(weights, mapping), self._engine.step.model
+        update.check(model.module, model.module.config)
+        adapter = None if update.has_adapters else self._adapter
+        if adapter:
+            warnings.warn(f"These are taken as base weights, and {adapter.name} is added to them.", stacklevel=2)
 
         def stream() -> Iterator[Any]:
             converted = Conversion(model.module)(update, strict=True)
-            return self._adapter.merged(converted) if self._adapter else converted
+            return adapter.merged(converted) if adapter else converted
 
         self._engine.update(lambda params: model.update_weights(params, stream))
 
@@ -127,7 +146,7 @@ class Model:
     def _finish(self, requests: list[Request]) -> list[Request]:
         deque(self._engine.run(requests), maxlen=0)
         for request in requests:
-            self._check_numbers(request.logprobs)
+            self._check(request, request.logprobs)
         return requests
 
     def _pieces(self, request: Request) -> Iterator[str]:
@@ -138,20 +157,37 @@ class Model:
                 with quiet(sent > 0):  # a clock would write over the text so far
                     if next(steps, steps) is steps:
                         break
-                self._check_numbers(request.logprobs[-1:])
+                self._check(request, request.logprobs[-1:])
                 if piece := request.transcript.settled()[sent:]:
                     sent += len(piece)
                     yield piece
         if rest := request.transcript.text[sent:]:
             yield rest
 
-    def _check_numbers(self, logprobs: list[float]) -> None:
+    def _check(self, request: Request, logprobs: list[float]) -> None:
+        if request.no_token_left:
+            raise InputError(
+                f"The generation config leaves no token to choose after {len(request.logprobs)} new ones. "
+                "See its suppress_tokens, begin_suppress_tokens, bad_words_ids and minimum lengths."
+            )
         if any(map(math.isnan, logprobs)):
             raise BridgeError(f"{self.name} computed NaN. Check its weights, or load it in float32.")
 
-    def _requests(self, prompts: Any, given: Mapping[str, Any]) -> list[Request]:
-        encoded, end = self._encode_all(prompts, room=1), self.generation_config.eos_token_id
+    def _batch(self, prompts: Any, attention_mask: Any, keywords: dict[str, Any]) -> list[Any]:
+        """The prompts without their padding. What a tokenizer's output added to `keywords` is taken out of them."""
+        fields = {name: keywords.pop(name, None) for name in TOKENIZER_OUTPUTS} | {"attention_mask": attention_mask}
+        batch, mask = unpack(prompts, fields)
+        if mask is not None:
+            return unpadded(batch, mask)
+        config = self._engine.step.model.module.config.get_text_config(decoder=True)
+        warn_of_padding(batch, self.tokenizer, [self.generation_config, config])
+        return batch
+
+    def _requests(self, batch: list[Any], given: Mapping[str, Any]) -> list[Request]:
+        encoded, end = self._encode_all(batch, room=1), self.generation_config.eos_token_id
         end_tokens = {end} if isinstance(end, int) else set(end or ())
+        warn_of_unused(self.generation_config, self._unused_at_load, stacklevel=4)
+        constraints = Constraints.of(self.generation_config, end_tokens, self._engine.step.model.vocab_size)
         requests = []
         for tokens, options in zip(
             encoded, resolve(given, self.generation_config, [len(each) for each in encoded]), strict=True
@@ -161,17 +197,14 @@ class Model:
             length = min(len(tokens) + options.max_new_tokens, self.max_model_len)
             transcript = None if self.tokenizer is None else Transcript(self.tokenizer, tokens, options.stop)
             ends, scene = () if options.ignore_eos else end_tokens, getattr(tokens, "scene", None)
-            requests.append(Request(list(tokens), length, options, transcript, ends, scene=scene))
+            requests.append(
+                Request(list(tokens), length, options, transcript, ends, scene=scene, constraints=constraints)
+            )
         return requests
 
-    def _encode_all(self, prompts: Any, room: int) -> list[list[int]]:
-        prompts = _plain(prompts)
-        if isinstance(prompts, str) or (isinstance(prompts, list | tuple) and prompts and whole_number(prompts[0])):
-            prompts = [prompts]
-        if not isinstance(prompts, list | tuple):
-            raise InputError(f"Prompts must be a string or a list, not {type(prompts).__name__}.")
-        names = ["The prompt"] if len(prompts) == 1 else [f"Prompt {index}" for index in range(len(prompts))]
-        return [self._encode(_plain(prompt), name, room) for prompt, name in zip(prompts, names, strict=True)]
+    def _encode_all(self, batch: list[Any], room: int) -> list[list[int]]:
+        names = ["The prompt"] if len(batch) == 1 else [f"Prompt {index}" for index in range(len(batch))]
+        return [self._encode(prompt, name, room) for prompt, name in zip(batch, names, strict=True)]
 
     def _encode(self, prompt: Any, name: str, room: int) -> list[int]:
         if not isinstance(prompt, str | list | tuple):
@@ -226,8 +259,3 @@ class Model:
                 f"{self.name} has no tokenizer, which is needed for {purpose}. Token ids work without one."
             )
         return self.tokenizer
-
-
-def _plain(value: Any) -> Any:
-    """Arrays and tensors as lists."""
-    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,6 +1,5 @@
 """The options of one generation: checked, and completed from the checkpoint's generation config."""
 
-import secrets
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any, cast
 
 import numpy as np
+import torch
 from transformers import GenerationConfig
 
 from ..errors import InputError
@@ -54,17 +54,24 @@ _FILTERS = "top_k", "top_p", "min_p"
 _UNSET_MAX_LENGTH = 20  # what older releases of Transformers saved when nobody chose one
 # Settings of a generation config that would change the tokens, and that we do not apply.
 _NOT_APPLIED = """
-    bad_words_ids begin_suppress_tokens epsilon_cutoff eta_cutoff exponential_decay_length_penalty forced_bos_token_id
-    forced_eos_token_id guidance_scale min_length min_new_tokens no_repeat_ngram_size num_beams num_return_sequences
-    penalty_alpha
-    sequence_bias suppress_tokens top_h typical_p watermarking_config
+    constraints dola_layers encoder_no_repeat_ngram_size encoder_repetition_penalty epsilon_cutoff eta_cutoff
+    exponential_decay_length_penalty force_words_ids forced_bos_token_id forced_eos_token_id guidance_scale max_time
+    no_repeat_ngram_size num_beams num_return_sequences penalty_alpha token_healing top_h typical_p watermarking_config
 """.split()  # noqa: SIM905
 
 
-def warn_of_unused(config: GenerationConfig) -> None:
+def unused_settings(config: GenerationConfig) -> dict[str, str]:
+    """The settings that would change the tokens and are not applied, each with its value as text."""
     neutral = GenerationConfig._get_default_generation_params()
-    if unused := [name for name in _NOT_APPLIED if getattr(config, name, None) not in (None, neutral.get(name), [], 0)]:
-        warnings.warn(f"These settings of the generation config are not applied: {', '.join(unused)}.", stacklevel=3)
+    values = {name: getattr(config, name, None) for name in _NOT_APPLIED}
+    return {name: repr(x) for name, x in values.items() if x not in (None, neutral.get(name), [], 0)}
+
+
+def warn_of_unused(config: GenerationConfig, known: Mapping[str, str] = {}, stacklevel: int = 3) -> None:
+    """`known` are unused settings that the user has already been warned of."""
+    if unused := [name for name, value in unused_settings(config).items() if known.get(name) != value]:
+        message = f"These settings of the generation config are not applied: {', '.join(unused)}."
+        warnings.warn(message, stacklevel=stacklevel)
 
 
 def resolve(given: Mapping[str, Any], config: GenerationConfig, lengths: Sequence[int]) -> list[Options]:
@@ -91,7 +98,7 @@ def _complete(given: Mapping[str, Any], config: GenerationConfig, length: int) -
     saved = {name: getattr(config, name) for name in ("max_new_tokens", "repetition_penalty")}
     if config.max_new_tokens is None and config.max_length not in (None, _UNSET_MAX_LENGTH):
         saved["max_new_tokens"] = max(config.max_length - length, 1)
-    saved |= {"stop": config.stop_strings, "seed": from_each(secrets.randbits(64))[0]}
+    saved["stop"] = config.stop_strings
     if any(name in given for name in _FILTERS):  # a filter would be lost on a greedy choice
         saved["temperature"] = config.temperature or 1.0
     elif config.do_sample:
@@ -106,4 +113,11 @@ def _complete(given: Mapping[str, Any], config: GenerationConfig, length: int) -
         if not valid(value):
             where = "" if name in given else " in the checkpoint's generation config"
             raise InputError(f"{name} is {value!r}{where}, but it must be {expected}.")
+    if values.get("temperature") and "seed" not in values:
+        values["seed"] = _draw_seed()
     return Options(**values)
+
+
+def _draw_seed() -> int:
+    """A seed from PyTorch's global generator, so that `torch.manual_seed` repeats it. All hosts take the first's."""
+    return from_each(int(torch.randint(2**63 - 1, (), device="cpu")))[0]

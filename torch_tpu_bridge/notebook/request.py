@@ -9,6 +9,7 @@ import numpy as np
 from ..runtime.batch import Chunk
 from ..runtime.choice import Edits, pack_draw, token_bits
 from ..runtime.pictures import Scene
+from .constraints import Constraints
 from .options import Options
 from .text import Transcript
 
@@ -42,6 +43,8 @@ class Request:
     pages: list[int] = field(default_factory=list)
     state_slot: int = 0
     scene: Scene | None = None
+    constraints: Constraints | None = None
+    no_token_left: bool = False
     _seen: np.ndarray | None = None
 
     @property
@@ -61,16 +64,27 @@ class Request:
         return pack_draw(o.temperature, o.top_k, o.top_p, o.min_p, seed=o.seed)
 
     def edits(self, vocab_size: int) -> Edits | None:
-        if not self.options or self.options.repetition_penalty == 1:
-            return None
-        self._seen = token_bits(self.tokens if self._seen is None else self.tokens[-1:], vocab_size, self._seen)
-        return Edits(seen=self._seen, repetition_penalty=self.options.repetition_penalty)
+        """The adjustments to the next token's logits. If they would ban every token, the request fails instead."""
+        assert self.options
+        edits = None
+        if self.options.repetition_penalty != 1:
+            self._seen = token_bits(self.tokens if self._seen is None else self.tokens[-1:], vocab_size, self._seen)
+            edits = Edits(seen=self._seen, repetition_penalty=self.options.repetition_penalty)
+        if self.constraints:
+            bias, banned = self.constraints.after(self.tokens, len(self.logprobs))
+            self.no_token_left = np.bitwise_count(banned).sum() == vocab_size
+            if not self.no_token_left:
+                edits = (edits or Edits())._replace(bias=bias, banned=banned)
+        return edits
 
     def add_scores(self, logprobs: list[float]) -> None:
         self.logprobs[self.cached - len(logprobs) :] = logprobs
         self.finish_reason = None if self.pending else "length"
 
     def add_token(self, token: int, logprob: float) -> None:
+        if self.no_token_left:  # its caller raises, since this step may be another thread's
+            self.finish_reason = "stop"
+            return
         self.tokens.append(token)
         self.logprobs.append(logprob)
         ended, full = token in self.end_tokens, len(self.tokens) == self.length

@@ -1,0 +1,97 @@
+"""Takes the padding off a tokenizer's batch, and notices padding that comes without its attention mask."""
+
+import operator
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from ..errors import InputError
+from .options import whole_number
+
+TOKENIZER_OUTPUTS = "input_ids", "attention_mask", "token_type_ids"
+# What else a tokenizer may return, and a model does not take.
+_ANNOTATIONS = "length", "offset_mapping", "overflow_to_sample_mapping", "special_tokens_mask"
+
+
+def plain(value: Any) -> Any:
+    """Arrays and tensors as lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def as_batch(prompts: Any) -> list[Any]:
+    """One prompt or several, as a list of strings and lists."""
+    prompts = plain(prompts)
+    if isinstance(prompts, str) or (isinstance(prompts, list | tuple) and prompts and whole_number(prompts[0])):
+        prompts = [prompts]
+    if not isinstance(prompts, list | tuple):
+        raise InputError(f"Prompts must be a string or a list, not {type(prompts).__name__}.")
+    return [plain(prompt) for prompt in prompts]
+
+
+def unpack(prompts: Any, keywords: Mapping[str, Any]) -> tuple[list[Any], Any]:
+    """The batch and its attention mask. A tokenizer's output may be `prompts` itself, or be spread over `keywords`."""
+    fields = dict(prompts) if isinstance(prompts, Mapping) else {} if prompts is None else {"input_ids": prompts}
+    for name, value in keywords.items():
+        if value is not None and fields.setdefault(name, value) is not value:
+            raise InputError(f"{'The prompts are' if name == 'input_ids' else f'{name} is'} given twice.")
+    if others := [name for name in fields if name not in (*TOKENIZER_OUTPUTS, *_ANNOTATIONS)]:
+        raise InputError(f"The prompts have {others[0]!r}, but only input_ids and attention_mask are taken. See chat.")
+    batch, mask = as_batch(fields.get("input_ids")), fields.get("attention_mask")
+    if (types := fields.get("token_type_ids")) is not None:
+        rows = as_batch(types) if mask is None else unpadded(as_batch(types), mask)
+        if any(map(any, rows)):
+            raise InputError("token_type_ids are not applied, so they must all be 0.")
+    return batch, mask
+
+
+def unpadded(batch: Sequence[Any], attention_mask: Any) -> list[list[Any]]:
+    """Each row without the tokens that its mask hides."""
+    if not all(isinstance(row, list | tuple) for row in batch):
+        raise InputError("attention_mask goes with token ids. Text needs no padding.")
+    mask = plain(attention_mask)
+    masks = [plain(row) for row in mask] if isinstance(mask, list | tuple) else [mask]
+    if masks and not isinstance(masks[0], list | tuple):
+        masks = [masks]
+    if [len(row) if isinstance(row, list | tuple) else None for row in masks] != [len(row) for row in batch]:
+        raise InputError("attention_mask must have the shape of the token ids.")
+    if any(entry not in (0, 1) for row in masks for entry in row):
+        raise InputError("attention_mask must hold only 0 and 1.")
+    return [[x for x, kept in zip(*pair, strict=True) if kept] for pair in zip(batch, masks, strict=True)]
+
+
+def suspected_padding(batch: Sequence[Any], candidates: Collection[int], dedicated: int | None) -> int | None:
+    """The token that a batch without a mask seems to be padded with.
+
+    A `dedicated` pad token has no other use at either end of a prompt. The other `candidates`, such as the
+    end-of-sequence token, may also begin or end every prompt once.
+    """
+    rows = [row for row in batch if isinstance(row, list | tuple) and row]
+    if any(dedicated in (row[0], row[-1]) for row in rows):
+        return dedicated
+    if len({len(row) for row in rows}) != 1:
+        return None
+    for token in sorted(candidates):
+        for end in rows, [row[::-1] for row in rows]:
+            runs = {len(list(takewhile(partial(operator.eq, token), row))) for row in end}
+            if len(runs) > 1 or max(runs) > 1:
+                return token
+    return None
+
+
+def warn_of_padding(batch: Sequence[Any], tokenizer: Any, configs: Sequence[Any]) -> None:
+    """Warn if `batch` looks padded. The user's own tokenizer may pad with its end-of-sequence or unknown token."""
+
+    def tokens(*roles: str) -> set[int]:
+        found = [getattr(owner, f"{role}_token_id", None) for owner in (tokenizer, *configs) for role in roles]
+        return {int(x) for each in found if each is not None for x in ([each] if whole_number(each) else each)}
+
+    pad = getattr(tokenizer, "pad_token_id", None)
+    dedicated = None if pad in tokens("bos", "eos", "unk") else pad
+    if (token := suspected_padding(batch, tokens("pad", "eos", "unk"), dedicated)) is not None:
+        warnings.warn(
+            f"The prompts look padded with token {token}, and that padding is attended to. Pass the tokenizer's "
+            "attention_mask, or a mask of ones if they are not padded.",
+            stacklevel=4,
+        )
