@@ -137,6 +137,7 @@ def main() -> int:
     args = parser.parse_args()
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(args.tensor_parallel))
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # they compile for longer than they run
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     if args.here:
         warnings.simplefilter("ignore")

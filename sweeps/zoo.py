@@ -20,9 +20,10 @@ TOLERANCE = 2e-3
 PAGE = """\
 # Models
 
-`sweeps/zoo.py` writes this page. Of the {total} causal language models that `sweeps/make_zoo.py` can build from
-Transformers {version}, **{matching} match eager PyTorch**: {paged} on the paged route and {dense} on the dense one.
-{refused} are refused when loading, and {wrong} give a wrong answer.
+`sweeps/zoo.py` writes this page. Of the {listed} causal model types that Transformers {version} lists,
+**{matching} match eager PyTorch**: {paged} on the paged route and {dense} on the dense one. {refused} are refused when
+loading, and {wrong} give a wrong answer. The other {untested} are untested, since `sweeps/make_zoo.py` gets no tiny
+checkpoint with a reference out of them. [Published checkpoints](published.md) has the results for real configs.
 
 Each is a tiny checkpoint with random weights, run in float32 on {devices} simulated CPU devices. It matches if three
 prompts in one batch give eager PyTorch's greedy tokens, with log-probabilities within {tolerance}. For a real
@@ -86,6 +87,7 @@ def main() -> int:
     names = chosen(args)
     import jax
     import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     warnings.simplefilter("ignore")
     for name in names:
@@ -97,7 +99,10 @@ def main() -> int:
         print(rows[-1], end="", flush=True)
     print(f"Of {len(names)}:", ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     if args.write:
-        facts = {"total": len(names), "matching": counts["paged"] + counts["dense"], "devices": args.tensor_parallel}
+        untested = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - names)
+        rows.append(f"\nUntested: {', '.join(untested)}.\n")
+        facts = {"matching": counts["paged"] + counts["dense"], "devices": args.tensor_parallel}
+        facts |= {"listed": len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), "untested": len(untested)}
         facts |= {outcome: counts[outcome] for outcome in ("paged", "dense", "refused", "wrong")}
         args.write.write_text(
             PAGE.format(version=transformers.__version__, tolerance=TOLERANCE, **facts) + "".join(rows)
