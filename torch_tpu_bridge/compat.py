@@ -1,17 +1,21 @@
 """Every patch to a dependency, each with the condition for removing it."""
 
+import copy
 import importlib
 import inspect
 import json
+import logging
 import os
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -33,6 +37,7 @@ REMOVED_OVERLOADS = {
     "unbind": "Dimname",
 }
 _READERS, _READERS_LOCK = list[ExitStack](), threading.Lock()
+_LOG = logging.getLogger("vllm.torch_tpu_bridge")
 _AFRESH = ContextVar("afresh", default=False)
 
 
@@ -193,10 +198,11 @@ def load_adapters_first(engine: Any, async_engine: Any) -> None:
 
 @cache
 def schedulers(scheduler: Any) -> Any:
-    """Those made from now on, by the identity of their configs. They end the requests in a step's `errors`.
+    """Those made from now on, by the identity of their configs. They act on a step's `failures`.
 
     A worker cannot clear the prefix cache or fail one request, and its scheduler can. Drop this when a worker can.
     """
+    isolate_requests()  # a spawned engine core has none of the front end's patches
     made, build, update = WeakValueDictionary[int, Any](), scheduler.__init__, scheduler.update_from_output
 
     @wraps(build)
@@ -206,17 +212,186 @@ def schedulers(scheduler: Any) -> Any:
 
     @wraps(update)
     def update_and_fail(self: Any, schedule: Any, output: Any) -> Any:
-        self.grammar_compile_error_reqs |= getattr(output, "errors", {})  # it ends the requests that it finds there
+        for name, failure in getattr(output, "failures", {}).items():
+            _fail_or_retry(self, name, failure)
         return update(self, schedule, output)
 
     scheduler.__init__, scheduler.update_from_output = build_and_note, update_and_fail
     return made
 
 
+def _fail_or_retry(scheduler: Any, name: str, failure: Any) -> None:
+    request = scheduler.requests.get(name)
+    if not request or request.is_finished() or (request.drop_stale_output and request.num_stale_output_tokens):
+        return  # async scheduling ran a step whose output nobody wants
+    if failure.evict:
+        blocks = scheduler.kv_cache_manager.get_block_ids(name)
+        scheduler.kv_cache_manager.evict_blocks({block for group in blocks for block in group})
+    if not failure.retry:
+        scheduler.grammar_compile_error_reqs[name] = failure.error  # it ends the requests that it finds there
+        return
+    field = "sampling_params" if request.sampling_params else "pooling_params"
+    params = copy.copy(getattr(request, field))  # the samples of one prompt may share them
+    params.skip_reading_prefix_cache = True
+    setattr(request, field, params)
+    if request in scheduler.running:
+        scheduler.running.remove(request)
+        scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+
+
 def forget_computed(scheduler: Any) -> None:
     """Its prefix and encoder caches, and the tokens of running requests. Drop this with `schedulers`."""
     scheduler.reset_prefix_cache(reset_running_requests=True)
     scheduler.reset_encoder_cache()
+
+
+@cache
+def isolate_requests() -> None:
+    """The patches by which a request ends when it should, or fails alone and says why. Each has its own condition."""
+    from vllm import SamplingParams
+    from vllm.v1.engine import core, llm_engine, output_processor
+
+    _honour_every_eos(SamplingParams)
+    _survive_undecodable_requests(core)
+    _survive_rejected_requests(core.EngineCoreProc)
+    _forget_unsent_requests(llm_engine.LLMEngine)
+    _pass_on_causes(output_processor.OutputProcessor)
+
+
+def _honour_every_eos(sampling_params: Any) -> None:
+    """vLLM adds a model's further EOS tokens to `stop_token_ids`, after it has checked and cached that list.
+
+    An engine in the same process reads the stale cache. One in another checks the longer list against the limit. So
+    they stay out of the list, and the scheduler reads the set of all stop tokens. Drop this when vLLM does likewise.
+    """
+    update = sampling_params.update_from_generation_config
+
+    @wraps(update)
+    def update_apart(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = self.stop_token_ids = self.stop_token_ids or []
+        self._stop_token_ids_set = frozenset(given)
+        self._all_stop_token_ids = set(given)
+        update(self, *args, **kwargs)
+        self.stop_token_ids = given
+
+    def stop_tokens(self: Any) -> Any:
+        return self._stop_token_ids_set if self.ignore_eos else self._all_stop_token_ids
+
+    sampling_params.update_from_generation_config = update_apart
+    sampling_params.stop_token_ids_set = property(stop_tokens)
+
+
+class _Undecodable(NamedTuple):
+    """What the engine core needs to refuse a request that it could not decode."""
+
+    request_id: str
+    client_index: int
+    error: Exception
+
+
+def _survive_undecodable_requests(core: Any) -> None:
+    """An error in decoding a request ends the engine core's input thread, and every later request waits for ever.
+
+    It is raised in preprocessing instead, where vLLM answers it. Drop this when vLLM catches it.
+    """
+    import msgspec
+
+    preprocess = core.EngineCoreProc.preprocess_add_request
+
+    class Decoder(core.MsgpackDecoder):
+        def decode(self, bufs: Any) -> Any:
+            try:
+                return super().decode(bufs)
+            except Exception as error:
+                if self.decoder.type is not core.EngineCoreRequest:
+                    raise
+                values = msgspec.msgpack.decode(bufs[0], type=list[msgspec.Raw])
+                fields = dict(zip(core.EngineCoreRequest.__struct_fields__, values, strict=False))
+                client = msgspec.msgpack.decode(fields["client_index"]) if "client_index" in fields else 0
+                return _Undecodable(msgspec.msgpack.decode(fields["request_id"]), client, error)
+
+    @wraps(preprocess)
+    def preprocess_or_refuse(self: Any, request: Any) -> Any:
+        if isinstance(request, _Undecodable):
+            raise core.VLLMValidationError(f"The engine cannot read this request: {request.error}")
+        return preprocess(self, request)
+
+    core.MsgpackDecoder = Decoder
+    core.EngineCoreProc.preprocess_add_request = preprocess_or_refuse
+
+
+def _survive_rejected_requests(engine_core: Any) -> None:
+    """An error in queueing a request ends the engine core, and one in preprocessing it reaches no client.
+
+    Drop this when vLLM sends both to the request's client.
+    """
+    from vllm.outputs import RequestError
+    from vllm.v1.engine import EngineCoreRequestType, FinishReason
+
+    handle = engine_core._handle_client_request
+
+    def refuse(self: Any, request: Any) -> None:
+        _LOG.exception("The engine cannot take request %s.", request.request_id)
+        error = RequestError("rejected", f"The engine cannot take this request: {sys.exception()!r}")
+        self._send_finish_outputs_to_client([request.request_id], request.client_index, FinishReason.ERROR, error)
+
+    @wraps(handle)
+    def handle_or_refuse(self: Any, kind: Any, request: Any) -> None:
+        try:
+            handle(self, kind, request)
+        except Exception:
+            if kind != EngineCoreRequestType.ADD:
+                raise
+            refuse(self, request[0])
+
+    engine_core._handle_client_request = handle_or_refuse
+    engine_core._handle_request_preproc_error = refuse
+
+
+def _forget_unsent_requests(engine: Any) -> None:
+    """`LLM` notes a request before it sends it, and if sending raises, its next call waits for that one for ever.
+
+    Drop this when it takes the note back.
+    """
+    add = engine.add_request
+
+    @wraps(add)
+    def add_or_forget(self: Any, *args: Any, **kwargs: Any) -> Any:
+        noted = self.output_processor.request_states
+        before = len(noted)
+        try:
+            return add(self, *args, **kwargs)
+        except Exception:
+            self.abort_request(list(noted)[before:], internal=True)
+            raise
+
+    engine.add_request = add_or_forget
+
+
+def _pass_on_causes(output_processor: Any) -> None:
+    """`LLM` drops the cause of a failed request, and raises an assertion for one that pools. Drop this when it does not.
+
+    The cause is logged. It is also a completion's `stop_reason`, and a pooled output's `error`.
+    """
+    process = output_processor.process_outputs
+
+    @wraps(process)
+    def process_with_causes(self: Any, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+        pooling = {}
+        for output in outputs:
+            if output.error and (state := self.request_states.get(output.request_id)):
+                if not output.error.retryable:  # a paused engine's refusals are routine
+                    _LOG.error("Request %s has failed. %s", output.request_id, output.error.message)
+                output.stop_reason = output.error.message
+                if not state.detokenizer:
+                    output.pooling_output = torch.empty(0)
+                    pooling[state.external_req_id] = output.error
+        processed = process(self, outputs, *args, **kwargs)
+        for result in processed.request_outputs if pooling else ():
+            result.error = pooling.get(result.request_id, result.error)
+        return processed
+
+    output_processor.process_outputs = process_with_causes
 
 
 _CONSTANTS = WeakKeyDictionary[Any, dict[Any, Any]]()

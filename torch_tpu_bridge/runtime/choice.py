@@ -9,9 +9,25 @@ import numpy as np
 from jaxtyping import Array, Int32
 
 from ..caching.programs import Call, Compiler
-from .sampling import LAYOUT, Report, Scores, add, pick, report, restrict
+from .sampling import LAYOUT, Picked, Report, Scores, add, pick, report, restrict
 
 _ENTRIES_AT_ONCE = 2048
+# Top-k costs more as k grows, and each k is a program. 20 is the most that vLLM allows by default.
+_TOP_BUCKETS = 0, 20, 256, 4096
+# A bias or a repetition penalty this strong already outweighs any logit, and a stronger one could overflow float32.
+_STRONGEST_BIAS = 1e30
+_STRONGEST_PENALTY = 1e30
+
+
+def top_buckets(most: int) -> list[int]:
+    """The numbers of top log-probabilities that have programs, if a request may ask for up to `most`."""
+    return [*(top for top in _TOP_BUCKETS if top < most), most]
+
+
+def top_bucket(wanted: Iterable[int], most: int) -> int:
+    """The smallest of `top_buckets` that serves all of `wanted`, in which -1 stands for `most`."""
+    needed = max(most if top < 0 else top for top in wanted)
+    return next((top for top in _TOP_BUCKETS if needed <= top < most), most)
 
 
 def token_bits(tokens: Iterable[int], vocab_size: int, bits: np.ndarray | None = None) -> np.ndarray:
@@ -62,6 +78,17 @@ class Sampler:
         positions: Sequence[int] | np.ndarray,
         edits: Mapping[int, Edits],
     ) -> Int32[Array, " rows"]:
+        """The tokens of `pick`, for a caller that finds faults by the NaN in their `report`."""
+        return self.pick(logits, slots, draws, positions, edits).tokens
+
+    def pick(
+        self,
+        logits: Scores,
+        slots: Sequence[int] | np.ndarray,
+        draws: Iterable[bytes],
+        positions: Sequence[int] | np.ndarray,
+        edits: Mapping[int, Edits],
+    ) -> Picked:
         """The next token for each of `slots`, some of which have `edits`. A stage that none needs is not run."""
         for function, *args in self._stages(edits) if edits else ():
             logits = function(logits, *args)
@@ -75,7 +102,7 @@ class Sampler:
         tokens = np.zeros(self._scores.shape[0], np.int32)
         return [
             Call(self._pick, (self._scores, self._settings([], [], []))),
-            Call(self._report, (top, self._scores, tokens, np.int32(0))),
+            *(Call(self._report, (bucket, self._scores, tokens, np.int32(0))) for bucket in top_buckets(top)),
             *(Call(function, (self._scores, *args)) for function, *args in stages),
         ]
 
@@ -93,7 +120,7 @@ class Sampler:
             (banned, seen), penalty = np.zeros((2, rows, len(self._none)), np.uint8), np.ones(rows, np.float32)
             for slot, each in edits.items():
                 banned[slot], seen[slot] = (0 if bits is None else bits for bits in (each.banned, each.seen))
-                penalty[slot] = each.repetition_penalty
+                penalty[slot] = min(max(each.repetition_penalty, 1 / _STRONGEST_PENALTY), _STRONGEST_PENALTY)
             yield self._restrict, banned, seen, penalty
         yield from self._additions({slot: each.penalties for slot, each in edits.items()})
 
@@ -103,4 +130,5 @@ class Sampler:
         for start in range(0, len(entries), _ENTRIES_AT_ONCE):
             lot, part = np.zeros((_ENTRIES_AT_ONCE, 3)), entries[start : start + _ENTRIES_AT_ONCE]
             lot[: len(part)] = part
-            yield self._add, lot[:, :2].T.astype(np.int32), lot[:, 2].astype(np.float32)
+            amounts = np.where(lot[:, 2] == -np.inf, -np.inf, lot[:, 2].clip(-_STRONGEST_BIAS, _STRONGEST_BIAS))
+            yield self._add, lot[:, :2].T.astype(np.int32), amounts.astype(np.float32)

@@ -28,10 +28,26 @@ class Sampling(NamedTuple):
 
 
 LAYOUT = "fifffIIi"  # of `Sampling`, as `struct` spells it
+# The faults of a row that has no answer: a score is NaN or +inf, or every score is -inf.
+NOT_FINITE = -2
+NO_TOKEN = -3
+
+
+class Picked(NamedTuple):
+    """Each row's token, twice. `tokens` are always in the vocabulary, so that the next step can read them unchecked.
+
+    `checked` has the fault in place of the token where a row has no answer.
+    """
+
+    tokens: Int32[Array, " slots"]
+    checked: Int32[Array, " slots"]
 
 
 class Report(NamedTuple):
-    """Column 0 is of a given token, and the rest are of the likeliest. The likeliest of all has rank 1."""
+    """Column 0 is of a given token, and the rest are of the likeliest. The likeliest of all has rank 1.
+
+    The log-probabilities of a row are all NaN if its logits hold NaN or +inf, or nothing but -inf.
+    """
 
     token_ids: Int32[Array, "rows 1+top"]
     logprobs: Float[Array, "rows 1+top"]
@@ -51,16 +67,21 @@ def restrict(
     """Rule out `banned` tokens, and apply the repetition penalty to those `seen`. Both have a bit for each token."""
     banned, seen = (jnp.unpackbits(bits, 1, count=scores.shape[1], bitorder="little") for bits in (banned, seen))
     penalized = jnp.where(scores < 0, scores * penalty[:, None], scores / penalty[:, None])
-    return jnp.where(banned, -jnp.inf, jnp.where(seen, penalized, scores))
+    ruled_out = scores - jnp.inf  # NaN for a score of NaN or +inf, which a ban must not hide
+    return jnp.where(banned, ruled_out, jnp.where(seen, penalized, scores))
 
 
-def pick(rows_at_once: int, scores: Scores, settings: UInt32[Array, "slots 8"]) -> Int32[Array, " slots"]:
+def pick(rows_at_once: int, scores: Scores, settings: UInt32[Array, "slots 8"]) -> Picked:
     """Each row of `settings` is a packed `Sampling`. Rows after the last with a position of 0 or more are skipped."""
     sampling = Sampling._make(column.view(kind) for column, kind in zip(settings.T, LAYOUT, strict=True))
 
-    def one_block(scores: Array, sampling: Sampling) -> Array:
-        greedy, random = _argmax(scores), sampling.temperature > 0
-        return lax.cond(random.any(), lambda: jnp.where(random, _draw(scores, sampling), greedy), lambda: greedy)
+    def one_block(scores: Array, sampling: Sampling) -> Picked:
+        best = jnp.where(jnp.isnan(scores), jnp.inf, scores).max(1)  # not every back end's maximum keeps NaN
+        greedy = _argmax(scores, best)
+        random = (sampling.temperature > 0) & jnp.isfinite(best)
+        tokens = lax.cond(random.any(), lambda: jnp.where(random, _draw(scores, sampling), greedy), lambda: greedy)
+        fault = jnp.where(best > 0, NOT_FINITE, NO_TOKEN)
+        return Picked(tokens, jnp.where(jnp.isfinite(best), tokens, fault))
 
     count = (jnp.arange(1, len(scores) + 1) * (sampling.position >= 0)).max()
     return _by_blocks(one_block, rows_at_once, count, scores, sampling)
@@ -74,7 +95,9 @@ def report(
     def one_block(logits: Array, tokens: Array) -> Report:
         ids = jnp.concatenate([tokens[:, None], lax.top_k(logits, top)[1]], 1) if top else tokens[:, None]
         chosen = jnp.take_along_axis(logits, ids, 1)
-        return Report(ids, chosen - jax.nn.logsumexp(logits, 1, keepdims=True), (logits >= chosen[:, :1]).sum(1))
+        total = jax.nn.logsumexp(logits, 1, keepdims=True)
+        logprobs = jnp.where(jnp.isfinite(total), chosen - total, jnp.nan)
+        return Report(ids, logprobs, (logits >= chosen[:, :1]).sum(1))
 
     return _by_blocks(one_block, rows_at_once, count, logits, tokens)
 
@@ -110,12 +133,13 @@ def _draw(scores: Array, sampling: Sampling) -> Array:
 
     allowed = (odds > 0) & (odds >= sampling.min_p[:, None])
     seeds = jnp.stack([sampling.seed_high, sampling.seed_low], 1)
-    return _argmax(jnp.where(allowed, scores + jax.vmap(noise)(seeds, sampling.position), -jnp.inf))
+    noisy = jnp.where(allowed, scores + jax.vmap(noise)(seeds, sampling.position), -jnp.inf)
+    return _argmax(noisy, noisy.max(1))
 
 
-def _argmax(scores: Array) -> Array:
-    """XLA does not vectorize its own on a CPU."""
-    return jnp.where(scores < scores.max(1, keepdims=True), scores.shape[1], jnp.arange(scores.shape[1])).min(1)
+def _argmax(scores: Array, best: Array) -> Array:
+    """The first column of each row that is not below its `best`. XLA does not vectorize its own argmax on a CPU."""
+    return jnp.where(scores < best[:, None], scores.shape[1], jnp.arange(scores.shape[1])).min(1)
 
 
 def _likeliest(odds: Array, weights: Array, target: Array, wanted: Array) -> Array:

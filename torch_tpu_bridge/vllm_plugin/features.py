@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from vllm.config import VllmConfig
-from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -21,6 +20,7 @@ from ..wrappers.pooling import PoolingModel
 from ..wrappers.shelf import Params
 from ..wrappers.vision import VisionLanguageModel
 from .eagle import Draft, Eagle, tapped_layers
+from .failures import Failure, bad_request
 from .images import Images
 from .lora import Adapters, room_for
 from .pooling import Pooling
@@ -41,7 +41,8 @@ class Features:
 
     def __init__(self, config: VllmConfig) -> None:
         self._config, self._schedulers = config, compat.schedulers(Scheduler)
-        self.errors, self.stale = dict[str, RequestError](), False
+        self.failures = dict[str, Failure]()
+        self.stale = False
         self._method = config.speculative_config and config.speculative_config.method
 
     def needs(self, target: Target) -> Target:
@@ -96,13 +97,13 @@ class Features:
             self.images.clear(schedule.free_encoder_mm_hashes)
 
     def prepare(self, work: Work, schedule: SchedulerOutput | None) -> np.ndarray:
-        """Get ready for a step. Return which rows are sound. The others' requests are in `errors`."""
+        """Get ready for a step. Return which rows are sound. The others' requests are in `failures`."""
         failed = self.adapters.place(work.slots.tolist()) if self.adapters else {}
         failed |= self.images.prepare(work, schedule) if self.images else {}
-        self.errors = {}
+        self.failures = {}
         for slot, error in failed.items():
             logger.error("Request %s has failed. %s", name := work.names[work.slots.tolist().index(slot)], error)
-            self.errors[name] = RequestError("validation_error", str(error))
+            self.failures[name] = bad_request(str(error))
         return ~np.isin(work.slots, [*failed]) if failed else np.ones(len(work.slots), bool)
 
     def forget(self) -> None:

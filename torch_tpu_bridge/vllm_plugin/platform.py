@@ -87,6 +87,7 @@ class BridgePlatform(Platform):
             return
         chosen_impl()
         support.check_config(vllm_config)
+        compat.isolate_requests()
         if vllm_config.model_config.dtype == torch.float16:
             warnings.warn(NO_FLOAT16, stacklevel=1)
             vllm_config.model_config.dtype = torch.bfloat16

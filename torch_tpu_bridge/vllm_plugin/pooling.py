@@ -9,7 +9,6 @@ from vllm.model_executor.layers.pooler import DispatchPooler
 from vllm.model_executor.layers.pooler.seqwise import get_seq_pooling_method, pooler_for_classify
 from vllm.model_executor.layers.pooler.tokwise import pooler_for_token_classify
 from vllm.v1.core.sched.output import NewRequestData
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
 from ..errors import InputError
@@ -17,6 +16,8 @@ from ..ops.tensor import to_torch
 from ..runtime.batch import Batch
 from ..runtime.step import Output
 from ..wrappers.pooling import SHIFTS, TYPES, PoolingModel
+from .failures import not_finite
+from .results import Result
 from .selection import logger
 from .sequence import Sequence, Work
 
@@ -78,15 +79,20 @@ class Pooling:
                 extras[name][rows] = array[past : past + rows.stop - rows.start]
         return extras
 
-    def pool(self, work: Work, sequences: list[Sequence], output: Output) -> ModelRunnerOutput:
+    def pool(self, work: Work, sequences: list[Sequence], output: Output) -> Result:
         """A sequence's rows wait on the host until it has them all."""
         hidden = to_torch(np.asarray(output.hidden)[: work.counts.sum()], torch.float32).split(work.counts.tolist())
         results: list[Any] = [None] * len(sequences)
+        failures = {}
         for row, (s, slot) in enumerate(zip(sequences, work.slots.tolist(), strict=True)):
             self._rows[slot].append(hidden[row])
             if work.pasts[row] + work.counts[row] == len(s.tokens):
-                results[row] = self._pool(s, torch.cat(self._rows.pop(slot)))
-        return ModelRunnerOutput(work.names, [[] for _ in sequences], pooler_output=results)
+                pooled = self._pool(s, torch.cat(self._rows.pop(slot)))
+                if pooled is None or pooled.isfinite().all():
+                    results[row] = pooled
+                else:
+                    failures[s.id] = not_finite("pooled output", s)
+        return Result(work.names, [[] for _ in sequences], pooler_output=results, failures=failures)
 
     @torch.no_grad()
     def _pool(self, s: Sequence, rows: torch.Tensor) -> torch.Tensor | None:

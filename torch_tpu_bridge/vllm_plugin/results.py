@@ -1,6 +1,7 @@
 """A step's results, in the forms that vLLM takes."""
 
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,31 +11,42 @@ import torch
 from jax import Array
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
+from ..runtime.choice import top_bucket
 from ..runtime.sampling import Report
 from ..runtime.step import Output, Step
 from ..wrappers.shelf import Params
+from .failures import Failure, not_finite, sampling_failure
 from .sequence import Sequence, Work
 
 
 @dataclass
 class Result(ModelRunnerOutput):
-    """With the requests that have failed."""
+    """A step's output, with the requests that failed in it. The scheduler must get nothing else for those."""
 
-    errors: dict[str, Any] = field(default_factory=dict)
+    failures: dict[str, Failure] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in self.failures:
+            self.sampled_token_ids[self.req_ids.index(name)] = []
+            self.prompt_logprobs_dict.pop(name, None)
 
 
 @dataclass
 class Sampled(AsyncModelRunnerOutput):
-    """A step's results, on the device until they are first asked for. `ready` says which rows made a token."""
+    """A step's results, on the device until they are first asked for. `ready` says which rows made a token.
+
+    `tokens` are the sampler's checked ones, so a fault reaches the host in the transfer that brings the others.
+    """
 
     work: Work
     ready: np.ndarray
+    sequences: np.ndarray  # each row's, since the runner forgets one that is preempted before this is collected
     watched: dict[int, Sequence]
     last_tokens: np.ndarray
     tokens: Array
     logprobs: Report | None
     prompt_logprobs: dict[str, Any]
-    errors: dict[str, Any]
+    failures: dict[str, Failure]
     _lock: Any = field(default_factory=threading.Lock, init=False)  # a worker on Ray collects in a thread
     _output: ModelRunnerOutput | None = field(default=None, init=False)
 
@@ -46,7 +58,10 @@ class Sampled(AsyncModelRunnerOutput):
     def collect(self) -> ModelRunnerOutput:
         """The one place where the host waits for the devices."""
         report = self.logprobs and jax.device_get(self.logprobs)
-        self.last_tokens[self.work.slots] = tokens = np.asarray(self.tokens)[: len(self.ready)]
+        checked = np.asarray(self.tokens)[: len(self.ready)]
+        for row in ((checked < 0) & self.ready).nonzero()[0]:
+            self.failures.setdefault(self.work.names[row], sampling_failure(checked[row], self.sequences[row]))
+        self.last_tokens[self.work.slots] = tokens = np.maximum(checked, 0)
         sampled = tokens[:, None].tolist()
         for row in (~self.ready).nonzero()[0]:
             sampled[row] = []
@@ -54,27 +69,38 @@ class Sampled(AsyncModelRunnerOutput):
             sequence.append(*sampled[row])
         self.watched = {}
         lists = None if report is None else LogprobsLists(report.token_ids, report.logprobs, report.ranks)
-        return Result(self.work.names, sampled, lists, self.prompt_logprobs, errors=self.errors)
+        return Result(self.work.names, sampled, lists, self.prompt_logprobs, failures=self.failures)
 
     def get_kv_connector_output(self) -> None:
         return None
 
 
+def logprobs_wanted(sequences: Mapping[int, Sequence]) -> dict[int, int]:
+    """For each row that wants its tokens' log-probabilities, how many of the likeliest tokens it wants too."""
+    return {row: s.params.logprobs for row, s in sequences.items() if s.params.logprobs is not None}
+
+
 def score_prompts(
-    step: Step, params: Params, top: int, work: Work, sequences: dict[int, Sequence], output: Output
-) -> dict[str, Any]:
-    """vLLM takes a prompt's log-probabilities all at once, with its last chunk."""
-    finished = {}
+    step: Step, params: Params, most: int, work: Work, sequences: dict[int, Sequence], output: Output
+) -> tuple[dict[str, Any], dict[str, Failure]]:
+    """The log-probabilities of the prompts that end in this step, and the failures of those that have NaN in it.
+
+    vLLM takes a prompt's all at once, with its last chunk.
+    """
+    finished, failures = {}, {}
     for row, s in sequences.items():
-        if s.prompt_reports is not None:
+        if s.prompt_reports is not None and s.params.prompt_logprobs is not None:
             first, past, count = int(work.counts[:row].sum()), work.pasts[row], work.counts[row]
             if targets := s.tokens[past + 1 : past + 1 + count]:
-                s.prompt_reports.append(step.score(params, output, first, targets, top))
+                report = step.score(params, output, first, targets, top_bucket([s.params.prompt_logprobs], most))
+                s.prompt_reports.append(report)
+                if np.isnan(report.logprobs[:, 0]).any():
+                    failures[s.id] = not_finite("prompt_logprobs", s)
             if past + count >= s.prompt_length:
                 if s.prompt_reports:
                     finished[s.id] = _joined(s.prompt_reports, s.params.prompt_logprobs)
                 s.prompt_reports = None
-    return finished
+    return finished, failures
 
 
 def _joined(reports: list[Report], top: Any) -> LogprobsTensors:

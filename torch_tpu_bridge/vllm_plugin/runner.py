@@ -16,10 +16,11 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from ..runtime.batch import Batch, Chunk
 from ..runtime.cache import make_cache
+from ..runtime.choice import top_bucket
 from ..runtime.step import Output, Step
 from ..wrappers.shelf import Params
 from .features import Features
-from .results import Result, Sampled, score_prompts
+from .results import Result, Sampled, logprobs_wanted, score_prompts
 from .sequence import Sequence, Work
 
 
@@ -36,6 +37,7 @@ class Runner:
         self._watched = set[str]()  # the requests that need more than the arrays hold
         self._tables = np.zeros((limits.max_num_seqs, limits.pages_for(limits.max_model_len)), np.int32)
         self._draws = np.zeros(limits.max_num_seqs, object)
+        self._owners = np.zeros(limits.max_num_seqs, object)  # each slot's sequence
         # A length counts a token that is still on the device, and the last token is then `-1 - row`.
         facts = np.zeros((5, limits.max_num_seqs), np.int32)
         self._cached, self._lengths, self._given_lengths, self._horizons, self._last_tokens = facts
@@ -72,12 +74,13 @@ class Runner:
         ready = sound & (work.pasts + work.counts >= self._lengths[work.slots])
         rows, slots = ready.nonzero()[0], work.slots[ready]
         watched = self._among(work, self._watched | masks.keys())
-        scores = score_prompts(self.step, self.params, self._top, work, watched, output)
+        scores, failures = score_prompts(self.step, self.params, self._top, work, watched, output)
+        failures |= self.features.failures
         if speculation := self.features.speculation:
-            sampled, lists = speculation.verify(watched, ready, output, masks, self._top)
+            sampled, lists, faults = speculation.verify(watched, ready, output, masks, self._top)
             self._lengths[work.slots] = self._given_lengths[work.slots] = [len(s.tokens) for s in watched.values()]
-            speculation.propose(work, watched, ready, batch, output)
-            return Result(work.names, sampled, lists, scores, errors=self.features.errors)
+            speculation.propose(work, watched, np.array([bool(new) for new in sampled]), batch, output)
+            return Result(work.names, sampled, lists, scores, failures=faults | failures)
         watched = {row: s for row, s in watched.items() if ready[row]}
         edits = {
             row: s.edits(masks[s.id][0] if s.id in masks else None)
@@ -85,12 +88,15 @@ class Runner:
             if s.edited or s.id in masks
         }
         sampler = self.step.sampler
-        self._newest = tokens = sampler.choose(output.logits, rows, self._draws[slots], self._lengths[slots], edits)
-        wanted = [row for row, s in watched.items() if s.params.logprobs is not None]
-        logprobs = sampler.report(output.logits, tokens, wanted[-1] + 1, self._top) if wanted else None
+        self._newest, checked = sampler.pick(output.logits, rows, self._draws[slots], self._lengths[slots], edits)
+        logprobs = None
+        if wanted := logprobs_wanted(watched):
+            top = top_bucket(wanted.values(), self._top)
+            logprobs = sampler.report(output.logits, self._newest, max(wanted) + 1, top)
         self._last_tokens[slots] = -1 - rows
         self._lengths[slots] += 1
-        self._sampled = Sampled(work, ready, watched, self._last_tokens, tokens, logprobs, scores, self.features.errors)
+        owners = self._owners[work.slots]
+        self._sampled = Sampled(work, ready, owners, watched, self._last_tokens, checked, logprobs, scores, failures)
         return self._sampled
 
     def probe(self) -> None:
@@ -111,7 +117,8 @@ class Runner:
         new, old = schedule.scheduled_new_reqs, schedule.scheduled_cached_reqs
         for name in (*schedule.finished_req_ids, *(schedule.preempted_req_ids or ()), *(data.req_id for data in new)):
             if self.sequences.pop(name, None):
-                self._free_slots.append(self._slots.pop(name))
+                self._free_slots.append(slot := self._slots.pop(name))
+                self._owners[slot] = None
                 self._watched.discard(name)
         for data in new:
             self._admit(data)
@@ -123,6 +130,7 @@ class Runner:
         slot, seed = self._free_slots.pop(), int(self._seeds.integers(2**63))
         s = Sequence(data, self.step.model.vocab_size, seed, self._tables[slot])
         self.sequences[s.id], self._slots[s.id], self._draws[slot] = s, slot, s.draw
+        self._owners[slot] = s
         self._cached[slot], self._horizons[slot] = data.num_computed_tokens, s.prompt_length
         self._lengths[slot] = self._given_lengths[slot] = len(s.tokens)
         self.features.admit(slot, data)

@@ -31,6 +31,8 @@ class Sequence:
         self.id, self.tokens, self.prompt_length = data.req_id, list(data.prefill_token_ids), data.prompt_len
         self.table, self._pages = table, 0
         self.add_pages(data.block_ids[0])
+        self.adapter = data.lora_request.lora_name if data.lora_request else None
+        self.reuses_cache = data.num_computed_tokens > 0
         resumed = len(self.tokens) > self.prompt_length
         self.prompt_reports: list[Report] | None = None if self.params.prompt_logprobs is None or resumed else []
 
@@ -85,6 +87,7 @@ class Sequence:
             banned |= ~np.pad(allowed, (0, len(banned) - len(allowed)))
         if too_early:
             stricter = token_bits(self.params.all_stop_token_ids, self._vocab_size, banned.copy())
-            if not np.unpackbits(stricter, count=self._vocab_size, bitorder="little").all():  # else it can only end
+            # As in vLLM, a grammar that can only end may do so before `min_tokens`.
+            if grammar is None or not np.unpackbits(stricter, count=self._vocab_size, bitorder="little").all():
                 return stricter
         return banned

@@ -16,8 +16,10 @@ from vllm.v1.outputs import DraftTokenIds, LogprobsLists
 
 from ..caching.programs import Call
 from ..runtime.batch import Batch
-from ..runtime.choice import Edits
+from ..runtime.choice import Edits, top_bucket
 from ..runtime.step import Output, Step
+from .failures import Failure, sampling_failure
+from .results import logprobs_wanted
 from .sequence import Sequence, Work
 
 
@@ -66,9 +68,12 @@ class Speculation:
     def insert(self, batch: Batch, work: Work, drafts: Mapping[str, list[int]]) -> None:
         """Put the guesses in their places, and ask for logits before and after each. One of -1 is only padding."""
         self._drafts, rows = [drafts.get(name, []) for name in work.names], list[int]()
+        token_ids = np.asarray(batch.token_ids)
         for end, guesses in zip(work.counts.cumsum(), self._drafts, strict=True):
-            np.asarray(batch.token_ids)[end - len(guesses) : end] = np.maximum(guesses, 0)
-            rows += range(end - len(guesses) - 1, end)
+            last = end - len(guesses) - 1
+            # Padding repeats the sequence's own token, since NaN from any other would reach the rows before it.
+            token_ids[last + 1 : end] = [guess if guess >= 0 else token_ids[last] for guess in guesses]
+            rows += range(last, end)
         np.asarray(batch.logit_rows)[: len(rows)] = rows
 
     def verify(
@@ -77,9 +82,12 @@ class Speculation:
         ready: np.ndarray,
         output: Output,
         masks: Mapping[str, np.ndarray],
-        top: int,
-    ) -> tuple[list[list[int]], LogprobsLists | None]:
-        """Add to each sequence the tokens that it keeps, and return them."""
+        most: int,
+    ) -> tuple[list[list[int]], LogprobsLists | None, dict[str, Failure]]:
+        """Add to each sequence the tokens that it keeps, and return them.
+
+        One fails if it has no first token. A later fault only ends its run, since it may stop before it gets there.
+        """
         sampler, starts = self._step.sampler, np.cumsum([0, *(len(guesses) + 1 for guesses in self._drafts)]).tolist()
         guessed, firsts = np.zeros((2, self._step.rows), np.int32)
         draws, positions, edits = dict[int, bytes](), list[int](), dict[int, Edits]()
@@ -90,17 +98,22 @@ class Speculation:
             positions += range(len(s.tokens), len(s.tokens) + len(own))
             if s.edited or s.id in masks:
                 edits |= zip(own, s.edits_along(guesses, masks.get(s.id)), strict=True)
-        tokens = sampler.choose(output.logits, [*draws], draws.values(), positions, edits)
-        wanted = any(s.params.logprobs is not None for s in sequences.values())
-        report = sampler.report(output.logits, tokens, starts[-1], top) if wanted else None
-        kept, report = jax.device_get((self._keep(tokens, guessed, firsts), report))
+        tokens, checked = sampler.pick(output.logits, [*draws], draws.values(), positions, edits)
+        report = None
+        if wanted := logprobs_wanted(sequences):
+            report = sampler.report(output.logits, tokens, starts[max(wanted) + 1], top_bucket(wanted.values(), most))
+        kept, report = jax.device_get((self._keep(checked, guessed, firsts), report))
         sampled = [
             [t for t in kept[starts[row] : starts[row + 1]].tolist() if t >= 0 and ready[row]] for row in sequences
         ]
-        for s, new in zip(sequences.values(), sampled, strict=True):
+        failures = {}
+        for (row, s), new in zip(sequences.items(), sampled, strict=True):
             for token in new:
                 s.append(token)
-        return sampled, LogprobsLists._make([*report, starts]) if report else None
+            if ready[row] and not new:
+                drafted = any(guess >= 0 for guess in self._drafts[row])
+                failures[s.id] = sampling_failure(kept[starts[row]], s, drafted)
+        return sampled, LogprobsLists._make([*report, starts]) if report else None, failures
 
     def propose(
         self, work: Work, sequences: Mapping[int, Sequence], ready: np.ndarray, batch: Batch, output: Output

@@ -1,6 +1,9 @@
 """What we do not support, so that it is refused at start-up or with HTTP 400, and never ignored."""
 
+import math
+from collections.abc import Iterator
 from functools import reduce
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -135,3 +138,15 @@ def check_request(inputs: Any, params: Any) -> None:
         refused.append("prompt_logprobs without skip_reading_prefix_cache")
     if refused:
         raise VLLMValidationError(f"{refused[0]} is not supported by torch-tpu-bridge.", parameter=refused[0])
+    for name, wanted in _malformed(params):
+        raise VLLMValidationError(f"{name} must be {wanted}.", parameter=name)
+
+
+def _malformed(params: Any) -> Iterator[tuple[str, str]]:
+    """The parameters that vLLM lets through and that would raise within a step, and what each should be."""
+    for name in "seed", "logprobs", "prompt_logprobs":
+        if not isinstance(getattr(params, name, None), Integral | None):
+            yield name, "an integer"
+    biases = (getattr(params, "logit_bias", None) or {}).values()
+    if not all(isinstance(bias, Real) and not math.isnan(bias) for bias in biases):
+        yield "logit_bias", "a number for each token, and not NaN"
