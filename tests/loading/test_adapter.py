@@ -1,7 +1,12 @@
 """`load(adapter=...)` against PEFT."""
 
+import json
+import math
+
 import pytest
 import tiny
+import torch
+from safetensors.torch import save_file
 from tiny import slow
 
 import torch_tpu_bridge as ttb
@@ -34,3 +39,26 @@ def test_says_why_an_adapter_cannot_be_used(tmp_path):
     (adapter / "adapter_config.json").write_text('{"init_lora_weights": "pissa"}')
     with pytest.raises(ttb.UnsupportedError, match="pissa"):
         ttb.load(other, adapter=adapter)
+
+
+@pytest.mark.parametrize(
+    ("settings", "down", "up", "cause"),
+    [
+        *(({"lora_alpha": alpha}, 1, 1, "not a finite number") for alpha in (math.nan, math.inf, "8", None, [8])),
+        ({"alpha_pattern": {"v_proj": -math.inf}}, 1, 1, "not a finite number"),
+        ({"lora_alpha": 1e40}, 1, 0.1, "overflows once scaled"),
+        ({"lora_alpha": 4.08}, 1e-9, 3.33e38, "overflows once scaled"),  # only in bfloat16
+        ({}, 3.4e38, 1e-9, "too large for bfloat16"),
+        ({}, 1, math.nan, "holds NaN"),
+        ({}, 1e30, 1e30, "Adding the adapter .* gives NaN or infinity"),
+    ],
+    ids=str,
+)
+def test_refuses_an_adapter_whose_numbers_are_not_finite(settings, down, up, cause, tmp_path):
+    tiny.save(base := tmp_path / "base")
+    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_"
+    factors = {f"{name}A.weight": torch.ones(4, 48) * down, f"{name}B.weight": torch.ones(32, 4) * up}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 4} | settings))
+    with pytest.raises(ttb.CheckpointError, match=cause):
+        ttb.load(base, adapter=tmp_path)

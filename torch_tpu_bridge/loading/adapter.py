@@ -1,6 +1,7 @@
 """Reads a LoRA adapter in PEFT's format, under the names of the model that it is for."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,15 @@ _FILES = "adapter_model.safetensors", "adapter_model.bin"
 _PART = re.compile(r"(.*)\.lora_(embedding_A|embedding_B|A|B|magnitude_vector)(?:\.weight)?")
 _NOT_APPLIED = "alora_invocation_tokens layer_replication target_parameters trainable_token_indices use_qalora"
 _KEEP_THE_BASE = None, True, False, "gaussian", "eva", "orthogonal"  # other ways to start change the model's weights
+_TOO_LARGE = "numbers too large for bfloat16"
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """Whether it stays finite in bfloat16, as the parts into which a TPU splits even float32 for a matmul must.
+
+    Adapters share their matmuls, where the others' tokens meet a factor as zeros, and 0 * inf is NaN.
+    """
+    return bool(tensor.to(torch.bfloat16).isfinite().all())
 
 
 class Change(NamedTuple):
@@ -79,8 +89,8 @@ class Adapter:
             return name
 
         for key, tensor in saved.items():
-            if not tensor.isfinite().all():
-                raise CheckpointError(f"In the adapter {self.name}, {key} holds NaN or infinity.")
+            if not _is_finite(tensor):
+                raise CheckpointError(f"In the adapter {self.name}, {key} holds NaN or infinity, or {_TOO_LARGE}.")
             if part := _PART.fullmatch(key := key.removeprefix("base_model.model.")):
                 groups[part[1]][part[2]] = tensor.to(torch.float32, copy=True)
             elif ".lora_" in key:
@@ -115,7 +125,13 @@ class Adapter:
                     raise UnsupportedError(
                         "An adapter cannot be merged into a quantized checkpoint. vLLM can serve it."
                     )
-                yield name, self.changes[name].applied_to(own) if name in self.changes else own  # type: ignore[arg-type]
+                yield name, self._merge(name, own) if name in self.changes else own  # type: ignore[arg-type]
+
+    def _merge(self, name: str, weight: Tensor) -> Tensor:
+        merged = self.changes[name].applied_to(weight)
+        if not _is_finite(merged) and _is_finite(weight):
+            raise CheckpointError(f"Adding the adapter {self.name} to {name} gives NaN or infinity, or {_TOO_LARGE}.")
+        return merged
 
     def _change(self, path: str, parts: dict[str, Tensor], owner: Any) -> Change:
         lookup = "embedding_A" in parts
@@ -129,8 +145,12 @@ class Adapter:
             patterns = (self._config.get("alpha_pattern") or {}).items()
             alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", path))
             alpha = next(alphas, self._config.get("lora_alpha", 8))
+            if type(alpha) not in (int, float) or not math.isfinite(alpha):
+                raise CheckpointError(f"In the adapter {self.name}, lora_alpha is {alpha!r}, not a finite number.")
             scale = alpha / len(down) ** (0.5 if self._config.get("use_rslora") else 1)
-        return Change(down, up * scale, parts.get("magnitude_vector"), lookup, transposed)
+        if not _is_finite(up := up * scale):
+            raise CheckpointError(f"In the adapter {self.name}, {path} overflows once scaled by lora_alpha={alpha}.")
+        return Change(down, up, parts.get("magnitude_vector"), lookup, transposed)
 
     def _foreign(self, sign: str) -> InputError:
         base = self._config.get("base_model_name_or_path")
