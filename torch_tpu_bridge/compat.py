@@ -249,12 +249,12 @@ def forget_computed(scheduler: Any) -> None:
 def isolate_requests() -> None:
     """The patches by which a request ends when it should, or fails alone and says why. Each has its own condition."""
     from vllm import SamplingParams
-    from vllm.v1.engine import core, llm_engine, output_processor
+    from vllm.v1.engine import async_llm, core, llm_engine, output_processor
 
     _honour_every_eos(SamplingParams)
     _survive_undecodable_requests(core)
     _survive_rejected_requests(core.EngineCoreProc)
-    _forget_unsent_requests(llm_engine.LLMEngine)
+    _forget_unsent_requests(llm_engine.LLMEngine, async_llm.AsyncLLM)
     _pass_on_causes(output_processor.OutputProcessor)
 
 
@@ -348,12 +348,12 @@ def _survive_rejected_requests(engine_core: Any) -> None:
     engine_core._handle_request_preproc_error = refuse
 
 
-def _forget_unsent_requests(engine: Any) -> None:
-    """`LLM` notes a request before it sends it, and if sending raises, its next call waits for that one for ever.
+def _forget_unsent_requests(engine: Any, async_engine: Any) -> None:
+    """vLLM registers a request before it sends it, and leaves it registered if sending raises.
 
-    Drop this when it takes the note back.
+    `LLM` then waits for it for ever, and the server counts it as running. Drop this when vLLM takes it back.
     """
-    add = engine.add_request
+    add, add_async = engine.add_request, async_engine._add_request
 
     @wraps(add)
     def add_or_forget(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -365,13 +365,22 @@ def _forget_unsent_requests(engine: Any) -> None:
             self.abort_request(list(noted)[before:], internal=True)
             raise
 
+    @wraps(add_async)
+    async def add_or_forget_async(self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            await add_async(self, request, *args, **kwargs)
+        except Exception:
+            await self.abort(request.request_id, internal=True)
+            raise
+
     engine.add_request = add_or_forget
+    async_engine._add_request = add_or_forget_async
 
 
 def _pass_on_causes(output_processor: Any) -> None:
-    """`LLM` drops the cause of a failed request, and raises an assertion for one that pools. Drop this when it does not.
+    """`LLM` drops the cause of a failed request, and fails an assertion on one that pools.
 
-    The cause is logged. It is also a completion's `stop_reason`, and a pooled output's `error`.
+    The cause is logged, and is a completion's `stop_reason` or a pooled output's `error`. Drop this when vLLM keeps it.
     """
     process = output_processor.process_outputs
 

@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from torch_tpu_bridge.caching.programs import Compiler
-from torch_tpu_bridge.runtime.choice import Edits, Sampler, pack_draw, token_bits
+from torch_tpu_bridge.runtime.choice import Edits, Sampler, pack_draw, token_bits, top_bucket, top_buckets
+from torch_tpu_bridge.runtime.sampling import NO_TOKEN, NOT_FINITE
 from torch_tpu_bridge.sharding.mesh import make_mesh
 
 DRAWS, VOCAB = 4000, 37
@@ -78,3 +79,39 @@ def test_reports_a_token_beside_the_likeliest():
     ids, logprobs, ranks = sampler(1).report(LOGITS[None], order[6:7], 1, 3)
     assert (ids.tolist(), ranks.tolist()) == ([order[[6, 0, 1, 2]].tolist()], [7])
     np.testing.assert_allclose(logprobs, torch.tensor(LOGITS).log_softmax(0).numpy()[ids], atol=1e-5)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("banned", [None, token_bits([3], VOCAB)], ids=["free", "banned"])
+def test_a_row_with_no_answer_has_a_fault_and_nan_logprobs(temperature, banned):
+    logits = np.tile(LOGITS, (5, 1))
+    logits[0, 3], logits[1, 3], logits[2], logits[3], logits[4, 3] = np.nan, np.inf, np.nan, -np.inf, -np.inf
+    edits = dict.fromkeys(range(5), Edits(banned=banned))
+    tokens, checked = sampler(5).pick(logits, range(5), [pack_draw(temperature, top_k=1)] * 5, [0] * 5, edits)
+    assert checked.tolist() == [NOT_FINITE, NOT_FINITE, NOT_FINITE, NO_TOKEN, logits[4].argmax()]
+    assert set(tokens.tolist()) <= set(range(VOCAB))
+    assert np.isnan(sampler(5).report(logits, tokens, 5).logprobs[:, 0]).tolist() == [True] * 4 + [False]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_an_extreme_bias_or_penalty_has_the_answer_that_it_tends_to(temperature):
+    positive, everything = (LOGITS > 0).nonzero()[0], token_bits(range(VOCAB), VOCAB)
+    edits = {
+        0: Edits(bias={4: np.inf}),
+        1: Edits(bias=dict.fromkeys(range(VOCAB), -np.inf) | {4: -1e300}),
+        2: Edits(seen=token_bits(positive[:1], VOCAB), repetition_penalty=1e-300),
+        3: Edits(seen=everything, repetition_penalty=1e300, banned=token_bits(positive, VOCAB)),
+        4: Edits(banned=everything),
+    }
+    picked = sampler(5).pick(np.tile(LOGITS, (5, 1)), range(5), [pack_draw(temperature)] * 5, [0] * 5, edits)
+    least_negative = np.where(LOGITS < 0, LOGITS, -np.inf).argmax()
+    assert picked.checked.tolist() == [4, 4, positive[0], least_negative, NO_TOKEN]
+
+
+@pytest.mark.parametrize("most", [0, 5, 20, 300, 5000])
+def test_every_number_of_logprobs_has_a_program_from_the_warm_up(most):
+    warmed = [call.args[0] for call in sampler(1).calls(most) if isinstance(call.args[0], int)]
+    assert warmed == top_buckets(most)
+    assert top_bucket([0, -1], most) == most
+    for wanted in range(most + 1):
+        assert top_bucket([0, wanted], most) == min(top for top in warmed if top >= wanted)

@@ -3,6 +3,7 @@
 import json
 import math
 
+import loopback
 import pytest
 import serving
 import tiny
@@ -10,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from serving import generate, greedy
 from transformers import GenerationConfig
-from vllm import SamplingParams
+from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 
@@ -135,7 +136,9 @@ def test_constraints_that_leave_no_token_are_named(llm, module):
 def test_a_request_that_is_preempted_as_it_fails_gets_no_token(llm, module):
     """The cache is too small for these."""
     broken = [[*range(20 + n, 50), NAN] for n in range(6)]
-    batch = [prompt for pair in zip([list(range(60 + n, 91)) for n in range(6)], broken, strict=True) for prompt in pair]
+    batch = [
+        prompt for pair in zip([list(range(60 + n, 91)) for n in range(6)], broken, strict=True) for prompt in pair
+    ]
     results = generate(llm, batch, greedy(6))
     assert_right(module, results[::2])
     for result in results[1::2]:
@@ -227,3 +230,82 @@ def test_a_request_whose_adapter_is_gone_leaves_no_prefix_under_its_name(llm, tm
     (tmp_path / "away").rename(folder)
     (got,) = serving.completions(ask(llm, HEALTHY[2:], adapter))
     assert (got.token_ids, got.logprobs) == (want.token_ids, pytest.approx(want.logprobs, abs=1e-4))
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize("speculation", [None, NGRAM], ids=["plain", "ngram"])
+def test_an_int8_cache_does_not_turn_nan_into_an_answer(speculation, tmp_path):
+    save_broken(tmp_path)
+    with serving.serve(tmp_path, **serving.QUICK, kv_cache_dtype="int8", speculative_config=speculation) as llm:
+        want = serving.completions(generate(llm, HEALTHY, greedy(4)))
+        short, long, *others = generate(llm, [[5, NAN, 6], [5, NAN, *range(20, 60)], *HEALTHY], greedy(4))
+    assert_failed(short, "NaN")
+    assert_failed(long, "NaN")
+    assert [each.token_ids for each in serving.completions(others)] == [each.token_ids for each in want]
+
+
+@pytest.mark.whole
+@torch.no_grad()
+def test_a_nan_embedding_is_an_error_beside_the_others(tmp_path):
+    module = save_broken(tmp_path, save=tiny.save_with_tokenizer)
+    prefix = list(range(30, 46))
+    with serving.serve(tmp_path, **OPTIONS | {"skip_tokenizer_init": False}, runner="pooling") as llm:
+        failed, healthy = llm.embed([{"prompt_token_ids": [*prefix, last]} for last in (NAN, 8)])
+    assert (failed.outputs.embedding, "NaN" in failed.error.message, healthy.error) == ([], True, None)
+    want = torch.nn.functional.normalize(module.model(torch.tensor([[*prefix, 8]]))[0][0, -1], dim=0)
+    assert healthy.outputs.embedding == pytest.approx(want, abs=1e-4)
+
+
+@pytest.mark.whole
+def test_an_engine_core_in_its_own_process_outlives_requests_that_it_cannot_take(tmp_path, monkeypatch):
+    settings = vars(serving.vllm.envs)  # vLLM stops reading the environment once an engine has started
+    monkeypatch.setitem(settings, "VLLM_ENABLE_V1_MULTIPROCESSING", True)
+    monkeypatch.setitem(settings, "VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    module = save_broken(tmp_path)
+    edited = greedy(6, skip_clone=True)
+    edited.top_p = 5.0
+    ending = SamplingParams(logit_bias={SECOND_EOS: 100}, stop_token_ids=list(range(50, 178)))
+    with serving.serve(tmp_path, **OPTIONS) as llm:
+        unreadable, fractional, ended = generate(llm, [[5]] * 3, [edited, greedy(2.5), ending])
+        assert_failed(unreadable, "top_p")
+        assert_failed(fractional, "max_tokens")
+        assert (ended.outputs[0].finish_reason, ended.outputs[0].token_ids) == ("stop", [SECOND_EOS])
+        with pytest.raises(OverflowError):
+            generate(llm, [[5]], greedy(1, seed=2**70))
+
+        engine, pooling = llm.llm_engine, PoolingParams(task="embed")
+        request = engine.input_processor.process_inputs("pools", {"prompt_token_ids": [5]}, greedy(1), ("generate",))
+        request.sampling_params, request.pooling_params = None, pooling
+        engine.add_request("pools", request, pooling)
+        while not (results := engine.step()):
+            pass
+        assert "Unsupported task" in results[0].error.message
+        assert_right(module, generate(llm, HEALTHY, greedy(6)))
+
+
+@pytest.mark.whole
+def test_a_client_is_told_the_cause_whether_or_not_it_streams(tmp_path):
+    module = save_broken(tmp_path, save=tiny.save_with_tokenizer)
+
+    def post(prompt, **options):
+        request = {"model": "it", "prompt": prompt, "max_tokens": 4, "temperature": 0, "return_token_ids": True}
+        return http.post("/v1/completions", json=request | options)
+
+    grammar = {"structured_outputs": {"choice": ["yes", "no"]}, "allowed_token_ids": [500]}
+    cases = [
+        ([5, NAN], {"logprobs": 1}, 500, "NaN"),
+        ([5], {"logit_bias": {NAN: 100}, "temperature": 1, "n": 2}, 500, "NaN"),
+        ([5], {"bad_words": ["red"], "allowed_token_ids": tiny._tokenizer().encode("red")}, 400, "bad_words"),
+        ([5], grammar, 400, "allowed_token_ids and structured_outputs"),
+    ]
+    with loopback.server(tmp_path, "--enforce-eager", "--max-num-batched-tokens", 16) as (_, http):
+        for prompt, options, status, cause in cases:
+            response = post(prompt, **options)
+            assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True)
+            *_, last, done = post(prompt, **options, stream=True).text.strip().split("\n\n")
+            error = json.loads(last.removeprefix("data: "))["error"]
+            assert (error["code"], cause in error["message"], done) == (status, True, "data: [DONE]")
+        (ended,) = post([5], logit_bias={SECOND_EOS: 100}, stop_token_ids=list(range(50, 178))).json()["choices"]
+        assert (ended["finish_reason"], ended["token_ids"]) == ("stop", [SECOND_EOS])
+        got = post([5, 6]).json()["choices"][0]["token_ids"]
+    assert got == tiny.eager_logprobs(module, [5, 6, *got])[1:-1].argmax(-1).tolist()

@@ -115,6 +115,22 @@ def draft_logits(saved, target, tokens, count):
 
 
 @pytest.mark.whole
+def test_nan_under_eagle_fails_only_the_request_whose_own_token_gives_it(tmp_path):
+    """The draft always guesses 30 or 33, whose embeddings are NaN."""
+    module, batch = tiny.make_module(num_hidden_layers=8), tiny.prompts(9, 4)
+    module.model.embed_tokens.weight.data[[30, 33]] = torch.nan
+    module.lm_head.weight.data[[30, 33]] = 0
+    module.save_pretrained(tmp_path / "target")
+    save_draft(tmp_path / "draft", module)
+    config = {"method": "eagle3", "model": str(tmp_path / "draft"), "num_speculative_tokens": 2}
+    with serving.serve(tmp_path / "target", **OPTIONS, speculative_config=config) as llm:
+        failed, *others = serving.generate(llm, [[5, 30], *batch], serving.greedy(5))
+        serving.assert_nothing_leaked(llm)
+    assert (failed.outputs[0].finish_reason, "NaN" in failed.outputs[0].stop_reason) == ("error", True)
+    tiny.assert_greedy(module, batch, serving.completions(others), 5)
+
+
+@pytest.mark.whole
 def test_an_eagle_draft_has_the_papers_logits_and_changes_no_token(tmp_path, monkeypatch):
     module, batch = tiny.save(tmp_path / "target", num_hidden_layers=8), tiny.prompts(21, 4, 59)
     saved = save_draft(tmp_path / "draft", module)

@@ -35,6 +35,9 @@ type Feed = Callable[[Batch], Mapping[str, Any]]
 
 
 class Step(ABC):
+    # Whether the KV cache stores NaN as a number. Later chunks then show no sign of it, so each one must be checked.
+    loses_nan = False
+
     def __init__(self, model: CausalModel, limits: Limits) -> None:
         self.model, self.limits, self.restart = model, limits, model.restart_length()
         self.rows, self.compiler = (
@@ -120,6 +123,7 @@ class PagedStep(Step):
         super().__init__(model, limits)
         placed = self.compiler.whole, self._cache_shardings
         self.program = self.compiler.jit(_step, model, limits, donate_argnums=1, out_shardings=placed)
+        self.loses_nan = _loses_nan(model.cache_shapes(1, limits.page_size))
         self._zeros = dict[int, dict[str, Array]]()
 
     def run(
@@ -160,7 +164,21 @@ def _step(
     batch = limits.split(joined)
     token_ids = fill_in(batch.token_ids, newest)
     hidden, cache = model.forward(params, cache, token_ids, batch.positions, batch.sequences, batch.horizons, extras)
+    if _loses_nan(cache):
+        hidden = _spread_nan(hidden, batch.sequences.query_starts)
     return Output(_logits(model, len(newest), params, hidden[batch.logit_rows]), hidden), cache
+
+
+def _loses_nan(cache: Sequence[Any]) -> bool:
+    return any(array.dtype == jnp.int8 for array in cache)
+
+
+def _spread_nan(hidden: Float[Array, "tokens hidden"], starts: Int32[Array, " slots+1"]) -> Array:
+    """Pass NaN on from a token to the later ones of its sequence, as attention over a float cache does."""
+    index = jnp.arange(len(hidden))
+    own_start = jnp.where(starts[:, None] <= index, starts[:, None], 0).max(0)
+    last_nan = jax.lax.cummax(jnp.where(jnp.isnan(hidden).any(1), index, -1))
+    return jnp.where((last_nan >= own_start)[:, None], jnp.nan, hidden)
 
 
 def fill_in(token_ids: Array, newest: Array) -> Array:

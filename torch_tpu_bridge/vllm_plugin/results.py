@@ -40,6 +40,7 @@ class Sampled(AsyncModelRunnerOutput):
 
     work: Work
     ready: np.ndarray
+    checks: np.ndarray  # the rows that fail on a fault
     sequences: np.ndarray  # each row's, since the runner forgets one that is preempted before this is collected
     watched: dict[int, Sequence]
     last_tokens: np.ndarray
@@ -59,7 +60,7 @@ class Sampled(AsyncModelRunnerOutput):
         """The one place where the host waits for the devices."""
         report = self.logprobs and jax.device_get(self.logprobs)
         checked = np.asarray(self.tokens)[: len(self.ready)]
-        for row in ((checked < 0) & self.ready).nonzero()[0]:
+        for row in ((checked < 0) & self.checks).nonzero()[0]:
             self.failures.setdefault(self.work.names[row], sampling_failure(checked[row], self.sequences[row]))
         self.last_tokens[self.work.slots] = tokens = np.maximum(checked, 0)
         sampled = tokens[:, None].tolist()

@@ -72,12 +72,12 @@ class Runner:
         guided = enumerate(grammar.structured_output_request_ids) if grammar else ()
         masks = {name: grammar.grammar_bitmask[at * each : (at + 1) * each] for at, name in guided if grammar}
         ready = sound & (work.pasts + work.counts >= self._lengths[work.slots])
-        rows, slots = ready.nonzero()[0], work.slots[ready]
+        checks = sound if self.step.loses_nan else ready
         watched = self._among(work, self._watched | masks.keys())
         scores, failures = score_prompts(self.step, self.params, self._top, work, watched, output)
         failures |= self.features.failures
         if speculation := self.features.speculation:
-            sampled, lists, faults = speculation.verify(watched, ready, output, masks, self._top)
+            sampled, lists, faults = speculation.verify(watched, ready, checks, output, masks, self._top)
             self._lengths[work.slots] = self._given_lengths[work.slots] = [len(s.tokens) for s in watched.values()]
             speculation.propose(work, watched, np.array([bool(new) for new in sampled]), batch, output)
             return Result(work.names, sampled, lists, scores, failures=faults | failures)
@@ -88,15 +88,18 @@ class Runner:
             if s.edited or s.id in masks
         }
         sampler = self.step.sampler
+        rows, slots = checks.nonzero()[0], work.slots[checks]
         self._newest, checked = sampler.pick(output.logits, rows, self._draws[slots], self._lengths[slots], edits)
         logprobs = None
         if wanted := logprobs_wanted(watched):
             top = top_bucket(wanted.values(), self._top)
             logprobs = sampler.report(output.logits, self._newest, max(wanted) + 1, top)
         self._last_tokens[slots] = -1 - rows
-        self._lengths[slots] += 1
+        self._lengths[slots] += ready[rows]
         owners = self._owners[work.slots]
-        self._sampled = Sampled(work, ready, owners, watched, self._last_tokens, checked, logprobs, scores, failures)
+        self._sampled = Sampled(
+            work, ready, checks, owners, watched, self._last_tokens, checked, logprobs, scores, failures
+        )
         return self._sampled
 
     def probe(self) -> None:

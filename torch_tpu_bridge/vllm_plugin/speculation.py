@@ -80,23 +80,24 @@ class Speculation:
         self,
         sequences: Mapping[int, Sequence],
         ready: np.ndarray,
+        checks: np.ndarray,
         output: Output,
         masks: Mapping[str, np.ndarray],
         most: int,
     ) -> tuple[list[list[int]], LogprobsLists | None, dict[str, Failure]]:
         """Add to each sequence the tokens that it keeps, and return them.
 
-        One fails if it has no first token. A later fault only ends its run, since it may stop before it gets there.
+        One of `checks` fails on a fault in its first row. A later one only ends its run, as it may stop sooner.
         """
         sampler, starts = self._step.sampler, np.cumsum([0, *(len(guesses) + 1 for guesses in self._drafts)]).tolist()
         guessed, firsts = np.zeros((2, self._step.rows), np.int32)
         draws, positions, edits = dict[int, bytes](), list[int](), dict[int, Edits]()
-        for row in ready.nonzero()[0]:
+        for row in checks.nonzero()[0]:
             s, guesses, own = sequences[row], self._drafts[row], range(starts[row], starts[row + 1])
             guessed[own[:-1]], firsts[own] = guesses, own[0]
             draws |= dict.fromkeys(own, s.draw)
             positions += range(len(s.tokens), len(s.tokens) + len(own))
-            if s.edited or s.id in masks:
+            if ready[row] and (s.edited or s.id in masks):
                 edits |= zip(own, s.edits_along(guesses, masks.get(s.id)), strict=True)
         tokens, checked = sampler.pick(output.logits, [*draws], draws.values(), positions, edits)
         report = None
@@ -110,7 +111,7 @@ class Speculation:
         for (row, s), new in zip(sequences.items(), sampled, strict=True):
             for token in new:
                 s.append(token)
-            if ready[row] and not new:
+            if checks[row] and kept[starts[row]] < 0:
                 drafted = any(guess >= 0 for guess in self._drafts[row])
                 failures[s.id] = sampling_failure(kept[starts[row]], s, drafted)
         return sampled, LogprobsLists._make([*report, starts]) if report else None, failures
