@@ -202,7 +202,6 @@ def schedulers(scheduler: Any) -> Any:
 
     A worker cannot clear the prefix cache or fail one request, and its scheduler can. Drop this when a worker can.
     """
-    isolate_requests()  # a spawned engine core has none of the front end's patches
     made, build, update = WeakValueDictionary[int, Any](), scheduler.__init__, scheduler.update_from_output
 
     @wraps(build)
@@ -245,20 +244,7 @@ def forget_computed(scheduler: Any) -> None:
     scheduler.reset_encoder_cache()
 
 
-@cache
-def isolate_requests() -> None:
-    """The patches by which a request ends when it should, or fails alone and says why. Each has its own condition."""
-    from vllm import SamplingParams
-    from vllm.v1.engine import async_llm, core, llm_engine, output_processor
-
-    _honour_every_eos(SamplingParams)
-    _survive_undecodable_requests(core)
-    _survive_rejected_requests(core.EngineCoreProc)
-    _forget_unsent_requests(llm_engine.LLMEngine, async_llm.AsyncLLM)
-    _pass_on_causes(output_processor.OutputProcessor)
-
-
-def _honour_every_eos(sampling_params: Any) -> None:
+def honour_every_eos(sampling_params: Any) -> None:
     """vLLM adds a model's further EOS tokens to `stop_token_ids`, after it has checked and cached that list.
 
     An engine in the same process reads the stale cache. One in another checks the longer list against the limit. So
@@ -289,7 +275,7 @@ class _Undecodable(NamedTuple):
     error: Exception
 
 
-def _survive_undecodable_requests(core: Any) -> None:
+def survive_undecodable_requests(core: Any) -> None:
     """An error in decoding a request ends the engine core's input thread, and every later request waits for ever.
 
     It is raised in preprocessing instead, where vLLM answers it. Drop this when vLLM catches it.
@@ -320,27 +306,25 @@ def _survive_undecodable_requests(core: Any) -> None:
     core.EngineCoreProc.preprocess_add_request = preprocess_or_refuse
 
 
-def _survive_rejected_requests(engine_core: Any) -> None:
+def survive_rejected_requests(core: Any) -> None:
     """An error in queueing a request ends the engine core, and one in preprocessing it reaches no client.
 
     Drop this when vLLM sends both to the request's client.
     """
-    from vllm.outputs import RequestError
-    from vllm.v1.engine import EngineCoreRequestType, FinishReason
-
+    engine_core = core.EngineCoreProc
     handle = engine_core._handle_client_request
 
     def refuse(self: Any, request: Any) -> None:
         _LOG.exception("The engine cannot take request %s.", request.request_id)
-        error = RequestError("rejected", f"The engine cannot take this request: {sys.exception()!r}")
-        self._send_finish_outputs_to_client([request.request_id], request.client_index, FinishReason.ERROR, error)
+        error = core.RequestError("rejected", f"The engine cannot take this request: {sys.exception()!r}")
+        self._send_finish_outputs_to_client([request.request_id], request.client_index, core.FinishReason.ERROR, error)
 
     @wraps(handle)
     def handle_or_refuse(self: Any, kind: Any, request: Any) -> None:
         try:
             handle(self, kind, request)
         except Exception:
-            if kind != EngineCoreRequestType.ADD:
+            if kind != core.EngineCoreRequestType.ADD:
                 raise
             refuse(self, request[0])
 
@@ -348,7 +332,7 @@ def _survive_rejected_requests(engine_core: Any) -> None:
     engine_core._handle_request_preproc_error = refuse
 
 
-def _forget_unsent_requests(engine: Any, async_engine: Any) -> None:
+def forget_unsent_requests(engine: Any, async_engine: Any) -> None:
     """vLLM registers a request before it sends it, and leaves it registered if sending raises.
 
     `LLM` then waits for it for ever, and the server counts it as running. Drop this when vLLM takes it back.
@@ -377,7 +361,7 @@ def _forget_unsent_requests(engine: Any, async_engine: Any) -> None:
     async_engine._add_request = add_or_forget_async
 
 
-def _pass_on_causes(output_processor: Any) -> None:
+def pass_on_causes(output_processor: Any) -> None:
     """`LLM` drops the cause of a failed request, and fails an assertion on one that pools.
 
     The cause is logged, and is a completion's `stop_reason` or a pooled output's `error`. Drop this when vLLM keeps it.

@@ -35,11 +35,11 @@ every_engine = pytest.mark.parametrize(
 one_engine = pytest.mark.parametrize("engine", ["async"], indirect=True)
 
 
-def save_broken(folder, family="llama", save=tiny.save):
+def save_broken(folder, family="llama", save=tiny.save, tokens=(0, NAN)):
     """The model itself never chooses a token whose embedding is NaN."""
     module = save(folder, family, tie_word_embeddings=False)
-    module.get_input_embeddings().weight.data[[0, NAN]] = torch.nan
-    module.get_output_embeddings().weight.data[[0, NAN]] = 0
+    module.get_input_embeddings().weight.data[[*tokens]] = torch.nan
+    module.get_output_embeddings().weight.data[[*tokens]] = 0
     module.generation_config = GenerationConfig(eos_token_id=[2, SECOND_EOS])
     module.save_pretrained(folder)
     return module
@@ -235,12 +235,14 @@ def test_a_request_whose_adapter_is_gone_leaves_no_prefix_under_its_name(llm, tm
 @pytest.mark.whole
 @pytest.mark.parametrize("speculation", [None, NGRAM], ids=["plain", "ngram"])
 def test_an_int8_cache_does_not_turn_nan_into_an_answer(speculation, tmp_path):
-    save_broken(tmp_path)
+    nan = 105  # not among the tokens on which the cache's scales are measured
+    save_broken(tmp_path, tokens=[nan])
     with serving.serve(tmp_path, **serving.QUICK, kv_cache_dtype="int8", speculative_config=speculation) as llm:
         want = serving.completions(generate(llm, HEALTHY, greedy(4)))
-        short, long, *others = generate(llm, [[5, NAN, 6], [5, NAN, *range(20, 60)], *HEALTHY], greedy(4))
+        short, long, *others = generate(llm, [[5, nan, 6], [5, nan, *range(20, 60)], *HEALTHY], greedy(4))
     assert_failed(short, "NaN")
     assert_failed(long, "NaN")
+    assert {each.finish_reason for each in want} == {"length"}
     assert [each.token_ids for each in serving.completions(others)] == [each.token_ids for each in want]
 
 

@@ -17,6 +17,7 @@ from .. import compat
 from ..errors import InputError, cause_of
 from ..runtime import joining
 from ..sharding import hosts
+from .isolation import isolate_requests
 from .spread import Spread, show_as_whole
 
 _STEP_CALLS = "execute_model", "sample_tokens", "take_draft_token_ids", "take_stale"
@@ -25,6 +26,7 @@ _SLICE, _WORKER = "ray.io/tpu-slice-name", "ray.io/tpu-worker-id"
 
 class SliceExecutor(ray_executor_v2.RayExecutorV2):
     def _init_executor(self) -> None:
+        isolate_requests()
         config, self._schedulers, self._chips = self.vllm_config, compat.schedulers(Scheduler), 0
         parallel, spread = config.parallel_config, Spread.of(config)
         if not ray.is_initialized():

@@ -22,6 +22,7 @@ from ..wrappers.vision import VisionLanguageModel
 from .eagle import Draft, Eagle, tapped_layers
 from .failures import Failure, bad_request
 from .images import Images
+from .isolation import isolate_requests
 from .lora import Adapters, room_for
 from .pooling import Pooling
 from .selection import logger
@@ -40,6 +41,7 @@ class Features:
     pooling: Pooling | None = None
 
     def __init__(self, config: VllmConfig) -> None:
+        isolate_requests()
         self._config, self._schedulers = config, compat.schedulers(Scheduler)
         self.failures = dict[str, Failure]()
         self.stale = False

@@ -83,11 +83,13 @@ class BridgePlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         """vLLM calls this again on the config that it returns, so it must be idempotent."""
+        from .isolation import isolate_requests
+
         if vllm_config.model_config is None:
             return
         chosen_impl()
         support.check_config(vllm_config)
-        compat.isolate_requests()
+        isolate_requests()
         if vllm_config.model_config.dtype == torch.float16:
             warnings.warn(NO_FLOAT16, stacklevel=1)
             vllm_config.model_config.dtype = torch.bfloat16
