@@ -20,10 +20,10 @@ def delegates[F: Callable[..., object]](function: F) -> F:
     return function
 
 
-def is_our_bug(error: BaseException) -> bool:
+def _is_our_bug(error: BaseException, prober: str | None) -> bool:
     """Whether the innermost of our functions that it passed through does work of its own."""
     ours = [frame for frame in _callees(error) if _is_ours(frame)]
-    return bool(ours) and ours[-1].f_code not in _DELEGATES
+    return bool(ours) and ours[-1].f_code not in _DELEGATES and ours[-1].f_globals["__name__"] != prober
 
 
 def is_raised_by_us(error: BaseException) -> bool:
@@ -32,14 +32,17 @@ def is_raised_by_us(error: BaseException) -> bool:
 
 
 @contextmanager
-def model_code() -> Iterator[None]:
-    """Put this around a call of a model's code. What the model raises becomes a `ModelCodeError`."""
+def model_code(prober: str | None = None) -> Iterator[None]:
+    """Put this around a call of a model's code. What the model raises becomes a `ModelCodeError`.
+
+    `prober` names a module of ours that tries out a model's interface, so that its failures are the model's too.
+    """
     try:
         yield
     except (BridgeError, MemoryError):
         raise
     except Exception as error:
-        if is_our_bug(error):
+        if _is_our_bug(error, prober):
             raise
         raise ModelCodeError(cause_of(error)) from error
 

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
@@ -115,6 +115,21 @@ def leave_quantization_to_us(model_config: Any, vllm_config: Any) -> None:
     """
     model_config._verify_quantization = lambda self: None
     vllm_config._get_quantization_config = staticmethod(lambda *_: None)
+
+
+def leave_the_cache_unquantized(arg_utils: Any) -> None:
+    """vLLM takes `--kv-cache-dtype auto` for fp8 if a ModelOpt checkpoint has scales for that, and `load` does not.
+
+    Drop this when a platform is asked.
+    """
+    arg_utils.resolve_kv_cache_dtype_string = lambda kv_cache_dtype, model_config: kv_cache_dtype
+
+
+@cache
+def read_model_configs_through(engine_args: Any, reader: Callable[[Any, Any], Any]) -> None:
+    """vLLM reads a checkpoint's config before a platform sees it. Drop this when a platform has a say in that."""
+    create = engine_args.create_model_config
+    engine_args.create_model_config = wraps(create)(lambda self: reader(self, create))
 
 
 def own_placement_group(executor: ModuleType) -> Any:

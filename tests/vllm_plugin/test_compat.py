@@ -2,12 +2,15 @@
 
 import ast
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import serving
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.models import registry
+from vllm.transformers_utils.config import get_config
+from vllm.utils import torch_utils
 from vllm.v1.engine import async_llm, core, llm_engine, output_processor
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -75,3 +78,14 @@ def test_llm_still_gets_no_cause_of_a_failure():
     assert "error" not in serving.vllm.CompletionOutput.__dataclass_fields__
     function = unpatched(output_processor, "OutputProcessor", "process_outputs")
     assert "error is not None and req_state.queue is not None" in ast.unparse(function)
+
+
+def test_vllm_still_quantizes_the_cache_of_a_modelopt_checkpoint_unasked():
+    config = SimpleNamespace(quantization_config={"quant_method": "modelopt", "kv_cache_quant_algo": "FP8"})
+    assert torch_utils.resolve_kv_cache_dtype_string("auto", SimpleNamespace(hf_config=config)).startswith("fp8")
+
+
+def test_vllm_still_prefers_mistrals_layout_and_asks_no_platform():
+    source = inspect.getsource(get_config)
+    assert source.index("is_mistral_model_repo") < source.index("HF_CONFIG_NAME")
+    assert "platform" not in source

@@ -38,7 +38,7 @@ def is_backend_compatible(
     config = getattr(model, "config", model)
     try:
         if isinstance(config, PreTrainedConfig):
-            source = Source(config.name_or_path if trust_remote_code else "", revision, trust_remote_code)
+            source = Source(str(config.name_or_path) if trust_remote_code else "", revision, trust_remote_code)
         else:
             source = Source.at(model, revision, trust_remote_code)
             config = source.config()

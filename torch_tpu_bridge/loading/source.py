@@ -95,7 +95,7 @@ class Source:
     def config(self) -> PreTrainedConfig:
         """The config, by the checkpoint's own class if that is trusted and works, and otherwise by Transformers'."""
         saved = self._saved_config()
-        kind = saved.get("model_type")
+        kind = saved.get("model_type") or ""
         with self.reading("config.json"):
             own = own_classes(saved)
         if own and not self.trust_remote_code:
@@ -118,6 +118,9 @@ class Source:
             if kind in CONFIG_MAPPING_NAMES and transformers.CONFIG_MAPPING[kind].__module__.startswith("vllm"):
                 return self._parsed(saved, kind)  # vLLM has put its own class there, which may read it differently
             return self._completed(AutoConfig.from_pretrained(self.name, **self.options))
+
+    def has_own_config(self) -> bool:
+        return "AutoConfig" in own_classes(self._saved_config())
 
     def transformers_config(self) -> PreTrainedConfig | None:
         """The config for Transformers' classes in place of the checkpoint's own, if it has them."""

@@ -20,6 +20,7 @@ _ALIASES = {
     "auto_awq": "awq",
     "awq_marlin": "awq",
     "auto_gptq": "gptq",
+    "compressed_tensors": "compressed-tensors",
     "gptq_marlin": "gptq",
     "gpt_oss_mxfp4": "mxfp4",
     "modelopt_fp4": "modelopt",
@@ -48,8 +49,10 @@ def format_of(config: PreTrainedConfig) -> Format | None:
         return None
     try:
         settings = dict(given)
-        if "quant_method" not in settings and "quant_algo" in (inner := settings.get("quantization", settings)):
-            settings = inner | {"quant_method": "modelopt"}  # as in hf_quant_config.json
+        if isinstance(inner := settings.get("quantization"), dict):  # as in hf_quant_config.json
+            settings |= inner
+        if "quant_algo" in settings and not settings.get("quant_method"):
+            settings["quant_method"] = "modelopt"
         if (method := method_of(settings.get("quant_method"))) not in _READERS:
             named = settings.get("quant_method") or f"one with {', '.join(settings)}"
             raise UnsupportedError(f"The checkpoint's quantization, {named}, is not among {', '.join(_READERS)}.")

@@ -25,7 +25,7 @@ _HARMLESS = re.compile(
     | id2label | label2id | num_labels | problem_type | summary_.* | classifier_.* | task_specific_params""",
     re.VERBOSE,
 )
-_FIXED_ROPE = "default", "linear", "llama3"  # their frequencies do not depend on max_position_embeddings
+_ROPE_BY_LENGTH = "dynamic", "longrope", "yarn"  # their frequencies may depend on max_position_embeddings
 
 
 def stack_of(name: str) -> str | None:
@@ -57,8 +57,6 @@ def differences(new: PreTrainedConfig, loaded: PreTrainedConfig) -> list[str]:
 
 def _differences(new: PreTrainedConfig, loaded: PreTrainedConfig, path: str) -> Iterator[str]:
     names = {name for name in (*vars(new), *vars(loaded)) if not _HARMLESS.fullmatch(name)}
-    if new.model_type != "phimoe":  # its router alone uses the jitter in inference too
-        names.discard("router_jitter_noise")
     if _layer_overrides(new) != _layer_overrides(loaded):
         yield f"{path}per_layer_config is {_layer_overrides(new)}, not {_layer_overrides(loaded)}"
     theirs, ours = _settings(new, names), _settings(loaded, names)
@@ -83,7 +81,7 @@ def _settings(config: PreTrainedConfig, names: set[str]) -> dict[str, Any]:
     found = {name: _plain(own[name] if name in own else getattr(config, name, None)) for name in names}
     rope = found.get("rope_parameters") or {}
     kinds = [each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict) and "rope_type" in each]
-    if kinds and all(kind in _FIXED_ROPE for kind in kinds):
+    if kinds and not any(kind in _ROPE_BY_LENGTH for kind in kinds):
         found.pop("max_position_embeddings", None)
     return found
 

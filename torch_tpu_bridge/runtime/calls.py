@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Cache
 
+from ..blame import model_code
 from ..errors import InputError, UnsupportedError
 from ..graph.elastic import Elastic
 from ..graph.lines import NotLinear, at, fit
@@ -150,10 +151,11 @@ class Calls:
             room = max(length, _LEAST_GROWTH)
             while room > 1:
                 try:
-                    programs.growing.append(_Family(module, weights, line, room, self.mesh, alone))
+                    with model_code():
+                        programs.growing.append(_Family(module, weights, line, room, self.mesh, alone))
                     programs.patience = _PATIENCE
                     return programs.growing[-1], 0
-                except Exception as error:  # its positions may end sooner, or a sliding window fill up
+                except (UnsupportedError, NotLinear) as error:  # its positions may end sooner, or a window fill up
                     room, reason = room // 2, str(error)
             programs.patience -= 1
             if not programs.patience:

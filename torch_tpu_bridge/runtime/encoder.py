@@ -13,7 +13,8 @@ from PIL import Image
 from torch.utils import _pytree as pytree
 from transformers.exporters.utils import precompute_export_inputs
 
-from ..errors import InputError, UnsupportedError, cause_of
+from ..blame import model_code
+from ..errors import BridgeError, InputError, UnsupportedError, cause_of
 from ..ops.attention import two_way_tokens
 from ..ops.tensor import to_numpy
 from ..wrappers.vision import SHIFTS, VisionLanguageModel, is_packed
@@ -42,10 +43,11 @@ class Encoder:
                 picture = Image.fromarray(
                     np.random.default_rng(0).integers(256, size=(*_SAMPLE_SIZE, 3), dtype=np.uint8)
                 )
-                text = getattr(self.processor, "boi_token", None) or self.processor.image_token
-                sample = self.processor(text=[f"a {text} b"], images=[[picture]], return_tensors="pt")
-                self._compare(dict(sample))
-            except Exception as error:  # a processor or `forward` may raise anything
+                with model_code(prober=__name__):
+                    text = getattr(self.processor, "boi_token", None) or self.processor.image_token
+                    sample = self.processor(text=[f"a {text} b"], images=[[picture]], return_tensors="pt")
+                    self._compare(dict(sample))
+            except BridgeError as error:
                 self._fault = cause_of(error)
             else:
                 self._sample = sample

@@ -77,7 +77,7 @@ class ModelFactory:
     def without_own_code(self) -> "ModelFactory | None":
         """The factory for Transformers' class of the same name as the checkpoint's, if there is one."""
         config = self.source.transformers_config() if self.source.name else None
-        return config and replace(self, given_config=self.override(config))
+        return None if config is None else replace(self, given_config=self.override(config))
 
     def build(self, target: Target, limits: Limits, vllm_class: VllmClass | None = None) -> Choice:
         """The first that can serve of: a pooling model, one for images, a Flax override, vLLM's class, the wrapper."""

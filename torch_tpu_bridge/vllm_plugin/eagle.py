@@ -9,7 +9,6 @@ import torch
 from jax import Array
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.model_loader import get_model_loader
 
 from ..caching.programs import Call
 from ..errors import CheckpointError, InputError, UnsupportedError
@@ -24,6 +23,8 @@ from ..wrappers.base import CausalModel, Extra
 from ..wrappers.shelf import Params
 from .native import VllmForCausalLM
 from .sequence import Sequence, Work
+from .streaming import Handover
+from .weight_files import make_loader
 
 
 def tapped_layers(config: Any) -> tuple[int, ...]:
@@ -70,13 +71,13 @@ class Draft(VllmForCausalLM):
             hidden, following = self.module(token_ids[0], positions[0], states)
             return self.module.logits_processor(self.module.lm_head, hidden), following
 
-    def _fill(self) -> None:
+    def _fill(self, handover: Handover) -> None:
         self.module.load_weights(self._saved_or_borrowed())
 
     def _saved_or_borrowed(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Most drafts are published without embeddings, and some without a head. They use the target's."""
         (target, params), names = self._source, ""
-        for name, tensor in get_model_loader(self._config.load_config).get_all_weights(self._own, self.module):
+        for name, tensor in make_loader(self._config, self._own).get_all_weights(self._own, self.module):
             names += f" {name}"
             yield name, tensor
         if self.module.draft_id_to_target_id is not None and "d2t" not in names:

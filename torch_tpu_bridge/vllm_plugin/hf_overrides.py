@@ -37,7 +37,7 @@ def complete_vllms_rope(settings: ModelConfig) -> None:
     """Do the same for the config that vLLM's class is built from."""
     if settings.hf_overrides and getattr(settings.hf_text_config, "rope_parameters", False) is not False:
         where = settings.hf_config_path or settings.model
-        options = {"config_format": settings.config_format, "token": settings.hf_token}
+        options: Any = {"config_format": settings.config_format, "token": settings.hf_token}
         original = get_config(where, settings.trust_remote_code, settings.revision, settings.code_revision, **options)
         _complete_rope(settings.hf_config, original)
 

@@ -106,8 +106,10 @@ class VllmForCausalLM(PagedModel):
 
     def check_weights_are_used(self) -> None:
         """Raise if a parameter of the language model cannot affect the logits, as when a GPU kernel is skipped."""
-        with model_code():
-            language = self.module.get_language_model() if supports_multimodal(self.module) else self.module
+        language = self.module
+        if supports_multimodal(type(language)):
+            with model_code():
+                language = language.get_language_model()
         wanted = {id(parameter) for parameter in language.parameters() if parameter.numel()}
         for name, tensor in self.weights.tensors.items():
             if id(tensor) in wanted and name not in self.shelf.placements:

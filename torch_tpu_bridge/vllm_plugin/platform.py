@@ -56,14 +56,17 @@ class BridgePlatform(Platform):
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         from vllm.config import ModelConfig, VllmConfig
-        from vllm.engine.arg_utils import EngineArgs
+        from vllm.engine import arg_utils
         from vllm.model_executor.models import registry
 
+        from .model_config import read_model_config
         from .registry import register_int8_cache, register_missing_architectures, register_overrides
 
         compat.allow_any_head_count(ModelConfig)
-        compat.set_batch_defaults(EngineArgs, *((2048, 256) if machine.expects_tpu() else (512, 64)))
+        compat.set_batch_defaults(arg_utils.EngineArgs, *((2048, 256) if machine.expects_tpu() else (512, 64)))
         compat.leave_quantization_to_us(ModelConfig, VllmConfig)
+        compat.leave_the_cache_unquantized(arg_utils)
+        compat.read_model_configs_through(arg_utils.EngineArgs, read_model_config)
         compat.allow_adapters(ModelConfig)
         compat.always_read_configs_in_any_encoding()
         compat.inspect_models_in_process(registry)

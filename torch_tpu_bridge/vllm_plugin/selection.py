@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import BaseModelLoader
 
-from ..errors import CheckpointError, UnsupportedError, cause_of
+from ..errors import CheckpointError, InputError, UnsupportedError, cause_of
 from ..loading.checkpoint import Checkpoint
 from ..loading.conversion import Conversion, Named
 from ..loading.own_code import has_own_code, transformers_name
@@ -102,10 +102,16 @@ def make_factory(config: VllmConfig, checkpoint: Checkpoint | None = None) -> Mo
     )
 
 
+def transformers_config(config: VllmConfig) -> PreTrainedConfig:
+    """The config as Transformers reads it, or as vLLM does if Transformers has no such model."""
+    factory = make_factory(config)
+    return factory.config if _transformers_reads(config, factory) else config.model_config.hf_config
+
+
 def vllm_class(config: VllmConfig, factory: ModelFactory, target: Target) -> VllmForCausalLM:
     """vLLM's class, if nothing speaks against it. Otherwise raise, and say what does."""
     settings = config.model_config
-    has_reference = _has_reference(config, factory)
+    has_reference = _transformers_reads(config, factory)
     if reason := _why_not_vllms(config, factory, target, has_reference):
         raise UnsupportedError(reason)
     pristine = copy.deepcopy(settings.hf_config)
@@ -129,19 +135,19 @@ def _refuse(reason: str, *_: Any) -> CausalModel:
     raise UnsupportedError(reason)
 
 
-def _has_reference(config: VllmConfig, factory: ModelFactory) -> bool:
-    """Whether Transformers, or trusted code of the checkpoint's own, has the architecture and reads these files."""
+def _transformers_reads(config: VllmConfig, factory: ModelFactory) -> bool:
+    """Whether Transformers, or trusted code of the checkpoint's own, has the architecture and reads its config."""
     settings = config.model_config
     if factory.given_config is not None:
         return type(factory.given_config) in MODEL_FOR_CAUSAL_LM_MAPPING and bool(factory.source.find("config.json"))
-    if not factory.checkpoint and factory.source.find("params.json") and config.load_config.load_format != "dummy":
-        return False
+    if settings.config_format != "hf" and factory.source.find("params.json") and not factory.checkpoint:
+        return False  # vLLM has read Mistral's layout
     own = settings.trust_remote_code and has_own_code(settings.hf_config)
     if not (own or transformers_name(settings.architectures[0])):
         return False
     try:
         return factory.config is not None
-    except (ValueError, UnsupportedError):  # vLLM reads some configs that Transformers refuses
+    except (CheckpointError, InputError):  # vLLM reads some configs that Transformers refuses
         return False
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any, cast
 
 from vllm import EngineArgs
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -54,7 +55,7 @@ def _serving_config(factory: ModelFactory, max_model_len: int | None) -> VllmCon
         model=factory.source.name,
         revision=factory.source.revision,
         trust_remote_code=factory.source.trust_remote_code,
-        dtype=factory.dtype,
+        dtype=cast(Any, factory.dtype),
         max_model_len=context_length(factory.config, max_model_len),
         load_format="auto" if factory.checkpoint else "dummy",
         skip_tokenizer_init=True,

@@ -41,7 +41,7 @@ from .features import Features
 from .native import VllmForCausalLM
 from .profiler import Profiler
 from .runner import Runner
-from .selection import load_model, logger
+from .selection import load_model, logger, transformers_config
 from .spread import KEY, Spread, claim_chips, show_as_whole
 
 
@@ -170,6 +170,7 @@ class BridgeWorker(WorkerBase):
         """As `Model.sync_weights`. Requests that are under way compute their tokens again."""
         update, model = Update(weights, mapping), self._model
         native = isinstance(model, VllmForCausalLM)
+        update.check(model.module, transformers_config(self.vllm_config) if native else model.module.config)
         model.update_weights(self._params, lambda: update if native else Conversion(model.module)(update, strict=True))
         self._features.forget()
 

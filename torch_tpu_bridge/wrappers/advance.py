@@ -38,7 +38,7 @@ class Part(NamedTuple):
 class Tracer:
     """Learns the form of the state at every length from the model's first two steps."""
 
-    def __init__(self, module: torch.nn.Module, weights: Weights, carry: Carry, mesh: Mesh) -> None:
+    def __init__(self, module: Any, weights: Weights, carry: Carry, mesh: Mesh) -> None:
         self.module, self.weights, self._carry, self.mesh = module, weights, carry, mesh
         self._trace = lru_cache(8)(self._trace_afresh)
         first = self._trace(1, 0, None)[1]

@@ -47,7 +47,8 @@ def measure(forward: Callable[..., Any], outline: Outline, params: Params) -> li
         for index, (pool, layers) in enumerate(outline.pools.items())
     ]
     _, cache = forward(params, cache, token_ids, positions, sequences)
-    return [jnp.abs(each).max((1, 3)).astype(jnp.float32) for each in cache]
+    # A token that gives NaN must fail only the requests that have it.
+    return [jnp.where(jnp.isfinite(each), jnp.abs(each), 0).max((1, 3)).astype(jnp.float32) for each in cache]
 
 
 def scale_tables(

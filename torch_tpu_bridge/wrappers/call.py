@@ -8,6 +8,7 @@ import jax
 import torch
 from jax import Array
 
+from ..blame import delegates
 from ..graph.program import Program
 from ..ops.dispatch import traced, value_of
 from ..ops.tensor import jax_dtype
@@ -38,6 +39,7 @@ def trace_call(module: torch.nn.Module, weights: Weights, given: Any, alone: boo
     """`given` is the skeleton of `(args, kwargs)`. With `alone`, the module's own hooks are left out."""
     inputs, found = leaves(given), []
 
+    @delegates
     def call(arrays: Sequence[Array], before: Snapshot) -> list[Array]:
         objects = traced_objects(inputs, arrays)
         untouched = {leaf.number: array for leaf, array in zip(inputs, arrays, strict=True)}

@@ -62,8 +62,11 @@ def fewer_layers(config: PreTrainedConfig, *modules: torch.nn.Module) -> Cut:
     depth = 2
     for module in modules:
         layers = list(layers_of(module).values())[:total]
-        kinds = [repr((_kind(layer), [each[at] for each in by_layer])) for at, layer in enumerate(layers)]
-        depth = max([depth, *(kinds.index(kind) + 1 for kind in kinds)])
+        kinds = [repr((_structure(layer), [each[at] for each in by_layer])) for at, layer in enumerate(layers)]
+        switches = [repr(_switches(layer)) for layer in layers]
+        # Switches that only one layer has may mark it as the last of its kind, as some layer of the copy will be.
+        shared = [each for each in switches if switches.count(each) > 1]
+        depth = max([depth, *(kinds.index(kind) + 1 for kind in kinds), *(switches.index(x) + 1 for x in shared)])
 
     def cut(settings: dict[str, Any]) -> dict[str, Any]:
         counts = {name: min(depth, total) for name, count in _numbers(settings, _LAYERS).items() if count == total}
@@ -150,10 +153,13 @@ def _has_entry_per_layer(value: Any, layers: int, name: str = "") -> bool:
     return is_sequence and len(value) == layers
 
 
-def _kind(layer: torch.nn.Module) -> list[Any]:
-    """What tells one kind of layer from another: its parts, their shapes, their switches and their windows."""
+def _structure(layer: torch.nn.Module) -> list[Any]:
+    """Its parameters' shapes, and its parts with their windows."""
     found: list[Any] = [tuple(parameter.shape) for parameter in layer.parameters()]
     for name, part in layer.named_modules():
-        switches = {key: x for key, x in vars(part).items() if isinstance(x, bool | None) or "window" in key}
-        found.append((name, type(part).__name__, switches))
+        found.append((name, type(part).__name__, [x for key, x in vars(part).items() if "window" in key]))
     return found
+
+
+def _switches(layer: torch.nn.Module) -> list[tuple[str, bool | None]]:
+    return [(key, x) for part in layer.modules() for key, x in vars(part).items() if isinstance(x, bool | None)]

@@ -107,8 +107,9 @@ class TransformersForCausalLM(PagedModel):
             if not self.target.adapters:  # they may change the expansion for each token
                 hooks.enter_context(watching_expansions(self.module))
             for number in self.target.taps:  # the one after the last layer is the final norm
-                decoder = self.module.get_decoder()
-                layer = decoder.layers[number] if number < len(decoder.layers) else decoder.norm
+                with model_code():
+                    decoder = self.module.get_decoder()
+                    layer = decoder.layers[number] if number < len(decoder.layers) else decoder.norm
                 note = partial(lambda number, _, args: taps.update({number: args[0]}), number)
                 hooks.enter_context(layer.register_forward_pre_hook(note))
             # With no mask, Transformers would look in the positions for packed sequences, which is the kernel's job.
