@@ -16,6 +16,7 @@ from torch import Tensor
 from torch_tpu_bridge.wrappers import shrink
 
 ROPE_THRESHOLD = 64
+MOST_PARAMETERS = 3e8
 EAGER = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -66,10 +67,16 @@ def cut_config(published: Path) -> dict[str, Any]:
 
 
 def make_checkpoint(published: Path, folder: Path) -> Any:
-    """Write it to `folder`, quantized as the publisher's is, and return the eager model that it stands for."""
+    """Write it to `folder`, quantized as the publisher's is, and return the eager model that it stands for.
+
+    If Transformers does not read the sizes that were cut, only the config is written, and there is no model.
+    """
     saved = cut_config(published)
     (folder / "config.json").write_text(json.dumps(saved))
     config = read_config(folder)
+    with torch.device("meta"):
+        if auto_class(config).from_config(config).num_parameters() > MOST_PARAMETERS:
+            return None
     torch.manual_seed(0)
     model = auto_class(config).from_config(config, **EAGER)
     with torch.no_grad():  # a new model attends almost evenly, which would hide a wrong mask

@@ -100,21 +100,27 @@ def examine(published: Path, devices: int) -> dict[str, Any]:
 
     import torch_tpu_bridge as ttb
 
-    route = ttb.is_backend_compatible(published).route
+    try:
+        route = ttb.is_backend_compatible(published).route
+    except ttb.CheckpointError:
+        route = None
     found = {"route": route or "none", "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
     generator = torch.Generator().manual_seed(1)
     lengths = 5, ROPE_THRESHOLD - 2, ROPE_THRESHOLD + 37
     prompts = [torch.randint(20, 1000, (length,), generator=generator).tolist() for length in lengths]
     with tempfile.TemporaryDirectory() as folder:
         eager = make_checkpoint(published, Path(folder))
+        refusals = ttb.UnsupportedError if eager else ValueError  # with no eager model, the config is at fault
         for door, run in ("load", through_load), ("vllm", through_vllm):
             try:
-                answers, found["note"] = run(Path(folder), prompts, devices)
-            except ttb.UnsupportedError as error:
-                found[door], found["note"] = "refused", str(error)
+                answers, note = run(Path(folder), prompts, devices)
+            except refusals as error:
+                found[door] = "refused"
+                note = str(error).replace(folder, "the copy")
             else:
                 error = largest_error(eager, prompts, answers)
                 found[door] = "matches" if error <= TOLERANCE else f"WRONG by {error:.2g}"
+            found["note"] = found.get("note") or note
     return found
 
 

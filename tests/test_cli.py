@@ -90,7 +90,8 @@ def test_check_examines_the_class_that_vllm_serves(run, tmp_path, monkeypatch):
     primitive = attention.attention
     monkeypatch.setattr(attention, "attention", lambda q, *rest, **named: primitive(2 * q, *rest, **named))
     code, out, _ = run("check", str(tmp_path))
-    assert re.search(r"vllm serve runs: vLLM's \S+Qwen3ForCausalLM.*\nLargest difference of that class.*: \d\.\d", out)
+    served = re.search(r"vllm serve runs: vLLM's \S+Qwen3ForCausalLM.*\nLargest difference of that class.*: (.*)", out)
+    assert float(served[1]) > 0.1
     assert (code, out.splitlines()[-2:]) == (1, ["First layer that diverges: none", "It does not work."])
 
 

@@ -1,11 +1,13 @@
 """One architecture of each kind, as the sweep runs them all."""
 
 import ast
+import json
 import re
 from collections import Counter
 from pathlib import Path
 
 import make_zoo
+import published
 import pytest
 import tiny
 import torch
@@ -55,3 +57,16 @@ def test_the_code_names_model_families_in_one_table_only():
         found += [file.name for _ in family.finditer(code) if file.parent.name != "overrides"]
     allowed = {"faults.py": 3, "formats.py": 1, "latent.py": 2, "support.py": 2, "worker.py": 1}
     assert Counter(found) == allowed
+
+
+@pytest.mark.whole
+def test_a_full_size_config_is_cut_and_matches_through_both_doors(tmp_path):
+    """With YaRN, a window and a quantization that only ModelOpt's file names, in the spellings of Transformers 4."""
+    pytest.importorskip("vllm")
+    config = json.loads((Path(__file__).parent / "configs/qwen2-7b/config.json").read_text())
+    config |= {"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 1}
+    config |= {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    found = published.examine(tmp_path, devices=2)
+    assert (found["route"], found["load"], found["vllm"]) == ("paged", "matches", "matches")

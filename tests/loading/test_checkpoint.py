@@ -165,6 +165,20 @@ def test_reads_a_config_in_older_spellings_as_an_editor_saved_it(encoding, tmp_p
     tiny.assert_matches(load(tmp_path), module, [14])
 
 
+def test_rope_scaling_that_is_added_to_a_config_keeps_its_theta(tmp_path):
+    tiny.save(tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 50.0})
+    edit_config(tmp_path, rope_scaling={"type": "linear", "factor": 2.0})
+    with pytest.warns(UserWarning, match="rope_theta of the second is kept"):
+        parameters = Source(str(tmp_path)).config().rope_parameters
+    assert (parameters["rope_type"], parameters["factor"], parameters["rope_theta"]) == ("linear", 2.0, 50.0)
+
+
+def test_sizes_that_a_multimodal_config_would_pass_over_are_an_error(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mistral3", "num_hidden_layers": 3}')
+    with pytest.raises(ttb.CheckpointError, match="num_hidden_layers=3 at its top level.*only from a text_config"):
+        ttb.is_backend_compatible(tmp_path)
+
+
 def test_remote_code_does_not_run_unasked(tmp_path):
     tiny.save(tmp_path)
     edit_config(tmp_path, model_type="homemade", auto_map={"AutoConfig": "code.Config"})

@@ -22,7 +22,7 @@ def own_classes(saved: dict[str, Any]) -> dict[str, str]:
 
 def transformers_name(name: str) -> str | None:
     """Transformers' name for a class. It sometimes changes the case or adds an underscore as it takes a model in."""
-    return name if hasattr(transformers, name) else _exported().get(_plain(name))
+    return _exported().get(name) or _exported().get(_plain(name))
 
 
 def standing_in(saved: dict[str, Any]) -> str | None:
@@ -52,4 +52,5 @@ def _plain(name: str) -> str:
 
 @cache
 def _exported() -> dict[str, str]:
-    return {_plain(name): name for name in dir(transformers) if name[0].isupper()}
+    """Its classes, by their names and by their plain ones. None is imported."""
+    return {key: name for name in dir(transformers) if name[0].isupper() for key in (_plain(name), name)}

@@ -23,9 +23,11 @@ from ..quantization.formats import format_of
 from . import hub
 from .faults import naming_damage, wrong_kind
 from .own_code import failure_of, own_classes, standing_in
+from .rope_settings import keep_saved_theta
 
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
 _LENGTH_NAMES = "max_position_embeddings", "max_target_positions", "max_seq_len"
+_SIZES = "num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size"
 _LENGTH_IF_UNSTATED = 8192
 _SCALED = "dynamic", "linear", "yarn"  # recipes for these kinds of RoPE often leave the stated length alone
 
@@ -117,7 +119,7 @@ class Source:
         with self.reading("config.json", "config.json"):
             if kind in CONFIG_MAPPING_NAMES and transformers.CONFIG_MAPPING[kind].__module__.startswith("vllm"):
                 return self._parsed(saved, kind)  # vLLM has put its own class there, which may read it differently
-            return self._completed(AutoConfig.from_pretrained(self.name, **self.options))
+            return self._completed(AutoConfig.from_pretrained(self.name, **self.options), saved)
 
     def has_own_config(self) -> bool:
         return "AutoConfig" in own_classes(self._saved_config())
@@ -134,11 +136,11 @@ class Source:
         if not self.find("config.json"):
             raise self.lacks("config.json")
         with self.reading("config.json", "config.json"):
-            return PreTrainedConfig.get_config_dict(self.name, **self.where)[0]
+            return dict(PreTrainedConfig.get_config_dict(self.name, **self.where)[0].items())
 
     def _parsed(self, saved: dict[str, Any], model_type: str) -> PreTrainedConfig:
         kind = getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
-        return self._completed(kind.from_dict(saved | {"model_type": model_type}, name_or_path=self.name))
+        return self._completed(kind.from_dict(saved | {"model_type": model_type}, name_or_path=self.name), saved)
 
     def _own_config(self, saved: dict[str, Any]) -> PreTrainedConfig:
         try:
@@ -150,15 +152,29 @@ class Source:
                 raise CheckpointError(f"{failure} Transformers has no class of its name to use instead.") from error
             warnings.warn(f"{failure} Transformers' class is used instead.", stacklevel=4)
             return standard
-        return self._completed(config)
+        return self._completed(config, saved)
 
-    def _completed(self, config: PreTrainedConfig) -> PreTrainedConfig:
+    def _completed(self, config: PreTrainedConfig, saved: dict[str, Any]) -> PreTrainedConfig:
         """With the quantization that ModelOpt names in a file of its own. One that is not supported raises."""
+        self._check_sizes_are_read(config, saved)
+        keep_saved_theta(config, saved)
         if not format_of(config) and (file := self.find("hf_quant_config.json")):
             with self.reading("hf_quant_config.json", "hf_quant_config.json"):
                 config.quantization_config = json.loads(Path(file).read_bytes())
             format_of(config)
         return config
+
+    def _check_sizes_are_read(self, config: PreTrainedConfig, saved: dict[str, Any]) -> None:
+        """A multimodal config that finds no `text_config` takes the defaults, whatever its top level says."""
+        if "text_config" in saved or (text := vars(config).get("text_config")) is None:
+            return
+        for name in _SIZES:
+            if name in saved and vars(text).get(name, saved[name]) != saved[name]:
+                raise CheckpointError(
+                    f"The config.json of {self.name} has {name}={saved[name]} at its top level, but Transformers' "
+                    f"{type(config).__name__} reads that only from a text_config, and would take {vars(text)[name]}. "
+                    "Move the language model's settings there."
+                )
 
     def generation_config(self, config: PreTrainedConfig) -> GenerationConfig:
         """Older checkpoints keep it in `config.json`. It is not validated here, since not all of it will be used."""

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from vllm import EngineArgs
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config.logging import LoggingConfig
 from vllm.distributed import (
     destroy_distributed_environment,
     destroy_model_parallel,
@@ -59,6 +60,7 @@ def _serving_config(factory: ModelFactory, max_model_len: int | None) -> VllmCon
         max_model_len=context_length(factory.config, max_model_len),
         load_format="auto" if factory.checkpoint else "dummy",
         skip_tokenizer_init=True,
+        logging_config=LoggingConfig(configure_logging=False),  # that would close every log handler of the process
     )
     try:
         with model_code():

@@ -1,0 +1,74 @@
+"""RoPE settings as model cards tell users to change them.
+
+Transformers 4 kept `rope_scaling` and `rope_theta` apart. Now both are in `rope_parameters`, so setting the first loses
+the second, and setting the second has no effect.
+"""
+
+import re
+import warnings
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from ..errors import InputError
+
+# The RoPE settings that belong to one way of scaling. The rest, such as `rope_theta`, belong to the model.
+_SCALING = re.compile(
+    r"(rope_)?type|factor|original_max_position_embeddings|beta_(fast|slow)|mscale\w*|truncate"
+    r"|(attention|short|long|low_freq|high_freq)_factor"
+)
+
+
+def keep_saved_theta(config: PreTrainedConfig, saved: dict[str, Any]) -> None:
+    """For a `config.json` that has `rope_parameters`, and to which `rope_scaling` was then added."""
+    saved = saved.get("text_config") or saved
+    old = saved.get("rope_parameters")
+    scaling = saved.get("rope_scaling")
+    if not (old and scaling) or _by_layer_type(old):
+        return
+    kept = {name: x for name, x in _completed({}, old, None).items() if name not in scaling and name not in saved}
+    parameters: Any = config.get_text_config().rope_parameters
+    if lost := [name for name, value in kept.items() if parameters.get(name) != value]:
+        parameters.update(kept)
+        warnings.warn(
+            f"config.json has both rope_scaling and rope_parameters. The {' and '.join(lost)} of the second is kept, "
+            "though Transformers would drop it. Put the scaling in rope_parameters to make them agree.",
+            stacklevel=2,
+        )
+
+
+def complete_rope(config: PreTrainedConfig, original: PreTrainedConfig) -> None:
+    """Give a config's overridden RoPE settings what they left out of the `original` ones."""
+    text = config.get_text_config()
+    if not (old := getattr(original.get_text_config(), "rope_parameters", None)):
+        return
+
+    def changed(name: str) -> Any:
+        pairs = (config, original), (text, original.get_text_config())
+        return next(
+            (vars(now).get(name) or {} for now, was in pairs if vars(now).get(name) != vars(was).get(name)), None
+        )
+
+    new = changed("rope_parameters")
+    theta = changed("rope_theta")
+    if new is None and not theta:
+        return
+    if not _by_layer_type(old):
+        text.rope_parameters = _completed(new, old, theta)
+    elif new and _by_layer_type(new):
+        text.rope_parameters = old | {kind: _completed(each, old.get(kind) or {}, None) for kind, each in new.items()}
+    elif "full_attention" in old:
+        text.rope_parameters = old | {"full_attention": _completed(new, old["full_attention"], theta)}
+    else:
+        raise InputError(f"--hf-overrides must give rope_parameters for each of {', '.join(old)}.")
+    text.standardize_rope_params()
+
+
+def _by_layer_type(parameters: dict[str, Any]) -> bool:
+    return any(isinstance(each, dict) for each in parameters.values())
+
+
+def _completed(new: dict[str, Any] | None, old: dict[str, Any], theta: float | None) -> dict[str, Any]:
+    base = old if new is None else {name: value for name, value in old.items() if not _SCALING.fullmatch(name)}
+    given = {name: value for name, value in (new or {}).items() if value is not None}
+    return base | given | ({"rope_theta": theta} if theta else {})
