@@ -110,7 +110,7 @@ def examine(published: Path, devices: int) -> dict[str, Any]:
     prompts = [torch.randint(20, 1000, (length,), generator=generator).tolist() for length in lengths]
     with tempfile.TemporaryDirectory() as folder:
         eager = make_checkpoint(published, Path(folder))
-        refusals = ttb.UnsupportedError if eager else ValueError  # with no eager model, the config is at fault
+        refusals = ttb.UnsupportedError if eager else (OSError, ValueError)  # with no model, the config is at fault
         for door, run in ("load", through_load), ("vllm", through_vllm):
             try:
                 answers, note = run(Path(folder), prompts, devices)

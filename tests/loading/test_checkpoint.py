@@ -175,7 +175,7 @@ def test_rope_scaling_that_is_added_to_a_config_keeps_its_theta(tmp_path):
 
 def test_sizes_that_a_multimodal_config_would_pass_over_are_an_error(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mistral3", "num_hidden_layers": 3}')
-    with pytest.raises(ttb.CheckpointError, match="num_hidden_layers=3 at its top level.*only from a text_config"):
+    with pytest.raises(ttb.CheckpointError, match=r"num_hidden_layers=3 at its top level.*only from a text_config"):
         ttb.is_backend_compatible(tmp_path)
 
 

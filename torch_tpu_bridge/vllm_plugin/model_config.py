@@ -8,6 +8,7 @@ from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from ..loading.own_code import has_own_code
 from ..loading.source import Source
+from .support import TRANSFORMERS_FORMATS
 
 
 def read_model_config(arguments: Any, read: Callable[[Any], Any]) -> Any:
@@ -19,7 +20,11 @@ def read_model_config(arguments: Any, read: Callable[[Any], Any]) -> Any:
             raise
         arguments.trust_remote_code = False
         settings = read(arguments)
-    if arguments.config_format == "auto" and arguments.load_format != "mistral" and _has_two_layouts(settings):
+    if (
+        arguments.config_format == "auto"
+        and arguments.load_format in (*TRANSFORMERS_FORMATS, "dummy")
+        and _has_two_layouts(settings)
+    ):
         arguments.config_format = "hf"
         settings = read(arguments)
     return settings

@@ -60,6 +60,7 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--nnodes", "parallel_config.nnodes", (1,)),
 ]
 _MOST_ADAPTERS = 256  # a token's adapter travels in its hidden states, where bfloat16 must count exactly
+TRANSFORMERS_FORMATS = "auto", "hf", "safetensors", "runai_streamer"  # those that read what Transformers saves
 _GPU_LOAD_FORMATS = "fastsafetensors", "instanttensor", "ipc_cache", "modelexpress"
 _PARAMETERS = (
     "late_chunking_params",

@@ -9,9 +9,7 @@ from vllm.model_executor.model_loader import get_model_loader
 
 from ..loading.files import find_weight_files
 from ..loading.source import Source
-
-# The load formats that read a checkpoint as Transformers saves it, and whether each takes only safetensors.
-_ONLY_SAFETENSORS = {"auto": False, "hf": False, "safetensors": True, "runai_streamer": True}
+from .support import TRANSFORMERS_FORMATS
 
 
 def weight_source(config: VllmConfig, settings: ModelConfig) -> Source:
@@ -22,10 +20,11 @@ def weight_files(config: VllmConfig, settings: ModelConfig) -> list[str]:
     """The files that hold the weights, or none for a layout or a store that only vLLM knows."""
     load_format = config.load_config.load_format
     elsewhere = settings.model_weights or (envs.VLLM_USE_MODELSCOPE and not Path(settings.model).is_dir())
-    if load_format not in _ONLY_SAFETENSORS or settings.config_format == "mistral" or elsewhere:
+    if load_format not in TRANSFORMERS_FORMATS or settings.config_format not in ("auto", "hf") or elsewhere:
         return []
     files = find_weight_files(weight_source(config, settings), settings.hf_config)
-    return [] if files and _ONLY_SAFETENSORS[load_format] and not files[0].endswith(".safetensors") else files
+    readable = load_format in ("auto", "hf") or all(file.endswith(".safetensors") for file in files)
+    return files if readable else []
 
 
 def make_loader(config: VllmConfig, settings: ModelConfig) -> Any:
