@@ -51,6 +51,14 @@ def test_query_scaling_that_starts_at_a_far_position_is_seen_if_the_context_reac
     assert f"from position {threshold} on" in choice_for(tmp_path, threshold + 1)
 
 
+def test_the_reference_is_the_class_that_load_runs_whatever_the_config_names(tmp_path):
+    assert "logits differ from Transformers'" in choice_for(save(tmp_path, "ministral3", "MistralForCausalLM"))
+
+
+def test_a_config_that_vllm_refuses_is_a_reason_and_no_crash(tmp_path):
+    assert "vLLM does not start" in choice_for(save(tmp_path, "qwen3", "Qwen3ForCausalLM", seq_length=64), 128)
+
+
 def test_a_window_of_thousands_that_is_one_token_too_wide_is_seen(tmp_path):
     save(tmp_path, "cohere2", "Cohere2ForCausalLM", sliding_window=4096)
     assert "logits differ from Transformers'" in choice_for(tmp_path)

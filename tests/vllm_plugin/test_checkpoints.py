@@ -102,6 +102,12 @@ def test_overriding_rope_scaling_keeps_the_models_theta(origin, tmp_path):
     assert_served(tmp_path, module, origin, model_impl=impl, hf_overrides={"rope_scaling": dict(YARN)})
 
 
+def test_an_override_can_take_out_a_stale_quantization(tmp_path):
+    module = tiny.save(tmp_path, "qwen3")
+    packers.edit(tmp_path, quantization_config={"quant_method": "bitsandbytes"})
+    assert_served(tmp_path, module, "vllm", hf_overrides={"quantization_config": None})
+
+
 def set_yarn(config):
     config.rope_scaling = dict(YARN)
     return config
@@ -118,6 +124,9 @@ BY_LAYER = {"full_attention": PLAIN, "sliding_attention": PLAIN | {"rope_theta":
         ("qwen3", PLAIN, set_yarn, PLAIN | YARN),
         ("qwen3", PLAIN, {"rope_theta": 9.0}, PLAIN | {"rope_theta": 9.0}),
         ("qwen3", PLAIN, {"rope_scaling": YARN, "rope_theta": 9.0}, PLAIN | YARN | {"rope_theta": 9.0}),
+        ("phi", PLAIN, {"partial_rotary_factor": 0.25}, PLAIN | {"partial_rotary_factor": 0.25}),
+        ("gpt_neox", PLAIN, {"rotary_emb_base": 9.0}, PLAIN | {"rope_theta": 9.0}),
+        ("gemma3_text", BY_LAYER, {"rope_local_base_freq": 50.0}, dict.fromkeys(BY_LAYER, PLAIN)),
         ("qwen3", PLAIN | YARN, {"rope_scaling": None}, PLAIN),
         ("qwen3", PLAIN | YARN, {"vocab_size": 9}, PLAIN | YARN),
         ("gemma3_text", BY_LAYER, {"rope_scaling": YARN}, BY_LAYER | {"full_attention": PLAIN | YARN}),

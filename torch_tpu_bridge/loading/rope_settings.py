@@ -17,6 +17,13 @@ _SCALING = re.compile(
     r"(rope_)?type|factor|original_max_position_embeddings|beta_(fast|slow)|mscale\w*|truncate"
     r"|(attention|short|long|low_freq|high_freq)_factor"
 )
+# Settings that Transformers 4 kept at a config's top level, and their names in `rope_parameters`.
+_KEPT_APART = {
+    "rope_theta": "rope_theta",
+    "rotary_emb_base": "rope_theta",
+    "partial_rotary_factor": "partial_rotary_factor",
+    "rotary_pct": "partial_rotary_factor",
+}
 
 
 def keep_saved_theta(config: PreTrainedConfig, saved: dict[str, Any]) -> None:
@@ -26,7 +33,7 @@ def keep_saved_theta(config: PreTrainedConfig, saved: dict[str, Any]) -> None:
     scaling = saved.get("rope_scaling")
     if not (old and scaling) or _by_layer_type(old):
         return
-    kept = {name: x for name, x in _completed({}, old, None).items() if name not in scaling and name not in saved}
+    kept = {name: x for name, x in _completed({}, old).items() if name not in scaling and name not in saved}
     parameters: Any = config.get_text_config().rope_parameters
     if lost := [name for name, value in kept.items() if parameters.get(name) != value]:
         parameters.update(kept)
@@ -50,17 +57,21 @@ def complete_rope(config: PreTrainedConfig, original: PreTrainedConfig) -> None:
         )
 
     new = changed("rope_parameters")
-    theta = changed("rope_theta")
-    if new is None and not theta:
+    apart = {key: value for name, key in _KEPT_APART.items() if (value := changed(name))}
+    local_theta = changed("rope_local_base_freq")
+    if new is None and not apart and not local_theta:
         return
     if not _by_layer_type(old):
-        text.rope_parameters = _completed(new, old, theta)
+        parameters = _completed(new, old) | apart
     elif new and _by_layer_type(new):
-        text.rope_parameters = old | {kind: _completed(each, old.get(kind) or {}, None) for kind, each in new.items()}
+        parameters = old | {kind: _completed(each, old.get(kind) or {}) for kind, each in new.items()}
     elif "full_attention" in old:
-        text.rope_parameters = old | {"full_attention": _completed(new, old["full_attention"], theta)}
+        parameters = old | {"full_attention": _completed(new, old["full_attention"]) | apart}
     else:
         raise InputError(f"--hf-overrides must give rope_parameters for each of {', '.join(old)}.")
+    if local_theta and "sliding_attention" in parameters:
+        parameters["sliding_attention"] = parameters["sliding_attention"] | {"rope_theta": local_theta}
+    text.rope_parameters = parameters
     text.standardize_rope_params()
 
 
@@ -68,7 +79,7 @@ def _by_layer_type(parameters: dict[str, Any]) -> bool:
     return any(isinstance(each, dict) for each in parameters.values())
 
 
-def _completed(new: dict[str, Any] | None, old: dict[str, Any], theta: float | None) -> dict[str, Any]:
+def _completed(new: dict[str, Any] | None, old: dict[str, Any]) -> dict[str, Any]:
     base = old if new is None else {name: value for name, value in old.items() if not _SCALING.fullmatch(name)}
     given = {name: value for name, value in (new or {}).items() if value is not None}
-    return base | given | ({"rope_theta": theta} if theta else {})
+    return base | given

@@ -19,7 +19,7 @@ from transformers.utils import cached_file
 from .. import compat
 from ..blame import ModelCodeError, model_code
 from ..errors import BridgeError, CheckpointError, InputError
-from ..quantization.formats import format_of
+from ..quantization.formats import format_of, quantization_settings
 from . import hub
 from .faults import naming_damage, wrong_kind
 from .own_code import failure_of, own_classes, standing_in
@@ -95,6 +95,11 @@ class Source:
         )
 
     def config(self) -> PreTrainedConfig:
+        """The config as it is saved. A quantization that is not supported raises."""
+        format_of(config := self.unchecked_config())
+        return config
+
+    def unchecked_config(self) -> PreTrainedConfig:
         """The config, by the checkpoint's own class if that is trusted and works, and otherwise by Transformers'."""
         saved = self._saved_config()
         kind = saved.get("model_type") or ""
@@ -155,13 +160,12 @@ class Source:
         return self._completed(config, saved)
 
     def _completed(self, config: PreTrainedConfig, saved: dict[str, Any]) -> PreTrainedConfig:
-        """With the quantization that ModelOpt names in a file of its own. One that is not supported raises."""
+        """With the quantization that ModelOpt names in a file of its own."""
         self._check_sizes_are_read(config, saved)
         keep_saved_theta(config, saved)
-        if not format_of(config) and (file := self.find("hf_quant_config.json")):
+        if not quantization_settings(config) and (file := self.find("hf_quant_config.json")):
             with self.reading("hf_quant_config.json", "hf_quant_config.json"):
                 config.quantization_config = json.loads(Path(file).read_bytes())
-            format_of(config)
         return config
 
     def _check_sizes_are_read(self, config: PreTrainedConfig, saved: dict[str, Any]) -> None:

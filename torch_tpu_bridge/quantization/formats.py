@@ -43,9 +43,13 @@ class Format(NamedTuple):
     zero_offset: int = 0
 
 
-def format_of(config: PreTrainedConfig) -> Format | None:
+def quantization_settings(config: PreTrainedConfig) -> Any:
     places = ((c, key) for c in (config, config.get_text_config()) for key in ("quantization", "compression"))
-    if not (given := next(filter(None, (getattr(c, f"{key}_config", None) for c, key in places)), None)):
+    return next(filter(None, (getattr(c, f"{key}_config", None) for c, key in places)), None)
+
+
+def format_of(config: PreTrainedConfig) -> Format | None:
+    if not (given := quantization_settings(config)):
         return None
     try:
         settings = dict(given)
@@ -63,7 +67,8 @@ def format_of(config: PreTrainedConfig) -> Format | None:
 
 
 def method_of(name: Any) -> str:
-    return _ALIASES.get(str(name), str(name).lower())
+    """vLLM also puts a family's name before "_fp8", for kernels of its own."""
+    return "fp8" if re.fullmatch(r"\w+_v\d+_fp8", str(name)) else _ALIASES.get(str(name), str(name).lower())
 
 
 def integers(bits: int) -> str:

@@ -68,7 +68,7 @@ class ModelFactory:
     @cached_property
     def config(self) -> PreTrainedConfig:
         """It is read only when needed, since vLLM has architectures that Transformers does not know."""
-        return self.given_config or self.override(self.source.config())
+        return self.given_config or self.override(self.source.unchecked_config())
 
     @property
     def runs_own_code(self) -> bool:

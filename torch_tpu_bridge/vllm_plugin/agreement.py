@@ -5,8 +5,6 @@ and run eagerly in float32, so nothing is compiled.
 """
 
 import copy
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,7 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from vllm.config import VllmConfig
 from vllm.transformers_utils.config import get_hf_text_config
 
-from ..blame import ModelCodeError, model_code
+from ..blame import model_code
 from ..errors import UnsupportedError, cause_of
 from ..loading.own_code import transformers_name
 from ..runtime.factory import ModelFactory
@@ -49,50 +47,51 @@ def check_agreement(model: VllmForCausalLM, config: VllmConfig, hf_config: Any, 
     `hf_config` is vLLM's, as it was before its class could change it.
     """
     if factory.runs_own_code:
-        with suppress(ModelCodeError):
-            return _raise_if(_disagreement(model, config, hf_config, factory))
-        if not (other := factory.without_own_code()):
-            return None
-        factory = other
-    entry = model.findings("agreement", factory.config.to_json_string(), config.model_config.max_model_len)
-    with suppress(ModelCodeError):  # Transformers cannot run this config, so there is nothing to agree with
-        _raise_if(entry.remember(partial(_disagreement, model, config, hf_config, factory)))
-    return None
-
-
-def _raise_if(disagreement: str | None) -> None:
+        try:
+            disagreement = _disagreement(model, config, hf_config, factory)
+        except _NoReference:
+            if standard := factory.without_own_code():
+                check_agreement(model, config, hf_config, standard)
+            return
+    else:
+        entry = model.findings("agreement", factory.config.to_json_string(), config.model_config.max_model_len)
+        try:
+            disagreement = entry.remember(partial(_disagreement, model, config, hf_config, factory))
+        except _NoReference:
+            return
     if disagreement:
         raise UnsupportedError(disagreement)
 
 
+class _NoReference(Exception):
+    """The generic wrapper's module cannot be built for this config, or it is the checkpoint's own and does not run."""
+
+
 @torch.no_grad()
 def _disagreement(model: VllmForCausalLM, config: VllmConfig, hf_config: Any, factory: ModelFactory) -> str | None:
-    """How the two differ, if they do. A `ModelCodeError` means that the reference cannot be built at its true size."""
+    """How the two differ, if they do."""
     build = partial(_build_reference, factory)
-    layers = shrink.fewer_layers(factory.config, build(factory.config), model.module)
-    cuts = shrink.cuts_that_build(factory.config, [layers, *_CUTS], build)
-    reference = build(shrink.shrunken(factory.config, *cuts))
-    parameters = _language_parameters(reference)
-    if sum(parameter.numel() for parameter in parameters) > _MOST_PARAMETERS:
-        return "Its config does not shrink, so it cannot be compared with Transformers'"
-    _randomize(reference, parameters)
-    generator = torch.Generator().manual_seed(0)
-    vocab_size = len(reference.get_input_embeddings().weight)
-    token_ids = torch.randint(vocab_size // 8, vocab_size // 2, (1, _TOKENS), generator=generator)
-    probes = _positions(config.model_config.max_model_len)
     try:
-        wanted = [_reference_logits(reference, token_ids, positions) for positions in probes]
+        full_size = build(factory.config)
+    except UnsupportedError as error:
+        raise _NoReference from error
+    try:
+        layers = shrink.fewer_layers(factory.config, full_size, model.module)
+        cuts = shrink.cuts_that_build(factory.config, [layers, *_CUTS], build)
+        reference = build(shrink.shrunken(factory.config, *cuts))
+        _randomize(reference)
+        probes = [_probe(reference, positions) for positions in _positions(config.model_config.max_model_len)]
+        weights = _as_saved(reference, config.model_config.word_embeddings_untied_by_checkpoint)
     except UnsupportedError as error:
         if factory.runs_own_code:
-            raise
+            raise _NoReference from error
         return f"A shrunk copy of Transformers' class does not run, so the two cannot be compared. {cause_of(error)}"
     try:
         small = _with_hf_config(config, shrink.shrunken(hf_config, *cuts))
         module = build_vllm_module(small, small.model_config)
-        load_vllm_module(module, _as_saved(reference, config.model_config.word_embeddings_untied_by_checkpoint))
-        for positions, want in zip(probes, wanted, strict=True):
-            got = call_vllm_module(module, small, token_ids[:, : positions.shape[1]], positions)
-            if found := _difference(got, want, positions[0]):
+        load_vllm_module(module, weights.items())
+        for token_ids, positions, want in probes:
+            if found := _difference(call_vllm_module(module, small, token_ids, positions), want, positions[0]):
                 return found
     except UnsupportedError as error:
         return f"A shrunk copy of it does not run, so it cannot be compared with Transformers'. {cause_of(error)}"
@@ -100,8 +99,12 @@ def _disagreement(model: VllmForCausalLM, config: VllmConfig, hf_config: Any, fa
 
 
 def _build_reference(factory: ModelFactory, config: PreTrainedConfig) -> Any:
-    """The class that the checkpoint was saved from, so that its weights have the names that vLLM expects."""
+    """The module for this type of config.
+
+    Of several classes for one type, it is the one that the checkpoint names, whose weights are named as vLLM expects.
+    """
     name = None if factory.runs_own_code else transformers_name((config.architectures or ["?"])[0])
+    named = getattr(transformers, name) if name else None
     source = factory.source
     return build_module(
         config,
@@ -109,7 +112,7 @@ def _build_reference(factory: ModelFactory, config: PreTrainedConfig) -> Any:
         source.trust_remote_code,
         paged=False,
         revision=source.code_revision or source.revision,
-        kind=name and getattr(transformers, name),
+        kind=named if getattr(named, "config_class", None) is type(config) else None,
         experts="eager",
     )
 
@@ -118,15 +121,24 @@ def _language_parameters(reference: Any) -> list[torch.nn.Parameter]:
     """All but those of the towers for images and sound."""
     parts = [reference]
     if reference.config.get_text_config() is not reference.config:
-        parts = [reference.get_decoder(), reference.get_input_embeddings(), reference.get_output_embeddings()]
+        with model_code():
+            parts = [reference.get_decoder(), reference.get_input_embeddings(), reference.get_output_embeddings()]
     return list(dict.fromkeys(parameter for part in parts if part is not None for parameter in part.parameters()))
 
 
-def _randomize(reference: Any, parameters: list[torch.nn.Parameter]) -> None:
+def _embeddings(reference: Any) -> torch.Tensor:
+    with model_code():
+        return reference.get_input_embeddings().weight
+
+
+def _randomize(reference: Any) -> None:
     """Weights under which attention is uneven, and a norm's epsilon and a router's bias both show."""
+    parameters = _language_parameters(reference)
+    if (count := sum(parameter.numel() for parameter in parameters)) > _MOST_PARAMETERS:
+        raise UnsupportedError(f"It still has {count:,} parameters")
     noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     names = {parameter: name for name, parameter in reference.named_parameters()}
-    table = reference.get_input_embeddings().weight
+    table = _embeddings(reference)
     for parameter in parameters:
         allocate(parameter)
         if parameter.ndim > 1:
@@ -142,11 +154,12 @@ def _randomize(reference: Any, parameters: list[torch.nn.Parameter]) -> None:
         setattr(reference.get_submodule(owner), leaf, reference.get_parameter_or_buffer(source))
 
 
-def _as_saved(reference: Any, with_tied: bool) -> Iterator[tuple[str, torch.Tensor]]:
+def _as_saved(reference: Any, with_tied: bool) -> dict[str, torch.Tensor]:
     """Its weights, with the names and forms that a checkpoint has. A tied one is saved once unless `with_tied`."""
     copies = () if with_tied else reference.all_tied_weights_keys
     weights = {name: x for name, x in reference.state_dict().items() if not x.is_meta and name not in copies}
-    yield from revert_weight_conversion(reference, weights).items()
+    with model_code():
+        return revert_weight_conversion(reference, weights)
 
 
 def _positions(max_model_len: int) -> list[torch.Tensor]:
@@ -156,11 +169,14 @@ def _positions(max_model_len: int) -> list[torch.Tensor]:
     return [torch.from_numpy(positions)[None] for positions in (near, far)]
 
 
-def _reference_logits(reference: Any, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    token_ids = token_ids[:, : positions.shape[1]]
+def _probe(reference: Any, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Random token ids, their positions, and the reference's logits for them."""
+    vocab_size = len(_embeddings(reference))
+    generator = torch.Generator().manual_seed(0)
+    token_ids = torch.randint(vocab_size // 8, vocab_size // 2, positions.shape, generator=generator)
     # With no mask, Transformers would take a jump in the positions for the start of another sequence.
     given = {"position_ids": positions, "attention_mask": torch.ones_like(token_ids), "use_cache": False}
-    return call(reference, token_ids, **given)["logits"][0]
+    return token_ids, positions, call(reference, token_ids, **given)["logits"][0]
 
 
 def _with_hf_config(config: VllmConfig, hf_config: Any) -> VllmConfig:

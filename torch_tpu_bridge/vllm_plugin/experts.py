@@ -9,7 +9,7 @@ from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.router.cpu_router import select_experts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from ..blame import delegates
+from ..blame import model_code
 from ..errors import UnsupportedError
 from ..ops.dispatch import is_tracing
 from ..ops.experts import Projection, mixture
@@ -40,7 +40,6 @@ def lower_experts(model: torch.nn.Module) -> None:
             module._forward_entry = partial(_forward, module)
 
 
-@delegates
 def _forward(runner: Any, x: torch.Tensor, router_logits: torch.Tensor, shared_input: Any, *_: Any) -> Any:
     layer = runner.routed_experts
     name = layer.activation.value.removesuffix("_no_mul")
@@ -58,21 +57,22 @@ def _forward(runner: Any, x: torch.Tensor, router_logits: torch.Tensor, shared_i
     if found := [what for what, present in unsupported.items() if present]:
         raise UnsupportedError(f"Its experts have {found[0]}")
 
-    if runner.gate is not None:
-        router_logits = runner.gate(x)[0]
-    gates, experts = select_experts(
-        x,
-        router_logits.float(),
-        layer.top_k,
-        layer.use_grouped_topk,
-        layer.renormalize,
-        topk_group=layer.topk_group,
-        num_expert_group=layer.num_expert_group,
-        custom_routing_function=layer.custom_routing_function,
-        scoring_func=layer.scoring_func,
-        routed_scaling_factor=layer.routed_scaling_factor,
-        e_score_correction_bias=layer.e_score_correction_bias,
-    )
+    with model_code():
+        if runner.gate is not None:
+            router_logits = runner.gate(x)[0]
+        gates, experts = select_experts(
+            x,
+            router_logits.float(),
+            layer.top_k,
+            layer.use_grouped_topk,
+            layer.renormalize,
+            topk_group=layer.topk_group,
+            num_expert_group=layer.num_expert_group,
+            custom_routing_function=layer.custom_routing_function,
+            scoring_func=layer.scoring_func,
+            routed_scaling_factor=layer.routed_scaling_factor,
+            e_score_correction_bias=layer.e_score_correction_bias,
+        )
 
     def activation(inner: torch.Tensor) -> torch.Tensor:
         if not layer.activation.is_gated:
@@ -83,4 +83,5 @@ def _forward(runner: Any, x: torch.Tensor, router_logits: torch.Tensor, shared_i
     kind = Projection if is_tracing() else _EagerProjection
     up, down = (kind(getattr(layer, f"{w}_weight"), getattr(layer, f"{w}_bias", None)) for w in ("w13", "w2"))
     out = mixture(x, experts, gates, up, activation, down)
-    return out if runner.shared_experts is None else (runner.shared_experts._layer(shared_input), out)
+    with model_code():
+        return out if runner.shared_experts is None else (runner.shared_experts._layer(shared_input), out)

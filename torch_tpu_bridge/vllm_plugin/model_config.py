@@ -6,11 +6,13 @@ from typing import Any
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
+from ..blame import delegates
 from ..loading.own_code import has_own_code
 from ..loading.source import Source
 from .support import TRANSFORMERS_FORMATS
 
 
+@delegates
 def read_model_config(arguments: Any, read: Callable[[Any], Any]) -> Any:
     """`read` is vLLM's way from its engine's `arguments` to a model config."""
     try:
@@ -34,7 +36,7 @@ def _own_config_gives_way(arguments: Any) -> bool:
     """Whether the checkpoint's config class fails, and Transformers has one for it. If it has none, this raises."""
     where = arguments.hf_config_path or arguments.model
     source = Source(where, arguments.revision, True, arguments.code_revision, arguments.hf_token)
-    return source.has_own_config() and not has_own_code(source.config())
+    return source.has_own_config() and not has_own_code(source.unchecked_config())
 
 
 def _has_two_layouts(settings: Any) -> bool:

@@ -20,7 +20,6 @@ from vllm.utils.network_utils import get_file_store_init_method
 
 from ..blame import model_code
 from ..errors import UnsupportedError, cause_of
-from ..loading.source import context_length
 from ..runtime.factory import ModelFactory, VllmClass
 from ..wrappers.base import CausalModel, Target
 from .platform import BridgePlatform
@@ -57,7 +56,7 @@ def _serving_config(factory: ModelFactory, max_model_len: int | None) -> VllmCon
         revision=factory.source.revision,
         trust_remote_code=factory.source.trust_remote_code,
         dtype=cast(Any, factory.dtype),
-        max_model_len=context_length(factory.config, max_model_len),
+        max_model_len=cast(int, max_model_len),
         load_format="auto" if factory.checkpoint else "dummy",
         skip_tokenizer_init=True,
         logging_config=LoggingConfig(configure_logging=False),  # that would close every log handler of the process

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from ..blame import model_code
 from ..errors import UnsupportedError
 
 # From one level of a config's settings to those of them that change.
@@ -49,7 +50,8 @@ def cuts_that_build(config: PreTrainedConfig, cuts: Sequence[Cut], build: Callab
 
 def layers_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """The entries of the list that holds the most parameters."""
-    root = module.get_decoder() if hasattr(module, "get_decoder") else module  # type: ignore[operator]
+    with model_code():
+        root = module.get_decoder() if hasattr(module, "get_decoder") else module  # type: ignore[operator]
     lists = [part for part in root.modules() if isinstance(part, torch.nn.ModuleList)]
     layers = {*max(lists, key=lambda part: sum(p.numel() for p in part.parameters()), default=())}
     return {name: part for name, part in module.named_modules() if part in layers}
