@@ -75,7 +75,7 @@ def make_checkpoint(published: Path, folder: Path) -> Any:
     (folder / "config.json").write_text(json.dumps(saved))
     config = read_config(folder)
     with torch.device("meta"):
-        if auto_class(config).from_config(config).num_parameters() > MOST_PARAMETERS:
+        if auto_class(config).from_config(config).get_decoder().num_parameters() > MOST_PARAMETERS:
             return None
     torch.manual_seed(0)
     model = auto_class(config).from_config(config, **EAGER)

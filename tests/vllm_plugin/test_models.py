@@ -79,6 +79,14 @@ def test_dense_models_match_with_prefix_caching_only_where_it_is_safe(
         serving.assert_nothing_leaked(llm)
 
 
+@pytest.mark.whole
+def test_vllms_class_matches_through_the_pallas_kernel(tmp_path):
+    module = tiny.save(tmp_path, "qwen3")
+    with serving.serve(tmp_path, additional_config={"attention": "pallas"}, **serving.QUICK) as llm:
+        assert serving.runner(llm).step.model.attention == "pallas"
+        assert_matches(llm, module, tiny.prompts(5), 2)
+
+
 def test_alibi_is_paged_in_vllms_class(tmp_path):
     module = tiny.save(tmp_path, "bloom", n_head=6)
     with serving.serve(tmp_path, tensor_parallel_size=4, **serving.QUICK) as llm:

@@ -37,12 +37,15 @@ from ..runtime.routes import make_step
 from ..runtime.updates import NameMap, Update
 from ..sharding.mesh import make_mesh
 from ..wrappers.base import Target
+from ..wrappers.paged import choose_attention
 from .features import Features
 from .native import VllmForCausalLM
 from .profiler import Profiler
 from .runner import Runner
 from .selection import load_model, logger, transformers_config
 from .spread import KEY, Spread, claim_chips, show_as_whole
+
+_SETTINGS = "attention", "compile_cache", "layer_loop"  # of --additional-config
 
 
 class BridgeWorker(WorkerBase):
@@ -56,15 +59,16 @@ class BridgeWorker(WorkerBase):
         show_as_whole(self.parallel_config)
         compiler = self._compiler(spread := Spread.of(self.vllm_config), Store.at(own.get("compile_cache", True)))
         self.device, self._mesh = torch.device("cpu"), compiler.mesh
-        self._target = Target(compiler, layer_loop=own.get("layer_loop", True), expert_parallel=spread.expert_parallel)
+        attention = choose_attention(own.get("attention", "auto"), self._mesh)
+        self._target = Target(compiler, attention, own.get("layer_loop", True), expert_parallel=spread.expert_parallel)
         self._features = Features(self.vllm_config)
         self._profiler = Profiler(self.vllm_config.profiler_config, lambda: self.runner.settle())
         ids, kind = self._mesh.device_ids.tolist(), self._mesh.devices.flat[0].device_kind
         logger.info("Running on %d %s device(s): %s.", self._mesh.size, kind, ids)
         if backend := self.vllm_config.attention_config.backend:  # vLLM itself sets this for some models
             logger.warning("Attention runs in torch-tpu-bridge's own kernel, and not in %s.", backend.name)
-        if unknown := sorted(own.keys() - {KEY, "compile_cache", "layer_loop"}):  # another plugin's, perhaps
-            warnings.warn(f"Of --additional-config, we read compile_cache and layer_loop, not {unknown}.", stacklevel=1)
+        if unknown := sorted(own.keys() - {KEY, *_SETTINGS}):  # another plugin's, perhaps
+            warnings.warn(f"Of --additional-config, we read {', '.join(_SETTINGS)}, not {unknown}.", stacklevel=1)
         if (dtype := self.cache_config.mamba_ssm_cache_dtype) != "auto":  # vLLM may have set this too
             logger.warning("A recurrent state has the type that the model's code gives it, which may not be %s.", dtype)
         # vLLM's layers ask for their process group, even a group of one.
