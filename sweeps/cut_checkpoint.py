@@ -75,8 +75,9 @@ def make_checkpoint(published: Path, folder: Path) -> Any:
     (folder / "config.json").write_text(json.dumps(saved))
     config = read_config(folder)
     with torch.device("meta"):
-        if auto_class(config).from_config(config).get_decoder().num_parameters() > MOST_PARAMETERS:
-            return None
+        parameters = auto_class(config).from_config(config).named_parameters()
+    if sum(parameter.numel() for name, parameter in parameters if "vision" not in name) > MOST_PARAMETERS:
+        return None
     torch.manual_seed(0)
     model = auto_class(config).from_config(config, **EAGER)
     with torch.no_grad():  # a new model attends almost evenly, which would hide a wrong mask
