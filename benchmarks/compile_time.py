@@ -25,19 +25,19 @@ def ours(config: str, tpu: str, loop: bool, threads: int) -> tuple[float, float]
     """Seconds of tracing, and in all."""
     import torch
 
-    from torch_tpu_bridge.caching.programs import Compiler
-    from torch_tpu_bridge.loading.source import Source
-    from torch_tpu_bridge.planning.slices import Slice
-    from torch_tpu_bridge.runtime.batch import Limits
+    from torch_tpu_bridge.compile_cache.jit import XlaCompiler
+    from torch_tpu_bridge.parallel.mesh import make_mesh
+    from torch_tpu_bridge.runtime.batch import BatchLimits
     from torch_tpu_bridge.runtime.step import PagedStep
-    from torch_tpu_bridge.sharding.mesh import make_mesh
-    from torch_tpu_bridge.wrappers.base import Target
+    from torch_tpu_bridge.tools.slices import Slice
+    from torch_tpu_bridge.weights.source import Source
+    from torch_tpu_bridge.wrappers.base import CompileOptions
     from torch_tpu_bridge.wrappers.transformers import TransformersForCausalLM, build_module
 
-    target = Target(Compiler(make_mesh(devices=Slice.named(tpu).devices)), layer_loop=loop)
+    target = CompileOptions(XlaCompiler(make_mesh(devices=Slice.named(tpu).devices)), layer_loop=loop)
     module = build_module(Source(str(CONFIGS / config)).config(), torch.bfloat16)
     start = time.perf_counter()
-    step = PagedStep(TransformersForCausalLM(module, target), Limits(8192, 64, 2048, 128))
+    step = PagedStep(TransformersForCausalLM(module, target), BatchLimits(8192, 64, 2048, 128))
     lowered = [step.lower(tokens, 256) for tokens in BUCKETS]
     traced = time.perf_counter()
     list(ThreadPoolExecutor(threads).map(lambda each: each.compile(), lowered))
@@ -45,7 +45,7 @@ def ours(config: str, tpu: str, loop: bool, threads: int) -> tuple[float, float]
 
 
 def peer(python: str) -> tuple[float, float]:
-    from torch_tpu_bridge.planning.slices import ABSENT
+    from torch_tpu_bridge.tools.slices import ABSENT
 
     command = [python, HERE / "peer_step.py", CONFIGS / "llama-8b", "v6e:2x2", "4", *map(str, BUCKETS)]
     lines = subprocess.check_output(command, env=ABSENT | {"VLLM_NO_USAGE_STATS": "1"} | dict(os.environ), text=True)
@@ -64,7 +64,7 @@ def main() -> None:
         "llama-8b, v6e-4, one bucket at a time": ("llama-8b", "v6e-4", True, 1),
         "llama-70b, v6e-8": ("llama-70b", "v6e-8", True, 2),
     } | ({"llama-8b, v6e-4, unrolled": ("llama-8b", "v6e-4", False, 2)} if args.unrolled else {})
-    with get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    with get_context("spawn").KVCacheGroup(1, maxtasksperchild=1) as pool:
         times = {name: pool.apply(ours, run) for name, run in runs.items()}
     if args.peer:
         times["tpu-inference: llama-8b, v6e-4"] = peer(args.peer)

@@ -56,7 +56,7 @@ def main() -> None:
     scheduler = type(llm.llm_engine.engine_core.engine_core.scheduler)
     stages = {
         runner.Runner: ["execute", "sample"],
-        results.Sampled: ["collect"],
+        results.AsyncStepResult: ["collect"],
         jax.stages.Compiled: ["__call__"],
         scheduler: ["schedule", "update_from_output"],
     }

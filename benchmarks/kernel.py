@@ -29,10 +29,11 @@ from jax.pallas import cdiv
 from jax.pallas import tpu as pltpu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from torch_tpu_bridge.kernels import attention_tpu
-from torch_tpu_bridge.kernels.paged import LANES, Scoring, Sequences
-from torch_tpu_bridge.kernels.prefill import aligned_tokens
-from torch_tpu_bridge.planning.slices import Slice
+from torch_tpu_bridge.kernels.arrays import LANES
+from torch_tpu_bridge.kernels.attention import pallas_kernel
+from torch_tpu_bridge.kernels.attention.paged import AttentionConfig, RaggedMetadata
+from torch_tpu_bridge.kernels.attention.prefill import aligned_tokens
+from torch_tpu_bridge.tools.slices import Slice
 
 TOKENS, SLOTS, CONTEXT, PAGE, SIZE, PAGES = 2048, 64, 8192, 128, 128, 4096
 CHIPS = {"v5e": "v5e-4", "v6e": "v6e-4", "7x": "tpu7x-8"}
@@ -70,9 +71,9 @@ ints = partial(array, dtype="int32")
 
 def ours(heads: int, kv_heads: int) -> Kernel:
     group, new, cache = heads // kv_heads, array(TOKENS, kv_heads, SIZE), array(1, PAGES, kv_heads, PAGE, 2 * SIZE)
-    sequences = Sequences(ints(SLOTS, CONTEXT // PAGE), ints(SLOTS), ints(SLOTS + 1))
+    sequences = RaggedMetadata(ints(SLOTS, CONTEXT // PAGE), ints(SLOTS), ints(SLOTS + 1))
     vmem = pltpu.get_tpu_info().vmem_capacity_bytes
-    d, p = attention_tpu.choose_blocks(TOKENS, group, cache, sequences.page_table.shape, vmem, 1)
+    d, p = pallas_kernel.choose_blocks(TOKENS, group, cache, sequences.page_table.shape, vmem, 1)
 
     def cost(dump: Path) -> Cost:
         step = bundles.inner_loop(bundles.find(dump, "paged_decode"))
@@ -112,7 +113,7 @@ def ours(heads: int, kv_heads: int) -> Kernel:
         )
 
     def function(cache: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, *rest: Any) -> Any:
-        return attention_tpu.ragged_paged_attention(q, k, v, cache, *rest, scoring=Scoring(SIZE**-0.5))
+        return pallas_kernel.ragged_paged_attention(q, k, v, cache, *rest, attention_config=AttentionConfig(SIZE**-0.5))
 
     return Kernel(function, (cache, array(TOKENS, heads, SIZE), new, new, ints(), sequences), cost)
 

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import jax
 
-from torch_tpu_bridge.caching.programs import Compiler
-from torch_tpu_bridge.loading.source import Source
-from torch_tpu_bridge.planning.costs import collectives
-from torch_tpu_bridge.runtime.batch import Limits
+from torch_tpu_bridge.compile_cache.jit import XlaCompiler
+from torch_tpu_bridge.parallel.mesh import make_mesh
+from torch_tpu_bridge.runtime.batch import BatchLimits
 from torch_tpu_bridge.runtime.cache import page_bytes, weight_bytes
-from torch_tpu_bridge.runtime.recipe import Recipe
+from torch_tpu_bridge.runtime.config import EngineConfig
 from torch_tpu_bridge.runtime.routes import make_step
-from torch_tpu_bridge.sharding.mesh import make_mesh
-from torch_tpu_bridge.wrappers.base import Target
+from torch_tpu_bridge.tools.costs import collectives
+from torch_tpu_bridge.weights.source import Source
+from torch_tpu_bridge.wrappers.base import CompileOptions
 
 # A config, the devices in a stage, the stages, and whether each device has whole experts.
 CASES = [("llama-405b", 64, 1, False), ("llama-405b", 8, 8, False), ("deepseek-v3", 32, 1, True)]
@@ -28,9 +28,11 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", 64)
     for name, devices, stages, by_expert in CASES:
         source = Source.at(Path(__file__).parents[1] / "tests" / "configs" / name, None, False)
-        target = Target(Compiler(make_mesh(devices, stages=stages)), expert_parallel=by_expert)
-        model, _ = Recipe(source, max_model_len=4096).build(config := source.config(), target)
-        within, _ = collectives(make_step(model, Limits(4096, 256, 2048, 128)).lower(64, 256).compile().as_text() or "")
+        target = CompileOptions(XlaCompiler(make_mesh(devices, stages=stages)), expert_parallel=by_expert)
+        model, _ = EngineConfig(source, max_model_len=4096).build(config := source.config(), target)
+        within, _ = collectives(
+            make_step(model, BatchLimits(4096, 256, 2048, 128)).lower(64, 256).compile().as_text() or ""
+        )
         per_layer = ", ".join(f"{count / config.num_hidden_layers:.3g} {kind}" for kind, count in within.items())
         print(f"{name}, {stages} stage(s) of {devices}: {weight_bytes(model) / 2**30:.1f} GiB of weights,", end=" ")
         print(f"{page_bytes(model, 1) / 2**10:.1f} KiB of cache a token, and {per_layer} a layer.", flush=True)

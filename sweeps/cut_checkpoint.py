@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from torch_tpu_bridge.wrappers import shrink
+from torch_tpu_bridge.tools import shrink
 
 ROPE_THRESHOLD = 64
 MOST_PARAMETERS = 3e8

@@ -78,7 +78,7 @@ def through_vllm(folder: Path, prompts: list[list[int]], devices: int) -> tuple[
 
     from vllm import LLM, SamplingParams
 
-    from torch_tpu_bridge.vllm_plugin import selection
+    from torch_tpu_bridge.vllm_plugin.models import selection
 
     options = {"skip_tokenizer_init": True, "enforce_eager": True, "additional_config": {"compile_cache": False}}
     with mock.patch.object(selection.logger, "info") as log:

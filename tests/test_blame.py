@@ -23,12 +23,12 @@ def folders(tmp_path_factory):
 @pytest.mark.parametrize(
     ("family", "place", "route"),
     [
-        ("llama", "wrappers.staged.find_loops", "paged"),
+        ("llama", "compiler.compiled.find_loops", "paged"),
         ("llama", "wrappers.paged.mark_token_axes", "paged"),
-        ("llama", "ops.attention._Mask.limits", "paged"),
+        ("llama", "ops.hooks.attention._Mask.limits", "paged"),
         ("llama", "ops.apply._operands", "paged"),
-        ("llama", "wrappers.empty._shapes_without_values", "paged"),
-        ("bloom", "wrappers.advance._appended", "dense"),
+        ("llama", "tracing.empty._shapes_without_values", "paged"),
+        ("bloom", "wrappers.dense.step_program._appended", "dense"),
     ],
 )
 def test_our_bug_is_raised_and_not_remembered(family, place, route, folders, tmp_path, monkeypatch):

@@ -84,7 +84,7 @@ def test_check_reports_the_route_and_the_difference(run, tmp_path):
 
 def test_check_examines_the_class_that_vllm_serves(run, tmp_path, monkeypatch):
     pytest.importorskip("vllm")
-    from torch_tpu_bridge.vllm_plugin import attention
+    from torch_tpu_bridge.vllm_plugin.models import attention
 
     tiny.save(tmp_path, "qwen3")
     primitive = attention.attention
@@ -97,7 +97,9 @@ def test_check_examines_the_class_that_vllm_serves(run, tmp_path, monkeypatch):
 
 def test_check_names_the_first_layer_that_diverges(run, tmp_path, monkeypatch):
     tiny.save(tmp_path, "qwen2", num_hidden_layers=3, **tiny.FAMILIES["qwen2"])
-    monkeypatch.setattr("torch_tpu_bridge.ops.attention._Mask.limits", lambda self: {})  # layer 0 has no window to lose
+    monkeypatch.setattr(
+        "torch_tpu_bridge.ops.hooks.attention._Mask.limits", lambda self: {}
+    )  # layer 0 has no window to lose
     code, out, _ = run("check", str(tmp_path))
     assert (code, out.splitlines()[-2:]) == (1, ["First layer that diverges: model.layers.1", "It does not work."])
 

@@ -40,5 +40,5 @@ def test_importing_the_package_imports_no_framework():
 def test_xla_still_splits_grouped_convolutions_wrongly(length, kernel, monkeypatch):
     module, x = torch.nn.Conv1d(96, 96, kernel, groups=6), torch.randn(4, 96, length)
     torch.testing.assert_close(ttb.compile(module, tensor_parallel=2)(x), module(x))
-    monkeypatch.setattr("torch_tpu_bridge.graph.elastic._is_partitioned_wrongly", lambda *_: False)
+    monkeypatch.setattr("torch_tpu_bridge.compiler.dynamic_shapes._is_partitioned_wrongly", lambda *_: False)
     assert not torch.allclose(ttb.compile(module, tensor_parallel=2)(x), module(x), atol=0.01)

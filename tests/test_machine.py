@@ -10,8 +10,9 @@ import pytest
 from typer.testing import CliRunner
 
 import torch_tpu_bridge as ttb
-from torch_tpu_bridge import cli, doctor, machine
-from torch_tpu_bridge.sharding.mesh import make_mesh
+from torch_tpu_bridge import cli, machine
+from torch_tpu_bridge.parallel.mesh import make_mesh
+from torch_tpu_bridge.tools import doctor
 
 
 @pytest.fixture

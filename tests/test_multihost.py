@@ -121,8 +121,8 @@ def test_replicas_of_a_mixture_of_experts_run_on_their_own_devices(tmp_path, cap
 
 
 def test_a_host_that_is_missing_or_differs_is_named(tmp_path, monkeypatch):
-    from torch_tpu_bridge.caching import store
-    from torch_tpu_bridge.runtime import joining
+    from torch_tpu_bridge.compile_cache import store
+    from torch_tpu_bridge.parallel import joining
 
     tiny.save(tmp_path)
     options = serving.QUICK | {"distributed_executor_backend": "ray"}

@@ -153,7 +153,7 @@ def assert_matches(model, module, lengths=(1, 14, 37), count=4):
 def assert_two_sums_a_layer(step, family):
     """Each embedding table adds one, and the logits are gathered."""
     found = Counter(re.findall(r"stablehlo\.(all_\w+|collective_\w+|reduce_scatter)", step.lower(16, 8).as_text()))
-    bodies = 1 if step.model.outline.rounds else 2
+    bodies = 1 if step.model.model_spec.rounds else 2
     assert found == {"all_reduce": 2 * bodies + (2 if family in ("gpt2", "opt") else 1), "all_gather": 1}, found
 
 

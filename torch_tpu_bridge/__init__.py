@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 from .errors import BridgeError, CheckpointError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
-    from .checking.compatibility import Compatibility, is_backend_compatible
-    from .notebook.compiled import compile
-    from .notebook.load import load
-    from .notebook.model import Model
-    from .notebook.request import Completion
+    from .api.compiled import compile
+    from .api.load import load
+    from .api.model import Model
+    from .api.request import Completion
     from .overrides.inputs import AttentionMetadata, KVCaches
     from .overrides.registry import register_model
-    from .planning.plan import plan
-    from .planning.report import Plan
+    from .tools.compatibility import Compatibility, is_backend_compatible
+    from .tools.plan import plan
+    from .tools.plan_report import Plan
 
 __all__ = [
     "AttentionMetadata",
@@ -42,17 +42,17 @@ __all__ = [
 
 # Importing PyTorch and JAX takes seconds, so each name is fetched at its first use.
 _HOMES = {
-    "Compatibility": ".checking.compatibility",
-    "is_backend_compatible": ".checking.compatibility",
-    "compile": ".notebook.compiled",
-    "Completion": ".notebook.request",
-    "Model": ".notebook.model",
-    "load": ".notebook.load",
+    "Compatibility": ".tools.compatibility",
+    "is_backend_compatible": ".tools.compatibility",
+    "compile": ".api.compiled",
+    "Completion": ".api.request",
+    "Model": ".api.model",
+    "load": ".api.load",
     "AttentionMetadata": ".overrides.inputs",
     "KVCaches": ".overrides.inputs",
     "register_model": ".overrides.registry",
-    "Plan": ".planning.report",
-    "plan": ".planning.plan",
+    "Plan": ".tools.plan_report",
+    "plan": ".tools.plan",
 }
 
 

@@ -111,8 +111,8 @@ def _check(
 ) -> None:
     """Say whether a model works: its route, missing operators, and how far it is from eager PyTorch. Needs no TPU."""
     _set_up_vllm()
-    from .checking.parity import TOLERANCE, check
-    from .loading.source import Source
+    from .tools.check import TOLERANCE, check
+    from .weights.source import Source
 
     found = check(Source.at(model, revision, trust_remote_code), shrink, max_model_len, tensor_parallel)
     if found.loaded_as:
@@ -189,10 +189,10 @@ def _precompile(
     """Fill the compile cache, so that the model starts with nothing to compile. Needs its config, and no TPU."""
     if tpu:
         os.environ["JAX_PLATFORMS"] = "cpu"
-    from .caching.store import Store
-    from .loading.source import Source
+    from .compile_cache.store import DiskCache
+    from .weights.source import Source
 
-    store, source = Store.at(compile_cache or True), Source.at(model, revision, trust_remote_code)
+    store, source = DiskCache.at(compile_cache or True), Source.at(model, revision, trust_remote_code)
     if vllm:
         if not find_spec("vllm"):
             raise ttb.UnsupportedError(f"--vllm needs vLLM. {extra('vllm')}.")
@@ -212,14 +212,16 @@ def _precompile(
     elif context.args:
         raise ttb.InputError(f"{' '.join(context.args)} is not understood. vLLM's flags need --vllm.")
     else:
-        from .planning.precompile import precompile, target_devices
-        from .runtime.recipe import Recipe
-        from .wrappers.base import Target
+        from .runtime.config import EngineConfig
+        from .tools.precompile import precompile, target_devices
+        from .wrappers.base import CompileOptions
 
         sizes = max_model_len, 64 if max_num_seqs is None else max_num_seqs, max_num_batched_tokens, None
-        recipe = Recipe(source, dtype, *sizes, quantization, kv_cache_dtype)
+        engine_config = EngineConfig(source, dtype, *sizes, quantization, kv_cache_dtype)
         compiler, memory = target_devices(tpu, tensor_parallel, store, pipeline_parallel)
-        count = precompile(recipe, Target(compiler, layer_loop=layer_loop, expert_parallel=expert_parallel), memory)
+        count = precompile(
+            engine_config, CompileOptions(compiler, layer_loop=layer_loop, expert_parallel=expert_parallel), memory
+        )
     print(f"Compiled {count} program(s) that were not yet in {store.folder}.")
 
 
@@ -237,10 +239,10 @@ def _bench(
     trust_remote_code: _Trust = False,
 ) -> None:
     """On the devices here: check the kernel against its twin, then measure its bandwidth and a model's speed."""
-    from .checking.hardware import measure
-    from .loading.checkpoint import Checkpoint
-    from .loading.source import Source
-    from .sharding.mesh import make_mesh
+    from .parallel.mesh import make_mesh
+    from .tools.bench import measure
+    from .weights.checkpoint import Checkpoint
+    from .weights.source import Source
 
     config = (source := Source.at(model, None, trust_remote_code)).config()
     if load_format != "dummy":
@@ -254,7 +256,7 @@ def _bench(
 def _doctor() -> None:
     """Report versions, devices, the vLLM plugin's state, and conflicts. Exits with 1 if it finds a problem."""
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-    from .doctor import examine
+    from .tools.doctor import examine
 
     print((found := examine()).text())
     raise Exit(1 if found.notes else 0)
@@ -281,7 +283,7 @@ def _answer(model: "ttb.Model", history: list[dict[str, str]], options: dict[str
 
 def _load(name: str, options: dict[str, Any]) -> "ttb.Model":
     """Take the loading options out of `options`, and check the rest before the wait."""
-    from .notebook.options import check
+    from .api.options import check
 
     loading = {option: options.pop(option) for option in _LOADING.split()}
     loading["compile_cache"] = options.pop("compile_cache") or True

@@ -14,23 +14,23 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from tiny import slow
 
-from torch_tpu_bridge.kernels import attention_tpu, attention_xla
-from torch_tpu_bridge.kernels.decode import DecodeBlocks
-from torch_tpu_bridge.kernels.paged import ALL_AHEAD, Scoring, Sequences, row_width
-from torch_tpu_bridge.kernels.prefill import PrefillBlocks
+from torch_tpu_bridge.kernels.attention import pallas_kernel, xla_reference
+from torch_tpu_bridge.kernels.attention.decode import DecodeBlocks
+from torch_tpu_bridge.kernels.attention.paged import UNLIMITED_WINDOW, AttentionConfig, RaggedMetadata, row_width
+from torch_tpu_bridge.kernels.attention.prefill import PrefillBlocks
 
 # These programs run once, so optimising their machine code would take longer than it saves.
 run_once = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 KERNELS = {
-    "xla": run_once(attention_xla.ragged_paged_attention, static_argnames="scoring"),
-    "pallas": run_once(attention_tpu.ragged_paged_attention, static_argnames=("scoring", "blocks")),
+    "xla": run_once(xla_reference.ragged_paged_attention, static_argnames="attention_config"),
+    "pallas": run_once(pallas_kernel.ragged_paged_attention, static_argnames=("attention_config", "blocks")),
 }
 LAYER = 1
 
 
 def small_blocks(heads):
     """So that sequences cross blocks of tokens, chunks and buffers."""
-    return attention_tpu.Blocks(
+    return pallas_kernel.Blocks(
         DecodeBlocks(heads, sequences=2, chunk=128, chunks=2),
         PrefillBlocks(heads, tokens=32, item=16, buffer=256, chunk=128),
     )
@@ -51,19 +51,23 @@ class Case:
     sinks: bool = False
     alibi: bool = False
     padding: int = 5
-    ahead: int = 0
-    two_way: tuple | None = None
+    right_window: int = 0
+    bidirectional: tuple | None = None
     cache_dtype: str | None = None  # only for compiling
 
 
-def plain_attention(q, k, v, scoring, sinks, slopes):
+def plain_attention(q, k, v, attention_config, sinks, slopes):
     group = q.shape[1] // k.shape[1]
-    scores = np.einsum("qhd,khd->hqk", q, k.repeat(group, 1)) * scoring.scale
-    if scoring.soft_cap:
-        scores = scoring.soft_cap * np.tanh(scores / scoring.soft_cap)
+    scores = np.einsum("qhd,khd->hqk", q, k.repeat(group, 1)) * attention_config.scale
+    if attention_config.soft_cap:
+        scores = attention_config.soft_cap * np.tanh(scores / attention_config.soft_cap)
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
-    run = np.arange(len(k)) // (scoring.chunk or len(k))
-    visible = (distance >= -scoring.ahead) & (distance < (scoring.window or len(k))) & (run[-len(q) :, None] == run)
+    run = np.arange(len(k)) // (attention_config.chunk or len(k))
+    visible = (
+        (distance >= -attention_config.right_window)
+        & (distance < (attention_config.window or len(k)))
+        & (run[-len(q) :, None] == run)
+    )
     weights = np.exp(scores - (0 if slopes is None else slopes[:, None, None] * abs(distance))) * visible
     total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
     return np.einsum("hqk,khd->qhd", weights / total, v.repeat(group, 1))
@@ -74,7 +78,7 @@ def check(kernel, case, seed=0, poisoned=None):
     rng = np.random.default_rng(seed)
     key_size, value_size, page_size = case.key_size, case.value_size or case.key_size, case.page_size
     width = row_width(key_size, value_size)
-    scoring = Scoring(key_size**-0.5, case.window, case.soft_cap, case.chunk, case.ahead)
+    attention_config = AttentionConfig(key_size**-0.5, case.window, case.soft_cap, case.chunk, case.right_window)
     slopes = 0.5 ** np.arange(1, case.heads + 1, dtype=np.float32) if case.alibi else None
     sinks = rng.normal(size=case.heads).astype(np.float32) if case.sinks else None
     needed = [-(-total // page_size) for _, total in case.slots]
@@ -103,13 +107,17 @@ def check(kernel, case, seed=0, poisoned=None):
             cache[LAYER, table[slot, at // page_size], :, at % page_size] = rows[at]
         for array, part in zip(inputs, (q, k, v), strict=True):
             array[starts[slot] : starts[slot + 1]] = part[-new:]
-        own = replace(scoring, ahead=0) if case.two_way and not case.two_way[slot] else scoring
+        own = (
+            replace(attention_config, right_window=0)
+            if case.bidirectional and not case.bidirectional[slot]
+            else attention_config
+        )
         want[starts[slot] : starts[slot + 1]] = plain_attention(q, k, v, own, sinks, slopes)
 
-    two_way = case.two_way and np.array(case.two_way, np.int32)
-    sequences = Sequences(table, np.array([total for _, total in case.slots], np.int32), starts, two_way)
+    bidirectional = case.bidirectional and np.array(case.bidirectional, np.int32)
+    sequences = RaggedMetadata(table, np.array([total for _, total in case.slots], np.int32), starts, bidirectional)
     arrays = [jnp.asarray(array, case.dtype) for array in (*inputs, before)]
-    out, cache = kernel(*arrays, LAYER, sequences, sinks, slopes, scoring=scoring)
+    out, cache = kernel(*arrays, LAYER, sequences, sinks, slopes, attention_config=attention_config)
     assert out.dtype == case.dtype
     np.testing.assert_array_equal(np.asarray(cache, np.float32), after)
     np.testing.assert_allclose(np.asarray(out, np.float32), want, atol=2e-5 if case.dtype == "float32" else 2e-2)
@@ -164,7 +172,11 @@ def test_matches_plain_attention_on_random_batches(kernel, seed):
 
 @pytest.mark.parametrize(
     "options",
-    [{"ahead": ALL_AHEAD, "two_way": (1, 0, 1, 1, 1)}, slow({"ahead": 20, "window": 21}), slow({"ahead": ALL_AHEAD})],
+    [
+        {"right_window": UNLIMITED_WINDOW, "bidirectional": (1, 0, 1, 1, 1)},
+        slow({"right_window": 20, "window": 21}),
+        slow({"right_window": UNLIMITED_WINDOW}),
+    ],
 )
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_attends_both_ways(kernel, options):
@@ -204,9 +216,9 @@ def test_decode_reads_each_page_that_it_needs_once_and_no_other(window, chunk, m
 def test_the_twin_does_no_work_in_proportion_to_the_cache(dtype):
     def cost(pages):
         new = jax.ShapeDtypeStruct((16, 2, 64), dtype if dtype == "float32" else "bfloat16")
-        sequences = Sequences(jnp.zeros((4, pages // 4), "int32"), jnp.zeros(4, "int32"), jnp.zeros(5, "int32"))
-        options = {"scoring": Scoring(1.0), "bytes_of": "float8_e4m3fn" if dtype == "uint8" else None}
-        step = jax.jit(partial(attention_xla.ragged_paged_attention, **options), donate_argnums=3)
+        sequences = RaggedMetadata(jnp.zeros((4, pages // 4), "int32"), jnp.zeros(4, "int32"), jnp.zeros(5, "int32"))
+        options = {"attention_config": AttentionConfig(1.0), "bytes_of": "float8_e4m3fn" if dtype == "uint8" else None}
+        step = jax.jit(partial(xla_reference.ragged_paged_attention, **options), donate_argnums=3)
         cache = jax.ShapeDtypeStruct((2, pages, 2, 16, 128), dtype)
         compiled = step.lower(new, new, new, cache, LAYER, sequences).compile()
         return compiled.memory_analysis().temp_size_in_bytes, compiled.cost_analysis()["flops"]
@@ -220,7 +232,7 @@ TPU_SHAPES = {
     "odd": Case(heads=21, kv_heads=3, key_size=80, sinks=True, alibi=True, chunk=1000),
     "small heads": Case(heads=32, kv_heads=32, key_size=64, dtype="bfloat16"),
     "long": Case(heads=8, kv_heads=1, key_size=128, dtype="bfloat16"),
-    "two-way": Case(heads=48, kv_heads=48, dtype="bfloat16", ahead=ALL_AHEAD),
+    "two-way": Case(heads=48, kv_heads=48, dtype="bfloat16", right_window=UNLIMITED_WINDOW),
     "fp8": Case(heads=8, kv_heads=2, key_size=128, page_size=128, dtype="bfloat16", cache_dtype="float8_e4m3fn"),
     "int8": Case(heads=8, kv_heads=2, key_size=64, page_size=32, dtype="bfloat16", cache_dtype="int8"),
 }
@@ -249,13 +261,13 @@ def test_compiles_for_tpus_and_updates_the_cache_in_place(topology, shape):
         (8, 65_536 // case.page_size, 4 * case.kv_heads, case.page_size, width), case.cache_dtype or case.dtype, 2
     )
     table = array((slots, context // case.page_size), "int32")
-    sequences = Sequences(table, array((slots,), "int32"), array((slots + 1,), "int32"))
+    sequences = RaggedMetadata(table, array((slots,), "int32"), array((slots + 1,), "int32"))
     sinks = array((4 * case.heads,), axis=0) if case.sinks else None
     args = q, kv, kv, cache, array((), "int32"), sequences, sinks, sinks if case.alibi else None
     step = jax.shard_map(
         partial(
-            attention_tpu.ragged_paged_attention,
-            scoring=Scoring(0.1, case.window, case.soft_cap, case.chunk, case.ahead),
+            pallas_kernel.ragged_paged_attention,
+            attention_config=AttentionConfig(0.1, case.window, case.soft_cap, case.chunk, case.right_window),
         ),
         mesh=mesh,
         in_specs=jax.tree.map(lambda a: a.sharding.spec, args),

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from tiny import slow
 
 from torch_tpu_bridge.kernels.grouped_matmul import batchable_grouped_matmul, grouped_matmul, stored_transposed
-from torch_tpu_bridge.sharding.mesh import AXIS, make_mesh
+from torch_tpu_bridge.parallel.mesh import AXIS, make_mesh
 
 MOSAIC = 'custom_call_target="tpu_custom_call"'
 

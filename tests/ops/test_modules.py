@@ -14,7 +14,7 @@ RIGHT = torch.arange(5) >= torch.tensor([[5], [3]])
 CAUSAL = nn.Transformer.generate_square_subsequent_mask(5)
 
 
-class Calls(nn.Module):
+class ModuleExecutor(nn.Module):
     def __init__(self, function, *parts):
         super().__init__()
         self.function, self.parts = function, nn.ModuleList(parts)
@@ -49,7 +49,7 @@ def test_attention_applies_all_its_arguments(dtype, tolerance):
 
     q, (k, v) = torch.randn(2, 3, 4, 8, dtype=dtype), torch.randn(2, 2, 2, 5, 8, dtype=dtype)
     allowed = torch.tensor([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 1, 1]]).bool()
-    program = Calls(lambda q, *rest: attend(q.transpose(1, 2), *rest))
+    program = ModuleExecutor(lambda q, *rest: attend(q.transpose(1, 2), *rest))
     check(program, q, k, v, allowed, torch.randn(2, 1, 3, 5, dtype=dtype), rtol=tolerance, atol=tolerance)
 
 
@@ -62,7 +62,7 @@ def test_transformers_agree_with_their_fast_paths():
 
     model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
     nn.init.normal_(model.encoder.norm.bias)
-    program = Calls(run, model, nn.MultiheadAttention(8, 2, batch_first=True)).eval()
+    program = ModuleExecutor(run, model, nn.MultiheadAttention(8, 2, batch_first=True)).eval()
     check(program, torch.randn(2, 5, 8), RIGHT, RIGHT.flip(1), CAUSAL)
 
 
@@ -95,5 +95,5 @@ def test_norms_in_training_keep_their_running_statistics():
 
 
 def test_a_grouped_product_with_an_empty_group():
-    program = Calls(lambda x, weights, ends: F.grouped_mm(x, weights.mT, offs=ends))
+    program = ModuleExecutor(lambda x, weights, ends: F.grouped_mm(x, weights.mT, offs=ends))
     check(program, torch.randn(7, 8), torch.randn(3, 4, 8), torch.tensor([2, 2, 7], dtype=torch.int32))

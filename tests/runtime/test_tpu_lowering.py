@@ -8,17 +8,17 @@ import pytest
 from jax._src import tpu_info
 from tiny import slow
 
-from torch_tpu_bridge.caching.programs import Compiler
-from torch_tpu_bridge.kernels.attention_tpu import ragged_paged_attention
-from torch_tpu_bridge.kernels.packed import packed_attention
-from torch_tpu_bridge.kernels.paged import ALL_AHEAD, Scoring
-from torch_tpu_bridge.loading.source import Source
-from torch_tpu_bridge.planning.slices import CHIPS
-from torch_tpu_bridge.runtime.batch import Limits
-from torch_tpu_bridge.runtime.recipe import Recipe
+from torch_tpu_bridge.compile_cache.jit import XlaCompiler
+from torch_tpu_bridge.kernels.attention.packed import packed_attention
+from torch_tpu_bridge.kernels.attention.paged import UNLIMITED_WINDOW, AttentionConfig
+from torch_tpu_bridge.kernels.attention.pallas_kernel import ragged_paged_attention
+from torch_tpu_bridge.parallel.mesh import make_mesh
+from torch_tpu_bridge.runtime.batch import BatchLimits
+from torch_tpu_bridge.runtime.config import EngineConfig
 from torch_tpu_bridge.runtime.routes import make_step
-from torch_tpu_bridge.sharding.mesh import make_mesh
-from torch_tpu_bridge.wrappers.base import Target
+from torch_tpu_bridge.tools.slices import CHIPS
+from torch_tpu_bridge.weights.source import Source
+from torch_tpu_bridge.wrappers.base import CompileOptions
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 
@@ -36,7 +36,7 @@ def chip(request, monkeypatch):
 
 @pytest.mark.parametrize("chip", ["v6e"], indirect=True)
 def test_attention_that_looks_ahead_lowers_to_mosaic(chip):
-    kernel = partial(packed_attention, ragged_paged_attention, Scoring(0.1, ahead=ALL_AHEAD))
+    kernel = partial(packed_attention, ragged_paged_attention, AttentionConfig(0.1, right_window=UNLIMITED_WINDOW))
     x, starts = jax.ShapeDtypeStruct((1024, 16, 80), "bfloat16"), jax.ShapeDtypeStruct((67,), "int32")
     assert (
         jax.jit(kernel).trace(x, x, x, starts).lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call")
@@ -45,9 +45,12 @@ def test_attention_that_looks_ahead_lowers_to_mosaic(chip):
 
 
 def step_for(config, devices=4, attention="pallas", **options):
-    source, target = Source.at(CONFIGS / config, None, False), Target(Compiler(make_mesh(devices)), attention)
-    model, _ = Recipe(source, max_model_len=8192, **options).build(source.config(), target)
-    return make_step(model, Limits(8192, 256, 2048, 128))
+    source, target = (
+        Source.at(CONFIGS / config, None, False),
+        CompileOptions(XlaCompiler(make_mesh(devices)), attention),
+    )
+    model, _ = EngineConfig(source, max_model_len=8192, **options).build(source.config(), target)
+    return make_step(model, BatchLimits(8192, 256, 2048, 128))
 
 
 @pytest.mark.parametrize(

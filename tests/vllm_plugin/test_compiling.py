@@ -20,7 +20,7 @@ def test_the_layers_of_vllms_own_class_run_as_a_loop_unless_told_not_to(loop, ro
     with serving.serve(tmp_path, additional_config={"layer_loop": loop}, **serving.QUICK) as llm:
         model = serving.runner(llm).step.model
         assert type(model.module).__module__.startswith("vllm.")
-        assert model.outline.rounds == rounds
+        assert model.model_spec.rounds == rounds
         answers(llm, module)
 
 

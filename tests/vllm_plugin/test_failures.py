@@ -264,11 +264,11 @@ def test_an_engine_core_in_its_own_process_outlives_requests_that_it_cannot_take
     monkeypatch.setitem(settings, "VLLM_ENABLE_V1_MULTIPROCESSING", True)
     monkeypatch.setitem(settings, "VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     module = save_broken(tmp_path)
-    edited = greedy(6, skip_clone=True)
-    edited.top_p = 5.0
+    has_adjustments = greedy(6, skip_clone=True)
+    has_adjustments.top_p = 5.0
     ending = SamplingParams(logit_bias={SECOND_EOS: 100}, stop_token_ids=list(range(50, 178)))
     with serving.serve(tmp_path, **OPTIONS) as llm:
-        unreadable, fractional, ended = generate(llm, [[5]] * 3, [edited, greedy(2.5), ending])
+        unreadable, fractional, ended = generate(llm, [[5]] * 3, [has_adjustments, greedy(2.5), ending])
         assert_failed(unreadable, "top_p")
         assert_failed(fractional, "max_tokens")
         assert (ended.outputs[0].finish_reason, ended.outputs[0].token_ids) == ("stop", [SECOND_EOS])

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge import vllm_plugin
-from torch_tpu_bridge.vllm_plugin.streaming import Handover
+from torch_tpu_bridge.vllm_plugin.models.streaming import WeightStreamer
 
 
 def start(folder, **options):
@@ -124,7 +124,7 @@ def test_says_by_how_much_a_model_is_too_large_before_reading_it(tmp_path):
 
 def test_a_matrix_is_handed_over_as_soon_as_it_is_full_and_may_not_be_read_again():
     sent, matrix = {}, torch.empty(4, 3)
-    with Handover({"matrix": matrix}, lambda name, tensor: sent.update({name: tensor.clone()})):
+    with WeightStreamer({"matrix": matrix}, lambda name, tensor: sent.update({name: tensor.clone()})):
         matrix[2:].copy_(torch.ones(2, 3))
         matrix[2:].fill_(2)
         assert not sent

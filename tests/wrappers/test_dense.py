@@ -8,11 +8,11 @@ import tiny
 import torch
 
 import torch_tpu_bridge as ttb
-from torch_tpu_bridge.caching.programs import Compiler
-from torch_tpu_bridge.runtime.batch import Limits
+from torch_tpu_bridge.compile_cache.jit import XlaCompiler
+from torch_tpu_bridge.parallel.mesh import make_mesh
+from torch_tpu_bridge.runtime.batch import BatchLimits
 from torch_tpu_bridge.runtime.routes import make_step, wrap
-from torch_tpu_bridge.sharding.mesh import make_mesh
-from torch_tpu_bridge.wrappers.base import Target
+from torch_tpu_bridge.wrappers.base import CompileOptions
 from torch_tpu_bridge.wrappers.transformers import build_module
 
 HYBRID = {"layer_types": ["conv", "full_attention"], "max_position_embeddings": 512}
@@ -54,8 +54,8 @@ def test_an_encoder_that_is_not_a_decoder_is_refused(tmp_path):
 
 def test_compiles_for_a_tpu_with_the_cache_updated_in_place():
     sizes = {"hidden_size": 1024, "n_head": 8, "vocab_size": 2048}
-    config, limits = tiny.make_module("bloom", **sizes).config, Limits(1024, 4, 64, 128)
-    target = Target(Compiler(make_mesh(devices=tiny.tpu_devices("v6e:2x2"))))
+    config, limits = tiny.make_module("bloom", **sizes).config, BatchLimits(1024, 4, 64, 128)
+    target = CompileOptions(XlaCompiler(make_mesh(devices=tiny.tpu_devices("v6e:2x2"))))
     model = wrap(lambda paged: build_module(config, torch.bfloat16, paged=paged), target, limits)
     compiled = make_step(model, limits).lower(1, pages=512).compile()
     memory, cache_bytes = compiled.memory_analysis(), 2 * 2 * 512 * 128 * 1024 * 2 // 4

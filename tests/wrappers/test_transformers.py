@@ -7,12 +7,12 @@ import tiny
 import torch
 
 import torch_tpu_bridge as ttb
-from torch_tpu_bridge.caching.programs import Compiler
-from torch_tpu_bridge.runtime.batch import Chunk, Limits
+from torch_tpu_bridge.compile_cache.jit import XlaCompiler
+from torch_tpu_bridge.parallel.mesh import make_mesh
+from torch_tpu_bridge.runtime.batch import BatchLimits, Chunk
 from torch_tpu_bridge.runtime.cache import make_cache
 from torch_tpu_bridge.runtime.step import PagedStep
-from torch_tpu_bridge.sharding.mesh import make_mesh
-from torch_tpu_bridge.wrappers.base import Target
+from torch_tpu_bridge.wrappers.base import CompileOptions
 from torch_tpu_bridge.wrappers.transformers import TransformersForCausalLM, build_module
 
 ALIKE = "qwen3", "mistral", "gemma3_text", "opt", "gpt_neox", "mixtral"  # other default tests have their traits
@@ -20,7 +20,7 @@ FAMILIES = [tiny.slow(family) if family in ALIKE else family for family in tiny.
 
 
 def wrap(module, devices, loop=False):
-    target = Target(Compiler(make_mesh(devices)), layer_loop=loop)
+    target = CompileOptions(XlaCompiler(make_mesh(devices)), layer_loop=loop)
     return TransformersForCausalLM(build_module(module.config, torch.float32), target)
 
 
@@ -68,7 +68,7 @@ def test_matches_eager_through_the_pallas_kernel(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_layer_takes_two_sums_and_no_other_exchange(family):
     model = wrap(tiny.make_module(family, **tiny.FAMILIES[family]), 4)
-    tiny.assert_two_sums_a_layer(PagedStep(model, Limits(256, 4, 16, 16)), family)
+    tiny.assert_two_sums_a_layer(PagedStep(model, BatchLimits(256, 4, 16, 16)), family)
 
 
 @pytest.mark.parametrize("dummy", [False, True])
@@ -88,7 +88,7 @@ def test_each_device_holds_only_its_share(family, dummy):
 
 def test_the_step_takes_its_weights_as_arguments_and_consumes_its_cache():
     module, (prompt,) = tiny.make_module(), tiny.prompts(9)
-    model, limits = wrap(module, 2, loop=True), Limits(256, 4, 16, 16)
+    model, limits = wrap(module, 2, loop=True), BatchLimits(256, 4, 16, 16)
     step, batch = PagedStep(model, limits), limits.pack([Chunk(prompt[:3], 0, [2]), Chunk(prompt, 0, [1])])
     for scale in 1, 2:
         module.model.layers[0].mlp.up_proj.weight.data *= scale

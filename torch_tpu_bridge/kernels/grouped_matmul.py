@@ -14,7 +14,7 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm
 from jax.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
-from .paged import LANES, TILE, pad_axis, precision_for, round_up
+from .arrays import LANES, TILE, pad_axis, precision_for, round_up
 from .quantized import Quantized
 
 _MOST_ROWS = 256

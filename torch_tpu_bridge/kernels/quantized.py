@@ -9,7 +9,7 @@ from jax.pallas import tpu as pltpu
 from jax.tree import static
 from jaxtyping import Array, Float, Int8, Int32, Num
 
-from .paged import precision_for, saturate
+from .arrays import precision_for, saturate
 
 
 @jax.tree_util.register_dataclass

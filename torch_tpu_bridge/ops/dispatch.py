@@ -19,8 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from ..blame import ModelCodeError, delegates
 from ..compat import keep_constants
+from ..compiler.primitives import refusal
 from ..errors import UnsupportedError
-from ..graph.primitives import refusal
 from .apply import LoweringError, apply
 from .lowerings import aten, own_lowering, torchax_lowering
 from .meta import meta_result
@@ -45,7 +45,7 @@ def tracing() -> Iterator[None]:
     keep_constants()
     try:
         # Below autograd, composite operators such as `linear` arrive whole.
-        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), python_calls(), _Mode() as mode:
+        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), python_calls(), _TracingMode() as mode:
             yield
         if mode.refused:  # the model caught it, and went a way that eager PyTorch would not have gone
             raise mode.refused
@@ -58,7 +58,7 @@ def tracing() -> Iterator[None]:
 
 
 def is_tracing() -> bool:
-    return any(isinstance(mode, _Mode) for mode in _get_current_dispatch_mode_stack())
+    return any(isinstance(mode, _TracingMode) for mode in _get_current_dispatch_mode_stack())
 
 
 def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
@@ -73,7 +73,7 @@ def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
     return f" (in {next(modules, 'a function')}, {next(lines, 'PyTorch')})"
 
 
-class _Mode(TorchDispatchMode):
+class _TracingMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._expanding: list[Any] = []  # the operators whose definitions are being run, outermost first

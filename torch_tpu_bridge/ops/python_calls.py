@@ -30,12 +30,12 @@ def python_calls() -> Iterator[None]:
     with (
         mock.patch.object(transformer.TransformerEncoder, "forward", _encode),
         mock.patch.object(transformer, "_detect_is_causal_mask", _detect_causal),
-        _Mode(),
+        _PythonCallMode(),
     ):
         yield
 
 
-class _Mode(TorchFunctionMode):
+class _PythonCallMode(TorchFunctionMode):
     @delegates
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", None), kwargs or {}

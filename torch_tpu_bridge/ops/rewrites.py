@@ -15,14 +15,14 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..compiler.primitives import grouped_matmul
 from ..errors import UnsupportedError
-from ..graph.primitives import grouped_matmul
 from .apply import as_strided
-from .lowerings import Table, aten
-from .recurrent import RECURRENT
+from .hooks.recurrent import RECURRENT
+from .lowerings import LoweringTable, aten
 from .tensor import on_host, traced, value_of
 
-_rewrites = Table(RECURRENT)
+_rewrites = LoweringTable(RECURRENT)
 rewrite: Callable[[Any], Any] = _rewrites.find
 
 _rewrites(aten.as_strided.default)(as_strided)

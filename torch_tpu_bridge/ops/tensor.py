@@ -69,7 +69,7 @@ class View(NamedTuple):
     placed: bool = True
 
 
-_WHOLE = View(lambda whole: whole)
+_REPLICATED = View(lambda whole: whole)
 
 
 class TracedTensor(torch.Tensor):
@@ -86,7 +86,7 @@ class TracedTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def wrap(cls, array: Any, like: torch.Tensor, shared: Storage | None = None, viewer: View = _WHOLE) -> Any:
+    def wrap(cls, array: Any, like: torch.Tensor, shared: Storage | None = None, viewer: View = _REPLICATED) -> Any:
         layout = Strided(tuple(like.shape), like.stride(), int(like.storage_offset()) if shared else 0)
         self = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype)
         if shared:
@@ -150,7 +150,7 @@ class TracedTensor(torch.Tensor):
         if self.shared.borrowed:
             raise UnsupportedError(OUTLIVES)
         whole, array = self.shared.array, self._signed(cast(array, jax_dtype(self.dtype)))
-        if self.viewer is _WHOLE:
+        if self.viewer is _REPLICATED:
             self.shared.array = array
         elif not self.viewer.plain:
             self.shared.array = self.memory().write(whole, Strided.of(self), array)

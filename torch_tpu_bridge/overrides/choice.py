@@ -8,12 +8,16 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..errors import UnsupportedError, cause_of
-from ..wrappers.base import CausalModel, Target
+from ..wrappers.base import CausalModel, CompileOptions
 from .registry import NO_FLAX, registered
 
 
 def try_override(
-    config: PreTrainedConfig, dtype: torch.dtype, target: Target, remote_code: bool, untie: Callable[[Any], Any]
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    options: CompileOptions,
+    remote_code: bool,
+    untie: Callable[[Any], Any],
 ) -> CausalModel | str:
     """The model, or a warning. If `remote_code` is allowed, a checkpoint's own comes before our decoder."""
     if not find_spec("flax"):
@@ -28,6 +32,6 @@ def try_override(
     if not kind and not (family and family.architecture in names and not brought):
         return f"No Flax override is registered for {names[0]}, so it runs through PyTorch."
     try:
-        return FlaxModel(kind or Decoder, config, dtype, target, untie)
+        return FlaxModel(kind or Decoder, config, dtype, options, untie)
     except UnsupportedError as error:
         return f"The Flax override cannot serve this {names[0]}, so it runs through PyTorch. {cause_of(error)}."

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Float, Int32
 
-from ..graph.primitives import attention
-from ..kernels.paged import Scoring
+from ..compiler.primitives import attention
+from ..kernels.attention.paged import AttentionConfig
 
 
 class AttentionMetadata(NamedTuple):
@@ -38,5 +38,5 @@ class KVCaches:
             raise ValueError(f"Queries {q.shape}, keys {k.shape} and values {v.shape} must be [tokens, heads, size]")
         if window is not None and window < 1:
             raise ValueError(f"A sliding window of {window} leaves nothing to attend to")
-        scoring = Scoring(q.shape[2] ** -0.5 if scale is None else float(scale), window, soft_cap)
-        return attention(q.astype(v.dtype), k.astype(v.dtype), v, scoring, sinks=sinks)
+        attention_config = AttentionConfig(q.shape[2] ** -0.5 if scale is None else float(scale), window, soft_cap)
+        return attention(q.astype(v.dtype), k.astype(v.dtype), v, attention_config, sinks=sinks)

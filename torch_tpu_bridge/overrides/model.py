@@ -11,13 +11,13 @@ from flax import nnx
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from ..blame import model_code
+from ..compiler.ir import Program, trace
 from ..errors import UnsupportedError
-from ..graph.program import Program, trace
-from ..kernels.paged import precision_for
+from ..kernels.arrays import precision_for
 from ..ops.tensor import jax_dtype
-from ..wrappers.base import Target
+from ..tracing.named_weights import NamedWeights
+from ..wrappers.base import CompileOptions
 from ..wrappers.paged import PagedModel
-from ..wrappers.weights import Weights
 from .decoder import Decoder
 from .inputs import AttentionMetadata, KVCaches
 
@@ -47,14 +47,19 @@ class FlaxModel(PagedModel):
     impl = "flax_nnx"
 
     def __init__(
-        self, kind: type, config: PreTrainedConfig, dtype: torch.dtype, target: Target, untie: Callable[[Any], Any]
+        self,
+        kind: type,
+        config: PreTrainedConfig,
+        dtype: torch.dtype,
+        options: CompileOptions,
+        untie: Callable[[Any], Any],
     ) -> None:
         self._kind, self._config, self._dtype = kind, copy.deepcopy(config), jax_dtype(dtype)
         shapes: dict[tuple[Any, ...], Any] = {}
         jax.eval_shape(lambda: shapes.update({at: jax.typeof(p[...]) for at, p in _parameters(self._build()).items()}))
         self.module = untie(type(kind.__name__, (_Skeleton,), {})(config, shapes, dtype))
-        weights = Weights(self.module, self.module.all_tied_weights_keys)
-        super().__init__(self._trace_at, weights, {}, target, flax.__version__, kind.__module__, kind.__qualname__)
+        weights = NamedWeights(self.module, self.module.all_tied_weights_keys)
+        super().__init__(self._trace_at, weights, {}, options, flax.__version__, kind.__module__, kind.__qualname__)
 
     @property
     def implementation(self) -> str:

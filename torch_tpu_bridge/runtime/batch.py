@@ -10,17 +10,17 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Int32
 
-from ..kernels.paged import Sequences
+from ..kernels.attention.paged import RaggedMetadata
 
 
 class Chunk(NamedTuple):
-    """The next tokens of one sequence, after `past` that are in the cache already.
+    """The next tokens of one sequence, after `num_computed` that are in the cache already.
 
     `horizon` is the length of its prompt. No other sequence that is under way has its `state_slot`.
     """
 
     token_ids: Sequence[int]
-    past: int
+    num_computed: int
     pages: Sequence[int] | np.ndarray
     horizon: int = 0
     state_slot: int = 0
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
     horizons: Int32[Array, " tokens"]
     logit_rows: Int32[Array, " rows"]
     state_slots: Int32[Array, " slots"]
-    sequences: Sequences
+    sequences: RaggedMetadata
 
     def runs(self) -> Iterator[tuple[int, int, slice]]:
         """For each sequence: its state slot, the position of its first token here, and its rows."""
@@ -56,7 +56,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Limits:
+class BatchLimits:
     """What fixes the shapes of a model's steps, and so how many programs are compiled."""
 
     max_model_len: int
@@ -69,14 +69,16 @@ class Limits:
     @staticmethod
     def on(
         mesh: Mesh, length: int, sequences: int, tokens: int | None = None, page_size: int | None = None
-    ) -> "Limits":
+    ) -> "BatchLimits":
         """With the defaults for these devices.
 
         A CPU pays for padding, so its buckets start at 2. With one token, XLA would convert each weight to float32.
         """
         platform = mesh.devices.flat[0].platform
         step, page = (2048, 128) if platform == "tpu" else (512, 32)
-        return Limits(length, int(sequences), int(tokens or step), page_size or page, 2 if platform == "cpu" else 16)
+        return BatchLimits(
+            length, int(sequences), int(tokens or step), page_size or page, 2 if platform == "cpu" else 16
+        )
 
     @cached_property
     def buckets(self) -> list[int]:
@@ -98,13 +100,15 @@ class Limits:
         tables = np.zeros((len(chunks), self.pages_for(self.max_model_len)), np.int32)
         for table, chunk in zip(tables, chunks, strict=True):
             table[: len(chunk.pages)] = chunk.pages
-        facts = np.array([(len(c.token_ids), c.past, c.horizon, c.state_slot) for c in chunks], np.int32).reshape(-1, 4)
+        facts = np.array(
+            [(len(c.token_ids), c.num_computed, c.horizon, c.state_slot) for c in chunks], np.int32
+        ).reshape(-1, 4)
         return self.lay_out([token for chunk in chunks for token in chunk.token_ids], facts.T, tables, at_least)
 
     def lay_out(self, token_ids: Any, facts: Iterable[np.ndarray], tables: np.ndarray, at_least: int = 0) -> Batch:
         """As `pack`. `facts` are the chunks' lengths, pasts, horizons and state slots, and `tables` their pages."""
-        lengths, pasts, horizons, state_slots = facts
-        count, used, ends, kv_lens = len(token_ids), len(lengths), lengths.cumsum(), pasts + lengths
+        lengths, computed_lens, horizons, state_slots = facts
+        count, used, ends, kv_lens = len(token_ids), len(lengths), lengths.cumsum(), computed_lens + lengths
         size = next(size for size, parts in self._parts.items() if parts[0].stop >= max(count, at_least))
         batch: Any = self.split(np.zeros(size, np.int32))
         positions = np.arange(count) + (kv_lens - ends).repeat(lengths)
@@ -118,7 +122,7 @@ class Limits:
     def split(self, joined: Any) -> Batch:
         """Undo `Batch.joined`, on the host or on a device."""
         *arrays, table, kv_lens, starts = (joined[part] for part in self._parts[joined.size])
-        return Batch._make([*arrays, Sequences(table.reshape(len(kv_lens), -1), kv_lens, starts)])
+        return Batch._make([*arrays, RaggedMetadata(table.reshape(len(kv_lens), -1), kv_lens, starts)])
 
     @cached_property
     def _parts(self) -> dict[int, list[slice]]:

@@ -7,11 +7,11 @@ import jax
 import psutil
 from jax.sharding import Mesh
 
-from ..caching.programs import Call
+from ..compile_cache.jit import Call
 from ..errors import InputError
-from ..sheet import in_units
+from ..table import in_units
 from ..wrappers.base import CausalModel
-from .batch import Limits
+from .batch import BatchLimits
 
 _CPU_TOKENS = 8192
 _NEAR = 0.9
@@ -19,20 +19,20 @@ _NEAR = 0.9
 _LOGITS_COPIES = 4
 
 
-class Memory(NamedTuple):
+class DeviceMemory(NamedTuple):
     """Bytes on each device."""
 
     total: int
     free: int
 
 
-def device_memory(mesh: Mesh) -> Memory:
+def device_memory(mesh: Mesh) -> DeviceMemory:
     """CPU devices share the host's."""
     if mesh.devices.flat[0].platform == "cpu":
         host = psutil.virtual_memory()
-        return Memory(host.total // mesh.size, host.available // mesh.size)
+        return DeviceMemory(host.total // mesh.size, host.available // mesh.size)
     stats = [device.memory_stats() for device in mesh.local_devices]
-    return Memory(min(s["bytes_limit"] for s in stats), min(s["bytes_limit"] - s["bytes_in_use"] for s in stats))
+    return DeviceMemory(min(s["bytes_limit"] for s in stats), min(s["bytes_limit"] - s["bytes_in_use"] for s in stats))
 
 
 def bytes_on_each_device(arrays: Any) -> int:
@@ -41,7 +41,7 @@ def bytes_on_each_device(arrays: Any) -> int:
 
 
 def weight_bytes(model: CausalModel) -> int:
-    return bytes_on_each_device(model.shelf.shapes)
+    return bytes_on_each_device(model.param_store.shapes)
 
 
 def check_fit(model: CausalModel, room: int) -> None:
@@ -79,7 +79,7 @@ def state_bytes(model: CausalModel) -> int:
     return bytes_on_each_device(model.cache_shapes(0, 16))
 
 
-def pages_within(room: int, model: CausalModel, limits: Limits) -> int:
+def pages_within(room: int, model: CausalModel, limits: BatchLimits) -> int:
     """How many pages to make in `room` bytes on each device. A CPU's memory has other users, so it gets few."""
     if not (size := page_bytes(model, limits.page_size)):  # all its state is of fixed size
         return limits.pages_for(limits.max_model_len) * limits.max_num_seqs
@@ -94,17 +94,17 @@ def pages_within(room: int, model: CausalModel, limits: Limits) -> int:
     return pages
 
 
-def logits_bytes(model: CausalModel, limits: Limits) -> int:
+def logits_bytes(model: CausalModel, limits: BatchLimits) -> int:
     return _LOGITS_COPIES * limits.max_num_seqs * (1 + limits.drafts) * model.vocab_size * 4
 
 
-def serving_pages(room: int, model: CausalModel, limits: Limits, share: float = 1) -> int:
+def serving_pages(room: int, model: CausalModel, limits: BatchLimits, share: float = 1) -> int:
     """As `pages_within`, for a cache that takes that `share` of all the room. vLLM keeps one page empty."""
     return pages_within(int((room - logits_bytes(model, limits)) * share), model, limits) + 1
 
 
 def cache_calls(model: CausalModel, pages: int, page_size: int) -> list[Call]:
-    return list(map(model.target.compiler.zeros, model.cache_shapes(pages, page_size)))
+    return list(map(model.options.compiler.zeros, model.cache_shapes(pages, page_size)))
 
 
 def make_cache(model: CausalModel, pages: int, page_size: int) -> list[jax.Array]:

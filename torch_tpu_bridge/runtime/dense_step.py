@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..caching.programs import Call
-from ..wrappers.advance import Part, Stride
-from ..wrappers.dense import DenseModel
-from ..wrappers.rows import RowForm
-from ..wrappers.shelf import Params
-from .batch import Batch, Limits
-from .step import Output, Step, fill_in
+from ..compile_cache.jit import Call
+from ..weights.store import Params
+from ..wrappers.dense.model import DenseModel
+from ..wrappers.dense.page_layout import PageLayout
+from ..wrappers.dense.step_program import StateSpec, StepKey
+from .batch import Batch, BatchLimits
+from .step import Step, StepOutput, fill_in
 
 _LEAST_CAPACITY = 256
 _GATHERED_TOKENS = 2**17
@@ -26,7 +26,7 @@ class _Pieces(NamedTuple):
     """For each: its first row in the batch, how many tokens came before it, its slot of state, and its pages."""
 
     rows: Array
-    pasts: Array
+    computed_lens: Array
     slots: Array
     tables: Array
 
@@ -34,34 +34,43 @@ class _Pieces(NamedTuple):
 class DenseStep(Step):
     model: DenseModel
 
-    def __init__(self, model: DenseModel, limits: Limits) -> None:
+    def __init__(self, model: DenseModel, limits: BatchLimits) -> None:
         super().__init__(model, limits)
         self._grows = any(part.axis is not None for part in model.parts)
         self._no_hidden = self.compiler.zeros(self._hidden(limits.max_num_batched_tokens))
-        self._fill_in = model.target.compiler.jit(fill_in)
-        placed = self._cache_shardings, self.compiler.whole
-        self._advance = self.compiler.jit(_advance, model, static=2, donate_argnums=(3, 4), out_shardings=placed)
+        self._fill_in = model.options.compiler.jit(fill_in)
+        placed = self._cache_shardings, self.compiler.replicated
+        self._dense_step = self.compiler.jit(_dense_step, model, static=2, donate_argnums=(3, 4), out_shardings=placed)
 
     def run(
         self, params: Params, cache: list[Array], batch: Batch, newest: Array | None = None
-    ) -> tuple[Output, list[Array]]:
+    ) -> tuple[StepOutput, list[Array]]:
         # At one length for every bucket, so that the programs do not depend on it.
         padding = 0, self.limits.max_num_batched_tokens - len(batch.token_ids)
         token_ids = self._fill_in(np.pad(batch.token_ids, padding), self._no_tokens if newest is None else newest)
         hidden, horizons = self._no_hidden(), np.pad(batch.horizons, padding)
-        for stride, capacity, pieces in self._schedule(batch):
-            cache, hidden = self._advance(stride, capacity, params, cache, hidden, token_ids, horizons, pieces)
-        return Output(self.logits(params, self.take(hidden, batch.logit_rows)), hidden), cache
+        for step_key, capacity, pieces in self._schedule(batch):
+            cache, hidden = self._dense_step(step_key, capacity, params, cache, hidden, token_ids, horizons, pieces)
+        return StepOutput(self.logits(params, self.take(hidden, batch.logit_rows)), hidden), cache
 
     def call_for(self, tokens: int, pages: int) -> Call:
         """Of the programs for pieces of at most `tokens`, the largest."""
-        stride = self.model.stride(1, tokens)
-        return self._call(pages, stride, stride.pasts[-1], self._sizes(stride, stride.pasts[-1])[-1])
+        step_key = self.model.step_key(1, tokens)
+        return self._call(
+            pages, step_key, step_key.computed_lens[-1], self._sizes(step_key, step_key.computed_lens[-1])[-1]
+        )
 
     def _own_calls(self, pages: int) -> list[Call]:
         longest, most = self.limits.max_model_len, self.limits.max_num_batched_tokens
-        strides, pasts = self.model.strides(min(most, longest - 1)), [2**n for n in range(longest.bit_length() + 1)]
-        rooms = dict.fromkeys((stride, self._capacity(stride, past)) for stride in strides[::-1] for past in pasts)
+        step_keys, computed_lens = (
+            self.model.step_keys(min(most, longest - 1)),
+            [2**n for n in range(longest.bit_length() + 1)],
+        )
+        rooms = dict.fromkeys(
+            (step_key, self._capacity(step_key, num_computed))
+            for step_key in step_keys[::-1]
+            for num_computed in computed_lens
+        )
         slots = {self.rows, *(min(tokens, self.limits.max_num_seqs) for tokens in self.limits.buckets)}
         return [
             *(self._call(pages, *room, size) for room in rooms for size in self._sizes(*room)),
@@ -71,15 +80,15 @@ class DenseStep(Step):
             self._no_hidden,
         ]
 
-    def _call(self, pages: int, stride: Stride, capacity: int, size: int) -> Call:
+    def _call(self, pages: int, step_key: StepKey, capacity: int, size: int) -> Call:
         ids, cache = (
             np.zeros(self.limits.max_num_batched_tokens, np.int32),
             self.model.cache_shapes(pages, self.limits.page_size),
         )
-        arrays = self.model.shelf.shapes, cache, self._hidden(len(ids)), ids, ids
-        return Call(self._advance, (stride, capacity, *arrays, self._pieces(stride, capacity, size, [])))
+        arrays = self.model.param_store.shapes, cache, self._hidden(len(ids)), ids, ids
+        return Call(self._dense_step, (step_key, capacity, *arrays, self._pieces(step_key, capacity, size, [])))
 
-    def _schedule(self, batch: Batch) -> Iterator[tuple[Stride, int, _Pieces]]:
+    def _schedule(self, batch: Batch) -> Iterator[tuple[StepKey, int, _Pieces]]:
         """Each round takes every unfinished sequence one piece further."""
         starts, sequences = np.asarray(batch.sequences.query_starts), batch.sequences
         rows, ends = starts[:-1].copy(), starts[1:]
@@ -87,48 +96,48 @@ class DenseStep(Step):
             alike = defaultdict(list)
             for slot in unfinished:
                 left = int(ends[slot] - rows[slot])
-                past = int(sequences.kv_lens[slot]) - left
-                stride = self.model.stride(past, left)
-                alike[stride].append((rows[slot], past, batch.state_slots[slot], sequences.page_table[slot]))
-                rows[slot] += stride.tokens
-            for stride, pieces in alike.items():
+                num_computed = int(sequences.kv_lens[slot]) - left
+                step_key = self.model.step_key(num_computed, left)
+                alike[step_key].append((rows[slot], num_computed, batch.state_slots[slot], sequences.page_table[slot]))
+                rows[slot] += step_key.tokens
+            for step_key, pieces in alike.items():
                 pieces.sort(key=lambda piece: -piece[1])
                 while pieces:
-                    sizes = self._sizes(stride, capacity := self._capacity(stride, pieces[0][1]))
+                    sizes = self._sizes(step_key, capacity := self._capacity(step_key, pieces[0][1]))
                     size = next((size for size in sizes if size >= len(pieces)), sizes[-1])
-                    yield stride, capacity, self._pieces(stride, capacity, size, pieces[:size])
+                    yield step_key, capacity, self._pieces(step_key, capacity, size, pieces[:size])
                     del pieces[:size]
 
-    def _capacity(self, stride: Stride, past: int) -> int:
+    def _capacity(self, step_key: StepKey, num_computed: int) -> int:
         """How many earlier tokens the program has room for."""
         capacity = _LEAST_CAPACITY
-        while capacity < max(past, stride.pasts[0]):
+        while capacity < max(num_computed, step_key.computed_lens[0]):
             capacity *= 4
-        return min(capacity, stride.pasts[-1]) if self._grows else stride.pasts[-1]
+        return min(capacity, step_key.computed_lens[-1]) if self._grows else step_key.computed_lens[-1]
 
-    def _sizes(self, stride: Stride, capacity: int) -> list[int]:
+    def _sizes(self, step_key: StepKey, capacity: int) -> list[int]:
         """How many pieces a program may take. Long pasts are gathered a few at a time, which bounds the memory."""
-        if stride.tokens > 1 or stride == self.model.first:
+        if step_key.tokens > 1 or step_key == self.model.first:
             return [1]
         most = self.limits.max_num_seqs
         if self._grows:
             most = min(most, max(_GATHERED_TOKENS // capacity, 1))
         return [*(size for size in (4, 32) if size < most), most]
 
-    def _pieces(self, stride: Stride, capacity: int, size: int, pieces: list[tuple]) -> _Pieces:
+    def _pieces(self, step_key: StepKey, capacity: int, size: int, pieces: list[tuple]) -> _Pieces:
         """Padding points past the end of each array, so that its writes are dropped."""
-        width = self.limits.pages_for(capacity + stride.tokens) if self._grows else 0
+        width = self.limits.pages_for(capacity + step_key.tokens) if self._grows else 0
         made: Any = _Pieces._make(np.full(shape, 2**30, np.int32) for shape in (size, size, size, (size, width)))
-        made.pasts[:] = stride.pasts[0]
-        for index, (row, past, slot, table) in enumerate(pieces):
-            made.rows[index], made.pasts[index], made.slots[index] = row, past, slot
+        made.computed_lens[:] = step_key.computed_lens[0]
+        for index, (row, num_computed, slot, table) in enumerate(pieces):
+            made.rows[index], made.computed_lens[index], made.slots[index] = row, num_computed, slot
             made.tables[index, : len(table)] = table[:width]
         return made
 
 
-def _advance(
+def _dense_step(
     model: DenseModel,
-    stride: Stride,
+    step_key: StepKey,
     capacity: int,
     params: Params,
     cache: list[Array],
@@ -138,23 +147,23 @@ def _advance(
     pieces: _Pieces,
 ) -> tuple[list[Array], Array]:
     """The model sees each sequence alone, as a batch of one, and `vmap` makes its products serve them all."""
-    rows, positions = (start[:, None] + jnp.arange(stride.tokens) for start in (pieces.rows, pieces.pasts))
+    rows, positions = (start[:, None] + jnp.arange(step_key.tokens) for start in (pieces.rows, pieces.computed_lens))
 
-    def read(array: Array, part: Part) -> Array:
+    def read(array: Array, part: StateSpec) -> Array:
         if part.axis is None:
             return array.at[pieces.slots].get(mode="clip")
         pages = array.at[pieces.tables[:, : -(-capacity // array.shape[1])]].get(mode="clip")
-        entries = RowForm.of(part.shape, model.mesh.size).unpack(jax.lax.collapse(pages, 1, 3)[:, :capacity])
+        entries = PageLayout.of(part.shape, model.mesh.size).unpack(jax.lax.collapse(pages, 1, 3)[:, :capacity])
         return jnp.moveaxis(entries, 1, part.axis + 1)
 
-    def write(array: Array, part: Part, new: Array) -> Array:
+    def write(array: Array, part: StateSpec, new: Array) -> Array:
         if part.axis is None:
             return array.at[pieces.slots].set(new, mode="drop")
         pages = jnp.take_along_axis(pieces.tables, positions // array.shape[1], 1)
-        packed = RowForm.of(part.shape, model.mesh.size).pack(jnp.moveaxis(new, part.axis + 1, 1))
+        packed = PageLayout.of(part.shape, model.mesh.size).pack(jnp.moveaxis(new, part.axis + 1, 1))
         return array.at[pages, positions % array.shape[1]].set(packed, mode="drop")
 
-    state = [] if stride == model.first else list(map(read, cache, model.parts))
-    run = jax.vmap(partial(model.traced(stride).run, params, capacity))
-    new_hidden, kept = run(token_ids[rows], horizons[rows], state, pieces.pasts)
+    state = [] if step_key == model.first else list(map(read, cache, model.parts))
+    run = jax.vmap(partial(model.traced(step_key).run, params, capacity))
+    new_hidden, kept = run(token_ids[rows], horizons[rows], state, pieces.computed_lens)
     return list(map(write, cache, model.parts, kept)), hidden.at[rows].set(new_hidden, mode="drop")

@@ -12,27 +12,27 @@ from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrain
 from ..blame import ModelCodeError
 from ..errors import UnsupportedError, cause_of
 from ..impl import chosen_impl
-from ..loading.checkpoint import Checkpoint
-from ..loading.own_code import failure_of, has_own_code
-from ..loading.source import Source
 from ..overrides.choice import try_override
-from ..wrappers.base import CausalModel, Target
+from ..weights.checkpoint import Checkpoint
+from ..weights.own_code import failure_of, has_own_code
+from ..weights.source import Source
+from ..wrappers.base import CausalModel, CompileOptions
+from ..wrappers.multimodal import VisionLanguageModel
 from ..wrappers.pooling import PoolingModel
 from ..wrappers.transformers import build_module
-from ..wrappers.vision import VisionLanguageModel
-from .batch import Limits
+from .batch import BatchLimits
 from .routes import wrap
 
 # Builds vLLM's class for the checkpoint, or raises an `UnsupportedError` that says why it must not serve.
-type VllmClass = Callable[["ModelFactory", Target], CausalModel]
+type VllmClass = Callable[["ModelFactory", CompileOptions], CausalModel]
 
 
-def one_host_only(factory: "ModelFactory", target: Target) -> CausalModel:
+def one_host_only(factory: "ModelFactory", options: CompileOptions) -> CausalModel:
     """The `VllmClass` of a model that spans hosts."""
     raise UnsupportedError("vLLM's class would read all the weights on every host")
 
 
-class Choice(NamedTuple):
+class ModelChoice(NamedTuple):
     """A model with no weights yet. `reason` completes the sentence "It runs as this class, since ..."."""
 
     model: CausalModel
@@ -79,27 +79,27 @@ class ModelFactory:
         config = self.source.transformers_config() if self.source.name else None
         return None if config is None else replace(self, given_config=self.override(config))
 
-    def build(self, target: Target, limits: Limits, vllm_class: VllmClass | None = None) -> Choice:
+    def build(self, options: CompileOptions, limits: BatchLimits, vllm_class: VllmClass | None = None) -> ModelChoice:
         """The first that can serve of: a pooling model, one for images, a Flax override, vLLM's class, the wrapper."""
         if self.pooling_class:
-            return Choice(self._with_working_code(lambda factory: factory._pooling_model(target)), "it pools")
-        if self.images and (model := self._vision_model(target)):
-            return Choice(model, "it takes images")
+            return ModelChoice(self._with_working_code(lambda factory: factory._pooling_model(options)), "it pools")
+        if self.images and (model := self._vision_model(options)):
+            return ModelChoice(model, "it takes images")
         impl = chosen_impl(self.impl)
-        if impl == "flax_nnx" and (model := self._flax_model(target)):
-            return Choice(model, "a Flax override was asked for")
+        if impl == "flax_nnx" and (model := self._flax_model(options)):
+            return ModelChoice(model, "a Flax override was asked for")
         reason = "it was asked for" if impl == "transformers" else "vLLM is not in use"
         if vllm_class and impl != "transformers":
-            vllm_class = one_host_only if target.compiler.mesh.is_multi_process else vllm_class
+            vllm_class = one_host_only if options.compiler.mesh.is_multi_process else vllm_class
             try:
-                return Choice(vllm_class(self, target), "that is the default")
+                return ModelChoice(vllm_class(self, options), "that is the default")
             except UnsupportedError as error:
                 reason = cause_of(error)
-        model = self._with_working_code(lambda factory: wrap(factory.module, target, limits))
+        model = self._with_working_code(lambda factory: wrap(factory.module, options, limits))
         if model.why_it_reruns:
             name = type(model.module).__name__
             warnings.warn(f"{name} reruns the whole sequence for each token. {model.why_it_reruns}.", stacklevel=4)
-        return Choice(model, reason)
+        return ModelChoice(model, reason)
 
     def module(self, paged: bool = True, auto: Any = None) -> PreTrainedModel:
         """Transformers' module, or the checkpoint's own, with no weights."""
@@ -110,24 +110,24 @@ class ModelFactory:
     def _edited(self, module: Any) -> Any:
         return self.edit(self.checkpoint.untie(module) if self.checkpoint else module)
 
-    def _pooling_model(self, target: Target) -> CausalModel:
+    def _pooling_model(self, options: CompileOptions) -> CausalModel:
         try:
-            return PoolingModel(self.module(auto=self.pooling_class), target)
+            return PoolingModel(self.module(auto=self.pooling_class), options)
         except UnsupportedError as error:
             name = (self.config.architectures or [self.config.model_type])[0]
             raise type(error)(f"{name} cannot be served by --runner pooling. {cause_of(error)}.") from error
 
-    def _vision_model(self, target: Target) -> CausalModel | None:
+    def _vision_model(self, options: CompileOptions) -> CausalModel | None:
         try:
-            return VisionLanguageModel(self.module(auto=AutoModelForImageTextToText), target)
+            return VisionLanguageModel(self.module(auto=AutoModelForImageTextToText), options)
         except UnsupportedError as error:
             self.warn(f"This model takes only text here. {cause_of(error)}.")
             return None
 
-    def _flax_model(self, target: Target) -> CausalModel | None:
+    def _flax_model(self, options: CompileOptions) -> CausalModel | None:
         found: CausalModel | str = "A Flax override gives EAGLE-3 no hidden states, so the model runs through PyTorch."
-        if not target.taps:
-            found = try_override(self.config, self.dtype, target, self.source.trust_remote_code, self._edited)
+        if not options.aux_layers:
+            found = try_override(self.config, self.dtype, options, self.source.trust_remote_code, self._edited)
         if isinstance(found, str):
             self.warn(found)
             return None

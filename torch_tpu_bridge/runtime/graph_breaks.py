@@ -14,16 +14,20 @@ import torch
 
 from ..errors import UnsupportedError
 from ..ops.dispatch import is_tracing
-from ..wrappers.hooks import has_global_hooks, own_hooks
-from ..wrappers.structure import Objects
-from .calls import Calls, NotSelfContained
+from ..tracing.hooks import has_global_hooks, own_hooks
+from ..tracing.structure import Objects
 from .gradients import gradient_sources, guarded, owed_only_to
+from .module_executor import ModuleExecutor, NotSelfContained
 
 _ONE_CALL_AT_A_TIME = threading.RLock()
 
 
 def run_with_hooks(
-    calls: Calls, module: torch.nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    calls: ModuleExecutor,
+    module: torch.nn.Module,
+    call: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
 ) -> Any:
     """`call` is `module`'s `__call__` or `forward`. Its results take part in autograd as those of one program do."""
     objects = Objects()
@@ -49,7 +53,7 @@ def is_running(module: torch.nn.Module) -> bool:
 class _CompiledForward:
     """Stands in for a module's `forward` during one thread's call."""
 
-    def __init__(self, calls: Calls, module: torch.nn.Module) -> None:
+    def __init__(self, calls: ModuleExecutor, module: torch.nn.Module) -> None:
         update_wrapper(self, module.forward, updated=())
         self.thread: int | None = threading.get_ident()
         self._calls = calls
@@ -88,7 +92,7 @@ class _CompiledForward:
 
 
 @contextmanager
-def _compiling_forwards(calls: Calls, root: torch.nn.Module) -> Iterator[None]:
+def _compiling_forwards(calls: ModuleExecutor, root: torch.nn.Module) -> Iterator[None]:
     parts = {id(vars(part)): getattr(part, "_uncompiled", part) for part in root.modules()}
     forwards = [_CompiledForward(calls, part) for part in parts.values() if not is_running(part)]
     try:

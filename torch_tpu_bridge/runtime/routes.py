@@ -4,45 +4,45 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import UnsupportedError, cause_of
-from ..sharding.mesh import stages_of
-from ..wrappers.base import CausalModel, Target
-from ..wrappers.dense import DenseModel
+from ..parallel.mesh import stages_of
+from ..wrappers.base import CausalModel, CompileOptions
+from ..wrappers.dense.model import DenseModel
 from ..wrappers.paged import PagedModel
 from ..wrappers.transformers import TransformersForCausalLM
-from .batch import Limits
+from .batch import BatchLimits
 from .dense_step import DenseStep
 from .step import PagedStep, Step
 
 
-def wrap(build: Callable[[bool], Any], target: Target, limits: Limits) -> CausalModel:
+def wrap(build: Callable[[bool], Any], options: CompileOptions, limits: BatchLimits) -> CausalModel:
     """`build(paged)` makes the module, with our attention or with its own."""
     try:
-        return TransformersForCausalLM(build(True), target)
+        return TransformersForCausalLM(build(True), options)
     except UnsupportedError as error:
         cause = error.__cause__ if isinstance(error.__cause__, UnsupportedError) else error
         why_not_paged = cause_of(cause)
         refusal = type(cause)
     wishes: dict[str, Any] = {
-        "kv_cache_dtype": target.quantization.cache,
-        "--enable-lora": target.adapters,
+        "kv_cache_dtype": options.quantization.cache,
+        "--enable-lora": options.adapters,
         "Speculation": limits.drafts,
     }
     wishes |= {
-        "Expert parallelism": target.expert_parallel,
-        "Pipeline parallelism": stages_of(target.compiler.mesh) > 1,
+        "Expert parallelism": options.expert_parallel,
+        "Pipeline parallelism": stages_of(options.compiler.mesh) > 1,
     }
     for name in filter(wishes.get, wishes):
         raise refusal(f"{name} needs the paged route, which this model cannot take. {why_not_paged}.")
     module = build(False)
     try:
-        model = DenseModel(module, target, limits.max_model_len, limits.max_num_seqs)
+        model = DenseModel(module, options, limits.max_model_len, limits.max_num_seqs)
     except UnsupportedError as error:
         raise type(error)(f"{type(module).__name__} is not supported. {cause_of(error)}.") from error
     model.why_not_paged = why_not_paged
     return model
 
 
-def make_step(model: CausalModel, limits: Limits) -> Step:
+def make_step(model: CausalModel, limits: BatchLimits) -> Step:
     if isinstance(model, DenseModel):
         return DenseStep(model, limits)
     assert isinstance(model, PagedModel)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int32, UInt8, UInt32
 type Scores = Float[Array, "slots vocab"]
 
 
-class Sampling(NamedTuple):
+class SamplingArrays(NamedTuple):
     """A temperature of 0 is greedy, and a `top_k` of 0 is no limit. `early_min_p` comes before `top_p`.
 
     A draw depends on the seed and the token's position alone, and not on the rest of the batch.
@@ -27,13 +27,13 @@ class Sampling(NamedTuple):
     position: Int32[Array, " slots"]
 
 
-LAYOUT = "fifffIIi"  # of `Sampling`, as `struct` spells it
+LAYOUT = "fifffIIi"  # of `SamplingArrays`, as `struct` spells it
 # The faults of a row that has no answer: a score is NaN or +inf, or every score is -inf.
 NOT_FINITE = -2
 NO_TOKEN = -3
 
 
-class Picked(NamedTuple):
+class SampledTokens(NamedTuple):
     """Each row's token, twice. `tokens` are always in the vocabulary, so that the next step can read them unchecked.
 
     `checked` has the fault in place of the token where a row has no answer.
@@ -43,7 +43,7 @@ class Picked(NamedTuple):
     checked: Int32[Array, " slots"]
 
 
-class Report(NamedTuple):
+class Logprobs(NamedTuple):
     """Column 0 is of a given token, and the rest are of the likeliest. The likeliest of all has rank 1.
 
     The log-probabilities of a row are all NaN if its logits hold NaN or +inf, or nothing but -inf.
@@ -71,17 +71,17 @@ def restrict(
     return jnp.where(banned, ruled_out, jnp.where(seen, penalized, scores))
 
 
-def pick(rows_at_once: int, scores: Scores, settings: UInt32[Array, "slots 8"]) -> Picked:
-    """Each row of `settings` is a packed `Sampling`. Rows after the last with a position of 0 or more are skipped."""
-    sampling = Sampling._make(column.view(kind) for column, kind in zip(settings.T, LAYOUT, strict=True))
+def pick(rows_at_once: int, scores: Scores, settings: UInt32[Array, "slots 8"]) -> SampledTokens:
+    """Each row of `settings` is a packed `SamplingArrays`. Trailing rows with a negative position are skipped."""
+    sampling = SamplingArrays._make(column.view(kind) for column, kind in zip(settings.T, LAYOUT, strict=True))
 
-    def one_block(scores: Array, sampling: Sampling) -> Picked:
+    def one_block(scores: Array, sampling: SamplingArrays) -> SampledTokens:
         best = jnp.where(jnp.isnan(scores), jnp.inf, scores).max(1)  # not every back end's maximum keeps NaN
         greedy = _argmax(scores, best)
         random = (sampling.temperature > 0) & jnp.isfinite(best)
         tokens = lax.cond(random.any(), lambda: jnp.where(random, _draw(scores, sampling), greedy), lambda: greedy)
         fault = jnp.where(best > 0, NOT_FINITE, NO_TOKEN)
-        return Picked(tokens, jnp.where(jnp.isfinite(best), tokens, fault))
+        return SampledTokens(tokens, jnp.where(jnp.isfinite(best), tokens, fault))
 
     count = (jnp.arange(1, len(scores) + 1) * (sampling.position >= 0)).max()
     return _by_blocks(one_block, rows_at_once, count, scores, sampling)
@@ -89,15 +89,15 @@ def pick(rows_at_once: int, scores: Scores, settings: UInt32[Array, "slots 8"]) 
 
 def report(
     rows_at_once: int, top: int, logits: Scores, tokens: Int32[Array, " slots"], count: Int32[Array, ""]
-) -> Report:
+) -> Logprobs:
     """On the first `count` rows."""
 
-    def one_block(logits: Array, tokens: Array) -> Report:
+    def one_block(logits: Array, tokens: Array) -> Logprobs:
         ids = jnp.concatenate([tokens[:, None], lax.top_k(logits, top)[1]], 1) if top else tokens[:, None]
         chosen = jnp.take_along_axis(logits, ids, 1)
         total = jax.nn.logsumexp(logits, 1, keepdims=True)
         logprobs = jnp.where(jnp.isfinite(total), chosen - total, jnp.nan)
-        return Report(ids, logprobs, (logits >= chosen[:, :1]).sum(1))
+        return Logprobs(ids, logprobs, (logits >= chosen[:, :1]).sum(1))
 
     return _by_blocks(one_block, rows_at_once, count, logits, tokens)
 
@@ -119,7 +119,7 @@ def _by_blocks(function: Callable[..., Any], rows_at_once: int, count: Array, *a
     return lax.fori_loop(0, (count + size - 1) // size, fill, blank)
 
 
-def _draw(scores: Array, sampling: Sampling) -> Array:
+def _draw(scores: Array, sampling: SamplingArrays) -> Array:
     """Apply the temperature and the filters, and draw by the Gumbel-max trick."""
     scores = (scores - scores.max(1, keepdims=True)) / jnp.maximum(sampling.temperature, 1e-30)[:, None]
     odds = jnp.exp(scores)  # relative to the likeliest token

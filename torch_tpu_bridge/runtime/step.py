@@ -9,21 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
-from ..caching.programs import Call
-from ..kernels.paged import pad_axis
+from ..compile_cache.jit import Call
+from ..kernels.arrays import pad_axis
+from ..weights.store import Params
 from ..wrappers.base import CausalModel
+from ..wrappers.multimodal import VisionLanguageModel
 from ..wrappers.paged import PagedModel
-from ..wrappers.shelf import Params
-from ..wrappers.vision import VisionLanguageModel
-from .batch import Batch, Chunk, Limits
-from .choice import Sampler
-from .pictures import Pictures
-from .sampling import Report
+from .batch import Batch, BatchLimits, Chunk
+from .images import ImageInputs
+from .sampler import Sampler
+from .sampling import Logprobs
 
 _LEAST_ROWS = 16
 
 
-class Output(NamedTuple):
+class StepOutput(NamedTuple):
     """`logits` has a row for each slot, and then zeros."""
 
     logits: Float[Array, "rows vocab"]
@@ -38,15 +38,15 @@ class Step(ABC):
     # Whether the KV cache stores NaN as a number. Later chunks then show no sign of it, so each one must be checked.
     loses_nan = False
 
-    def __init__(self, model: CausalModel, limits: Limits) -> None:
+    def __init__(self, model: CausalModel, limits: BatchLimits) -> None:
         self.model, self.limits, self.restart = model, limits, model.restart_length()
         self.rows, self.compiler = (
             max(limits.max_num_seqs * (1 + limits.drafts), _LEAST_ROWS),
             model.compiler.within(limits),
         )
-        self.sampler = Sampler(model.target.compiler, self.rows, model.vocab_size, limits.least_tokens)
-        self.logits, self.take = self.compiler.jit(_logits, model, self.rows), model.target.compiler.jit(_take)
-        self.pictures = Pictures(model) if isinstance(model, VisionLanguageModel) else None
+        self.sampler = Sampler(model.options.compiler, self.rows, model.vocab_size, limits.least_tokens)
+        self.logits, self.take = self.compiler.jit(_logits, model, self.rows), model.options.compiler.jit(_take)
+        self.pictures = ImageInputs(model) if isinstance(model, VisionLanguageModel) else None
         self.feeds: list[Feed] = [self.pictures.feed] if self.pictures else []
         self._no_tokens = np.zeros(self.rows, np.int32)
         self._cache_shardings = [array.sharding for array in model.cache_shapes(1, limits.page_size)]
@@ -54,7 +54,7 @@ class Step(ABC):
     @abstractmethod
     def run(
         self, params: Params, cache: list[Array], batch: Batch, newest: Int32[Array, " rows"] | None = None
-    ) -> tuple[Output, list[Array]]:
+    ) -> tuple[StepOutput, list[Array]]:
         """Return the output and the new cache. The old one is consumed. `newest` is what the last step chose."""
 
     @abstractmethod
@@ -79,7 +79,7 @@ class Step(ABC):
         return Call(self.take, (self._hidden(tokens), np.zeros(rows, np.int32)))
 
     def _head_call(self, rows: int) -> Call:
-        return Call(self.logits, (self.model.shelf.shapes, self._hidden(rows)))
+        return Call(self.logits, (self.model.param_store.shapes, self._hidden(rows)))
 
     def prepare(
         self, params: Params, cache: list[Array], chunk: Chunk, tokens: Sequence[int], length: int
@@ -88,22 +88,24 @@ class Step(ABC):
 
         That is the start of a picture whose tokens attend both ways, or all, once it outgrows a short context.
         """
-        if self.pictures and (run := self.pictures.cut_run(chunk.state_slot, chunk.past, len(chunk.token_ids))):
-            whole = chunk._replace(token_ids=tokens[run.start : run.stop], past=run.start)
+        if self.pictures and (run := self.pictures.cut_run(chunk.state_slot, chunk.num_computed, len(chunk.token_ids))):
+            whole = chunk._replace(token_ids=tokens[run.start : run.stop], num_computed=run.start)
             _, cache = self.run(params, cache, self.limits.pack([whole]))
         if self.restart is None or not chunk.horizon <= self.restart < length:
             return chunk, cache
         chunk = chunk._replace(horizon=self.restart + 1)
-        return chunk, self.replay(params, cache, chunk, tokens) if chunk.past == self.restart else cache
+        return chunk, self.replay(params, cache, chunk, tokens) if chunk.num_computed == self.restart else cache
 
     def replay(self, params: Params, cache: list[Array], chunk: Chunk, tokens: Sequence[int]) -> list[Array]:
         """Compute again those of its sequence's `tokens` that come before `chunk`."""
-        for past in range(0, chunk.past, most := self.limits.max_num_batched_tokens):
-            again = chunk._replace(token_ids=tokens[past : min(past + most, chunk.past)], past=past)
+        for num_computed in range(0, chunk.num_computed, most := self.limits.max_num_batched_tokens):
+            again = chunk._replace(
+                token_ids=tokens[num_computed : min(num_computed + most, chunk.num_computed)], num_computed=num_computed
+            )
             _, cache = self.run(params, cache, self.limits.pack([again]))
         return cache
 
-    def score(self, params: Params, output: Output, first: int, targets: Sequence[int], top: int = 0) -> Report:
+    def score(self, params: Params, output: StepOutput, first: int, targets: Sequence[int], top: int = 0) -> Logprobs:
         """Report on `targets` as the tokens that follow those from row `first` on. The result is on the host.
 
         It takes a block of rows at a time, so a long chunk's logits are never all in memory.
@@ -119,18 +121,18 @@ class Step(ABC):
 class PagedStep(Step):
     """One program for each bucket."""
 
-    def __init__(self, model: PagedModel, limits: Limits) -> None:
+    def __init__(self, model: PagedModel, limits: BatchLimits) -> None:
         super().__init__(model, limits)
-        placed = self.compiler.whole, self._cache_shardings
+        placed = self.compiler.replicated, self._cache_shardings
         self.program = self.compiler.jit(_step, model, limits, donate_argnums=1, out_shardings=placed)
         self.loses_nan = _loses_nan(model.cache_shapes(1, limits.page_size))
         self._zeros = dict[int, dict[str, Array]]()
 
     def run(
         self, params: Params, cache: list[Array], batch: Batch, newest: Array | None = None
-    ) -> tuple[Output, list[Array]]:
-        extras = self._extras(batch) if self.model.extras else {}
-        return self.program(params, cache, batch.joined(), self._no_tokens if newest is None else newest, extras)
+    ) -> tuple[StepOutput, list[Array]]:
+        token_inputs = self._extras(batch) if self.model.token_inputs else {}
+        return self.program(params, cache, batch.joined(), self._no_tokens if newest is None else newest, token_inputs)
 
     def _extras(self, batch: Batch) -> dict[str, Any]:
         if (count := len(batch.token_ids)) not in self._zeros:
@@ -139,12 +141,12 @@ class PagedStep(Step):
         return self._zeros[count] | {name: array for feed in self.feeds for name, array in feed(batch).items()}
 
     def _extra_shapes(self, count: int) -> dict[str, jax.ShapeDtypeStruct]:
-        return {name: jax.ShapeDtypeStruct((count, *x.shape), x.dtype) for name, x in self.model.extras.items()}
+        return {name: jax.ShapeDtypeStruct((count, *x.shape), x.dtype) for name, x in self.model.token_inputs.items()}
 
     def call_for(self, tokens: int, pages: int) -> Call:
         cache, batch = self.model.cache_shapes(pages, self.limits.page_size), self.limits.pack([], at_least=tokens)
-        extras = self._extra_shapes(len(batch.token_ids))
-        return Call(self.program, (self.model.shelf.shapes, cache, batch.joined(), self._no_tokens, extras))
+        token_inputs = self._extra_shapes(len(batch.token_ids))
+        return Call(self.program, (self.model.param_store.shapes, cache, batch.joined(), self._no_tokens, token_inputs))
 
     def _own_calls(self, pages: int) -> list[Call]:
         buckets = self.limits.buckets[::-1]
@@ -154,19 +156,21 @@ class PagedStep(Step):
 
 def _step(
     model: PagedModel,
-    limits: Limits,
+    limits: BatchLimits,
     params: Params,
     cache: list[Array],
     joined: Array,
     newest: Array,
-    extras: dict[str, Array],
-) -> tuple[Output, list[Array]]:
+    token_inputs: dict[str, Array],
+) -> tuple[StepOutput, list[Array]]:
     batch = limits.split(joined)
     token_ids = fill_in(batch.token_ids, newest)
-    hidden, cache = model.forward(params, cache, token_ids, batch.positions, batch.sequences, batch.horizons, extras)
+    hidden, cache = model.forward(
+        params, cache, token_ids, batch.positions, batch.sequences, batch.horizons, token_inputs
+    )
     if _loses_nan(cache):
         hidden = _spread_nan(hidden, batch.sequences.query_starts)
-    return Output(_logits(model, len(newest), params, hidden[batch.logit_rows]), hidden), cache
+    return StepOutput(_logits(model, len(newest), params, hidden[batch.logit_rows]), hidden), cache
 
 
 def _loses_nan(cache: Sequence[Any]) -> bool:

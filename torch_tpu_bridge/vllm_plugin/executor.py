@@ -15,10 +15,9 @@ from vllm.v1.executor import ray_executor_v2, ray_utils
 
 from .. import compat
 from ..errors import InputError, cause_of
-from ..runtime import joining
-from ..sharding import hosts
+from ..parallel import hosts, joining
 from .isolation import isolate_requests
-from .spread import Spread, show_as_whole
+from .parallel_config import ParallelConfig, show_as_single_device
 
 _STEP_CALLS = "execute_model", "sample_tokens", "take_draft_token_ids", "take_stale"
 _SLICE, _WORKER = "ray.io/tpu-slice-name", "ray.io/tpu-worker-id"
@@ -28,19 +27,19 @@ class SliceExecutor(ray_executor_v2.RayExecutorV2):
     def _init_executor(self) -> None:
         isolate_requests()
         config, self._schedulers, self._chips = self.vllm_config, compat.schedulers(Scheduler), 0
-        parallel, spread = config.parallel_config, Spread.of(config)
+        parallel, parallel_config = config.parallel_config, ParallelConfig.of(config)
         if not ray.is_initialized():
             ray_utils.init_ray(address=None, runtime_env=parallel.ray_runtime_env)
-        parallel.placement_group = group = self._reserve(spread.devices, parallel.data_parallel_index)
+        parallel.placement_group = group = self._reserve(parallel_config.devices, parallel.data_parallel_index)
         parallel.tensor_parallel_size = parallel.world_size = group.bundle_count
         with ExitStack() as stack:
             stack.enter_context(
                 mock.patch.object(type(current_platform), "ray_device_key", "TPU" if self._chips else "CPU")
             )
             stack.enter_context(compat.own_placement_group(ray_executor_v2))
-            spread._replace(hosts=group.bundle_count, coordinator=_roll_call(group)).keep_in(config)
+            parallel_config._replace(hosts=group.bundle_count, coordinator=_roll_call(group)).keep_in(config)
             super()._init_executor()
-        show_as_whole(parallel)
+        show_as_single_device(parallel)
         # What the workers learnt of the model, in their own copies of the config.
         caching, chunking = self.collective_rpc("scheduling")[0]
         config.cache_config.enable_prefix_caching, config.scheduler_config.enable_chunked_prefill = caching, chunking
@@ -117,7 +116,7 @@ def _report() -> tuple[dict[str, Any], int]:
     import socket
     from importlib import metadata
 
-    from ..caching.store import versions
+    from ..compile_cache.store import versions
 
     with socket.create_server((ray.util.get_node_ip_address(), 0)) as free:
         return versions() | {"vllm": metadata.version("vllm")}, free.getsockname()[1]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from vllm.outputs import RequestError
 
 from ..runtime.sampling import NO_TOKEN
-from .sequence import Sequence
+from .request_state import RequestState
 
 _CONSTRAINTS = "allowed_token_ids", "bad_words", "logit_bias", "min_tokens", "structured_outputs"
 
@@ -27,7 +27,7 @@ def bad_request(message: str, evict: bool = True) -> Failure:
     return Failure(RequestError("validation_error", message), evict)
 
 
-def not_finite(what: str, s: Sequence, drafted: bool = False) -> Failure:
+def not_finite(what: str, s: RequestState, drafted: bool = False) -> Failure:
     """NaN or infinity in the model's output, which the server answers with HTTP 500.
 
     Attention gives a later token of the same step a weight of 0, and 0 * NaN is NaN. So the NaN may have come from a
@@ -38,7 +38,7 @@ def not_finite(what: str, s: Sequence, drafted: bool = False) -> Failure:
     return Failure(RequestError("not_finite", message), retry=drafted or s.reuses_cache)
 
 
-def sampling_failure(fault: int, s: Sequence, drafted: bool = False) -> Failure:
+def sampling_failure(fault: int, s: RequestState, drafted: bool = False) -> Failure:
     """The failure for a `fault` that the sampler gave in place of a token."""
     constraints = [name for name in _CONSTRAINTS if getattr(s.params, name)]
     if fault != NO_TOKEN or not constraints:

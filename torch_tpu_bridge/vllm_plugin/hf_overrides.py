@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 from vllm.config import ModelConfig
 from vllm.transformers_utils.config import get_config
 
-from ..loading.rope_settings import complete_rope
+from ..weights.rope_settings import complete_rope
 
 
 def overridden(settings: ModelConfig, original: PreTrainedConfig) -> PreTrainedConfig:

@@ -7,8 +7,8 @@ from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHT
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from ..blame import delegates
-from ..loading.own_code import has_own_code
-from ..loading.source import Source
+from ..weights.own_code import has_own_code
+from ..weights.source import Source
 from .support import TRANSFORMERS_FORMATS
 
 

@@ -12,7 +12,8 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from .. import compat, machine
 from ..errors import NO_FLOAT16, extra
 from ..impl import chosen_impl
-from . import spread, support
+from . import support
+from .parallel_config import KEY, ParallelConfig, show_as_single_device
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -47,7 +48,7 @@ class BridgePlatform(Platform):
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
-        return f"{__package__}.attention.BridgeAttentionBackend"
+        return f"{__package__}.models.attention.BridgeAttentionBackend"
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
@@ -60,7 +61,7 @@ class BridgePlatform(Platform):
         from vllm.model_executor.models import registry
 
         from .model_config import read_model_config
-        from .registry import register_int8_cache, register_missing_architectures, register_overrides
+        from .models.registry import register_int8_cache, register_missing_architectures, register_overrides
 
         compat.allow_any_head_count(ModelConfig)
         compat.set_batch_defaults(arg_utils.EngineArgs, *((2048, 256) if machine.expects_tpu() else (512, 64)))
@@ -97,7 +98,7 @@ class BridgePlatform(Platform):
             warnings.warn(NO_FLOAT16, stacklevel=1)
             vllm_config.model_config.dtype = torch.bfloat16
 
-        spread.take_over(vllm_config)
+        take_over(vllm_config)
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.BridgeWorker"
@@ -121,3 +122,22 @@ class BridgePlatform(Platform):
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         support.check_request(processed_inputs, params)
+
+
+def take_over(config: Any) -> None:
+    """It is called again on the config that it has changed."""
+    parallel = config.parallel_config
+    if KEY not in config.additional_config or parallel.world_size > 1:
+        sizes = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        ParallelConfig(*sizes, parallel.enable_expert_parallel, parallel.data_parallel_size).keep_in(config)
+    show_as_single_device(parallel)
+    if parallel.data_parallel_size > 1:
+        from .replica import ReplicaConfig
+
+        config.model_config.__class__, parallel.is_moe_model = ReplicaConfig, False
+    if parallel.use_ray:
+        from .executor import SliceExecutor
+
+        parallel.distributed_executor_backend = SliceExecutor
+    else:
+        parallel.distributed_executor_backend = "uni"

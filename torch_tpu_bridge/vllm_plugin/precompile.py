@@ -11,13 +11,13 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from .. import machine
-from ..caching.programs import Compiler
-from ..caching.store import Store
+from ..compile_cache.jit import XlaCompiler
+from ..compile_cache.store import DiskCache
 from ..errors import InputError, cause_of
-from ..planning.precompile import target_devices
-from ..planning.slices import Slice
-from ..runtime.cache import Memory, weight_bytes
-from .spread import Spread
+from ..runtime.cache import DeviceMemory, weight_bytes
+from ..tools.precompile import target_devices
+from ..tools.slices import Slice
+from .parallel_config import ParallelConfig
 from .worker import BridgeWorker
 
 
@@ -25,11 +25,11 @@ class CompilingWorker(BridgeWorker):
     tpu: ClassVar[str | None] = None
     _loads = False
 
-    def _compiler(self, spread: Spread, store: Store) -> Compiler:
-        compiler, self._empty = target_devices(self.tpu, spread.tensor_parallel, store, spread.stages)
+    def _compiler(self, parallel: ParallelConfig, store: DiskCache) -> XlaCompiler:
+        compiler, self._empty = target_devices(self.tpu, parallel.tensor_parallel, store, parallel.stages)
         return compiler
 
-    def _memory(self) -> Memory:
+    def _memory(self) -> DeviceMemory:
         models = filter(None, (getattr(self, "_model", None), self._features.draft))
         return self._empty._replace(free=self._empty.free - sum(map(weight_bytes, models)))
 

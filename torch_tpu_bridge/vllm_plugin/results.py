@@ -11,16 +11,16 @@ import torch
 from jax import Array
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
-from ..runtime.choice import top_bucket
-from ..runtime.sampling import Report
-from ..runtime.step import Output, Step
-from ..wrappers.shelf import Params
+from ..runtime.sampler import top_bucket
+from ..runtime.sampling import Logprobs
+from ..runtime.step import Step, StepOutput
+from ..weights.store import Params
 from .failures import Failure, not_finite, sampling_failure
-from .sequence import Sequence, Work
+from .request_state import RequestState, ScheduledRequests
 
 
 @dataclass
-class Result(ModelRunnerOutput):
+class StepResult(ModelRunnerOutput):
     """A step's output, with the requests that failed in it. The scheduler must get nothing else for those."""
 
     failures: dict[str, Failure] = field(default_factory=dict)
@@ -32,20 +32,20 @@ class Result(ModelRunnerOutput):
 
 
 @dataclass
-class Sampled(AsyncModelRunnerOutput):
+class AsyncStepResult(AsyncModelRunnerOutput):
     """A step's results, on the device until they are first asked for. `ready` says which rows made a token.
 
     `tokens` are the sampler's checked ones, so a fault reaches the host in the transfer that brings the others.
     """
 
-    work: Work
+    work: ScheduledRequests
     ready: np.ndarray
     checks: np.ndarray  # the rows that fail on a fault
     sequences: np.ndarray  # each row's, since the runner forgets one that is preempted before this is collected
-    watched: dict[int, Sequence]
+    watched: dict[int, RequestState]
     last_tokens: np.ndarray
     tokens: Array
-    logprobs: Report | None
+    logprobs: Logprobs | None
     prompt_logprobs: dict[str, Any]
     failures: dict[str, Failure]
     _lock: Any = field(default_factory=threading.Lock, init=False)  # a worker on Ray collects in a thread
@@ -70,19 +70,24 @@ class Sampled(AsyncModelRunnerOutput):
             sequence.append(*sampled[row])
         self.watched = {}
         lists = None if report is None else LogprobsLists(report.token_ids, report.logprobs, report.ranks)
-        return Result(self.work.names, sampled, lists, self.prompt_logprobs, failures=self.failures)
+        return StepResult(self.work.names, sampled, lists, self.prompt_logprobs, failures=self.failures)
 
     def get_kv_connector_output(self) -> None:
         return None
 
 
-def logprobs_wanted(sequences: Mapping[int, Sequence]) -> dict[int, int]:
+def logprobs_wanted(sequences: Mapping[int, RequestState]) -> dict[int, int]:
     """For each row that wants its tokens' log-probabilities, how many of the likeliest tokens it wants too."""
     return {row: s.params.logprobs for row, s in sequences.items() if s.params.logprobs is not None}
 
 
 def score_prompts(
-    step: Step, params: Params, most: int, work: Work, sequences: dict[int, Sequence], output: Output
+    step: Step,
+    params: Params,
+    most: int,
+    work: ScheduledRequests,
+    sequences: dict[int, RequestState],
+    output: StepOutput,
 ) -> tuple[dict[str, Any], dict[str, Failure]]:
     """The log-probabilities of the prompts that end in this step, and the failures of those that have NaN in it.
 
@@ -91,20 +96,20 @@ def score_prompts(
     finished, failures = {}, {}
     for row, s in sequences.items():
         if s.prompt_reports is not None and s.params.prompt_logprobs is not None:
-            first, past, count = int(work.counts[:row].sum()), work.pasts[row], work.counts[row]
-            if targets := s.tokens[past + 1 : past + 1 + count]:
+            first, num_computed, count = int(work.counts[:row].sum()), work.computed_lens[row], work.counts[row]
+            if targets := s.tokens[num_computed + 1 : num_computed + 1 + count]:
                 report = step.score(params, output, first, targets, top_bucket([s.params.prompt_logprobs], most))
                 s.prompt_reports.append(report)
                 if np.isnan(report.logprobs[:, 0]).any():
                     failures[s.id] = not_finite("prompt_logprobs", s)
-            if past + count >= s.prompt_length:
+            if num_computed + count >= s.prompt_length:
                 if s.prompt_reports:
                     finished[s.id] = _joined(s.prompt_reports, s.params.prompt_logprobs)
                 s.prompt_reports = None
     return finished, failures
 
 
-def _joined(reports: list[Report], top: Any) -> LogprobsTensors:
+def _joined(reports: list[Logprobs], top: Any) -> LogprobsTensors:
     ids, logprobs, ranks = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*reports, strict=True))
     width = None if top < 0 else top + 1
     return LogprobsTensors(ids[:, :width].contiguous(), logprobs[:, :width].contiguous(), ranks)

@@ -12,7 +12,7 @@ from .. import machine
 from ..errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
-    from ..quantization.scheme import Quantization
+    from ..weights.quantization.scheme import Quantization
 
 _SPECULATIVE = """
     parallel_drafting quantization kv_cache_dtype draft_lm_head_quantization num_speculative_tokens_per_batch_size
@@ -104,7 +104,7 @@ def limit_media(model: Any) -> None:
     """Of a multimodal model's inputs, leave only images, and those only if Transformers can encode them."""
     from vllm.config.multimodal import MultiModalConfig
 
-    from ..loading.source import Source
+    from ..weights.source import Source
 
     if not (media := model.multimodal_config):
         return
@@ -120,8 +120,8 @@ def takes_images(config: Any) -> bool:
 
 
 def quantization_of(config: Any) -> "Quantization":
-    from ..quantization.formats import format_of
-    from ..quantization.scheme import Quantization
+    from ..weights.quantization.formats import format_of
+    from ..weights.quantization.scheme import Quantization
 
     model, cache = config.model_config, config.cache_config.cache_dtype
     cache = None if f"torch.{cache}" == str(model.dtype) else cache

@@ -26,24 +26,24 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOu
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from .. import machine
-from ..caching.programs import Compiler, compile_all
-from ..caching.store import Store
-from ..loading.conversion import Conversion
-from ..loading.faults import naming_damage
-from ..runtime.batch import Limits
-from ..runtime.cache import Memory, cache_calls, check_cache_fit, device_memory, page_bytes, serving_pages
-from ..runtime.joining import join
+from ..compile_cache.jit import XlaCompiler, compile_all
+from ..compile_cache.store import DiskCache
+from ..parallel.joining import join
+from ..parallel.mesh import make_mesh
+from ..runtime.batch import BatchLimits
+from ..runtime.cache import DeviceMemory, cache_calls, check_cache_fit, device_memory, page_bytes, serving_pages
 from ..runtime.routes import make_step
-from ..runtime.updates import NameMap, Update
-from ..sharding.mesh import make_mesh
-from ..wrappers.base import Target
+from ..weights.conversion import Conversion
+from ..weights.faults import naming_damage
+from ..weights.updates import NameMap, WeightUpdate
+from ..wrappers.base import CompileOptions
 from ..wrappers.paged import choose_attention
-from .features import Features
-from .native import VllmForCausalLM
+from .features.enabled import Features
+from .models.native import VllmForCausalLM
+from .models.selection import load_model, logger, transformers_config
+from .parallel_config import KEY, ParallelConfig, claim_chips, show_as_single_device
 from .profiler import Profiler
 from .runner import Runner
-from .selection import load_model, logger, transformers_config
-from .spread import KEY, Spread, claim_chips, show_as_whole
 
 _SETTINGS = "attention", "compile_cache", "layer_loop"  # of --additional-config
 
@@ -56,11 +56,15 @@ class BridgeWorker(WorkerBase):
         if multiprocessing.parent_process():  # PyTorch's thread pool does not survive a fork
             torch.set_num_threads(1)
         own: Any = self.vllm_config.additional_config
-        show_as_whole(self.parallel_config)
-        compiler = self._compiler(spread := Spread.of(self.vllm_config), Store.at(own.get("compile_cache", True)))
+        show_as_single_device(self.parallel_config)
+        compiler = self._compiler(
+            parallel_config := ParallelConfig.of(self.vllm_config), DiskCache.at(own.get("compile_cache", True))
+        )
         self.device, self._mesh = torch.device("cpu"), compiler.mesh
         attention = choose_attention(own.get("attention", "auto"), self._mesh)
-        self._target = Target(compiler, attention, own.get("layer_loop", True), expert_parallel=spread.expert_parallel)
+        self._target = CompileOptions(
+            compiler, attention, own.get("layer_loop", True), expert_parallel=parallel_config.expert_parallel
+        )
         self._features = Features(self.vllm_config)
         self._profiler = Profiler(self.vllm_config.profiler_config, lambda: self.runner.settle())
         ids, kind = self._mesh.device_ids.tolist(), self._mesh.devices.flat[0].device_kind
@@ -80,8 +84,8 @@ class BridgeWorker(WorkerBase):
             set_current_vllm_config(self.vllm_config),
             naming_damage(self.model_config.model, "*.safetensors", "*.bin"),
         ):
-            target = self._features.needs(self._target)
-            self._model, self._params = load_model(self.vllm_config, target, self._limits(), self._room(), self._loads)
+            options = self._features.needs(self._target)
+            self._model, self._params = load_model(self.vllm_config, options, self._limits(), self._room(), self._loads)
             self._features.load(self._model, self._params, self._limits(), self._room())
         reason = self._model.why_prefixes_differ(self.model_config.max_model_len)
         if reason and self.cache_config.enable_prefix_caching:  # the scheduler is made after this, from the same config
@@ -172,7 +176,7 @@ class BridgeWorker(WorkerBase):
 
     def sync_weights(self, weights: Any, mapping: NameMap = None) -> None:
         """As `Model.sync_weights`. Requests that are under way compute their tokens again."""
-        update, model = Update(weights, mapping), self._model
+        update, model = WeightUpdate(weights, mapping), self._model
         native = isinstance(model, VllmForCausalLM)
         update.check(model.module, transformers_config(self.vllm_config) if native else model.module.config)
         model.update_weights(self._params, lambda: update if native else Conversion(model.module)(update, strict=True))
@@ -200,19 +204,19 @@ class BridgeWorker(WorkerBase):
         destroy_model_parallel()
         destroy_distributed_environment()
 
-    def _compiler(self, spread: Spread, store: Store) -> Compiler:
+    def _compiler(self, parallel_config: ParallelConfig, store: DiskCache) -> XlaCompiler:
         replica, devices = self.parallel_config.data_parallel_rank_local or 0, None
-        if spread.hosts > 1:
-            join(spread.coordinator, spread.hosts, self.rank)
-        elif spread.replicas > 1 and not spread.coordinator and machine.expects_tpu():
-            claim_chips(spread, replica)
-        elif spread.replicas > 1 and not spread.coordinator:
-            devices = machine.devices()[replica * spread.devices :]
-            if len(devices) < spread.devices and jax.default_backend() == "cpu":
+        if parallel_config.hosts > 1:
+            join(parallel_config.coordinator, parallel_config.hosts, self.rank)
+        elif parallel_config.replicas > 1 and not parallel_config.coordinator and machine.expects_tpu():
+            claim_chips(parallel_config, replica)
+        elif parallel_config.replicas > 1 and not parallel_config.coordinator:
+            devices = machine.devices()[replica * parallel_config.devices :]
+            if len(devices) < parallel_config.devices and jax.default_backend() == "cpu":
                 devices = None  # each process simulates its own
-        return Compiler.of(make_mesh(spread.tensor_parallel, devices, spread.stages), store)
+        return XlaCompiler.of(make_mesh(parallel_config.tensor_parallel, devices, parallel_config.stages), store)
 
-    def _memory(self) -> Memory:
+    def _memory(self) -> DeviceMemory:
         return device_memory(self._mesh)
 
     def _room(self) -> int:
@@ -225,8 +229,8 @@ class BridgeWorker(WorkerBase):
         size, draft = self.cache_config.block_size, self._features.draft
         return max(page_bytes(self._model, size), size) + (page_bytes(draft, size) if draft else 0)
 
-    def _limits(self) -> Limits:
+    def _limits(self) -> BatchLimits:
         scheduler, length = self.scheduler_config, self.model_config.max_model_len
         tokens = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * length)
-        limits = Limits.on(self._mesh, length, scheduler.max_num_seqs, tokens, self.cache_config.block_size)
+        limits = BatchLimits.on(self._mesh, length, scheduler.max_num_seqs, tokens, self.cache_config.block_size)
         return replace(limits, drafts=self.vllm_config.num_speculative_tokens)

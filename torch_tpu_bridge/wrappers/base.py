@@ -12,39 +12,38 @@ import torch
 from jax import Array
 from jaxtyping import Float
 
-from ..caching.programs import Call, Compiler
-from ..caching.store import Store
+from ..compile_cache.jit import Call, XlaCompiler
+from ..compile_cache.store import DiskCache
+from ..compiler.ir import Program, Value
+from ..compiler.matmuls import MatmulUse, layer_number, matrices
+from ..compiler.passes.lora import LoRASlots
 from ..errors import InputError, UnsupportedError
-from ..graph.products import Use, matrices
-from ..graph.program import Program, Value
-from ..ops.rope import thresholds
+from ..ops.hooks.rope import thresholds
 from ..ops.tensor import jax_dtype
+from ..parallel.layout import Layout
+from ..parallel.placement import Placement
 from ..progress import waiting
-from ..quantization.cache_scales import layer_number
-from ..quantization.coded import Coded, Encoding
-from ..quantization.placement import QuantizedPlacement
-from ..quantization.scheme import Quantization
-from ..sharding.layout import Layout
-from ..sharding.placement import Placement
-from .fingerprint import fingerprint
-from .low_rank import Room
-from .shelf import Params, Shelf
-from .weights import Weights
+from ..tracing.fingerprint import fingerprint
+from ..tracing.named_weights import NamedWeights
+from ..weights.quantization.host import Encoding, HostQuantized
+from ..weights.quantization.placement import QuantizedPlacement
+from ..weights.quantization.scheme import Quantization
+from ..weights.store import Params, ParamStore
 
 
-class Target(NamedTuple):
-    """Where and how a model is to run. `taps` are layers whose inputs a step returns beside its hidden states."""
+class CompileOptions(NamedTuple):
+    """Where and how a model is to run. `aux_layers` are layers whose inputs a step returns beside its hidden states."""
 
-    compiler: Compiler
+    compiler: XlaCompiler
     attention: str = "auto"
     layer_loop: bool = True
     quantization: Quantization = Quantization()
-    adapters: Room | None = None
-    taps: tuple[int, ...] = ()
+    adapters: LoRASlots | None = None
+    aux_layers: tuple[int, ...] = ()
     expert_parallel: bool = False
 
 
-class Extra(NamedTuple):
+class TokenInput(NamedTuple):
     """What a model is given of each token beside its id and position. It is zero for a plain token."""
 
     shape: tuple[int, ...] = ()
@@ -64,19 +63,19 @@ class CausalModel(ABC):
     why_it_reruns: str | None = None
     cache_failure: str | None = None  # what the model's code raised when it was given a cache
     module: Any
-    shelf: Shelf
+    param_store: ParamStore
     vocab_size: int
     hidden: tuple[int, Any]
-    extras: Mapping[str, Extra] = {}
+    token_inputs: Mapping[str, TokenInput] = {}
 
-    def __init__(self, weights: Weights, target: Target, *options: Any) -> None:
-        if not isinstance(target.layer_loop, bool):
-            raise InputError(f"layer_loop is {target.layer_loop!r}, but it must be True or False.")
-        self.weights, self.target, self.mesh = weights, target, target.compiler.mesh
+    def __init__(self, weights: NamedWeights, options: CompileOptions, *settings: Any) -> None:
+        if not isinstance(options.layer_loop, bool):
+            raise InputError(f"layer_loop is {options.layer_loop!r}, but it must be True or False.")
+        self.weights, self.options, self.mesh = weights, options, options.compiler.mesh
         self._fingerprint = fingerprint(weights)
-        asked = target.quantization
+        asked = options.quantization
         self._saved = asked.saved and asked.saved(weights.module)
-        self.compiler = target.compiler.within(self.route, self._fingerprint.digest, options, asked, self._saved)
+        self.compiler = options.compiler.within(self.route, self._fingerprint.digest, settings, asked, self._saved)
 
     @property
     def implementation(self) -> str:
@@ -91,14 +90,14 @@ class CausalModel(ABC):
         """Whether the fingerprint covers all that a trace could depend on."""
         return self._fingerprint.complete
 
-    def findings(self, *name: Any) -> Store:
+    def findings(self, *name: Any) -> DiskCache:
         """Where to keep what a trace found. Nowhere, if only another trace can tell whether that still holds."""
-        return self.compiler.store.within(*name) if self._known else Store()
+        return self.compiler.store.within(*name) if self._known else DiskCache()
 
     def _encodings(self, program: Program, names: Mapping[Value, str]) -> Encodings:
-        asked, tensors = self.target.quantization, self.weights.tensors
+        asked, tensors = self.options.quantization, self.weights.tensors
 
-        def encoding(name: str, use: Use) -> Encoding | None:
+        def encoding(name: str, use: MatmulUse) -> Encoding | None:
             if self._saved is not None:
                 return self._saved.get(name)
             trained = isinstance(tensors[name], torch.nn.Parameter) and tensors[name].is_floating_point()
@@ -115,14 +114,14 @@ class CausalModel(ABC):
         factors: Mapping[str, tuple[tuple[int, ...], Any]] = {},
     ) -> None:
         """`factors` are the shapes and types of the weights that the module does not hold."""
-        tensors, asked, placements = self.weights.tensors, self.target.quantization, dict[str, Any]()
+        tensors, asked, placements = self.weights.tensors, self.options.quantization, dict[str, Any]()
         for name, layout in layouts.items():
             shape, dtype = factors.get(name) or (tuple(tensors[name].shape), jax_dtype(tensors[name].dtype))
             plain = Placement(shape, np.dtype(dtype), layout, self.mesh)
             placements[name] = plain
             if held := encodings.get(name):
                 placements[name] = QuantizedPlacement(plain, *held, asked.int8_inputs and held[0] == Encoding("int8"))
-        self.shelf = Shelf(placements, stacks, self.target.compiler)
+        self.param_store = ParamStore(placements, stacks, self.options.compiler)
         sizes = {name: tensors[name].numel() for name in layouts.keys() - factors if layer_number(name) is not None}
         if asked.weights and sum(sizes.get(name, 0) for name in encodings) < sum(sizes.values()) / 2:
             name = max(sizes.keys() - encodings.keys(), key=sizes.__getitem__)
@@ -156,9 +155,9 @@ class CausalModel(ABC):
         reruns = [f"It reruns the whole sequence for each token. {self.why_it_reruns}."] if self.why_it_reruns else []
         return f"It cannot be paged. {self.why_not_paged}.", *reruns
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor | Coded]]) -> Params:
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor | HostQuantized]]) -> Params:
         """Send named tensors, as in the module's `state_dict`, to their shards, one at a time."""
-        return self._completed(self.weights.load(weights, self.shelf))
+        return self._completed(self.weights.load(weights, self.param_store))
 
     def update_weights(self, params: Params, weights: Callable[[], Iterable[Any]]) -> None:
         """Change `params` in place, if all of `weights()` are fit to be loaded."""
@@ -166,17 +165,17 @@ class CausalModel(ABC):
             raise UnsupportedError(
                 "The weights of a quantized checkpoint cannot be replaced. Use quantization instead."
             )
-        deque(self.weights.checked(weights(), self.shelf), maxlen=0)
-        for name, tensor in self.weights.checked(weights(), self.shelf):
-            self.weights.put(params, self.shelf, name, tensor)
+        deque(self.weights.checked(weights(), self.param_store), maxlen=0)
+        for name, tensor in self.weights.checked(weights(), self.param_store):
+            self.weights.put(params, self.param_store, name, tensor)
         params |= self._completed(params)
 
     def loading_calls(self) -> list[Call]:
         """The programs that loading runs."""
-        return self.shelf.calls()
+        return self.param_store.calls()
 
     def random_weights(self) -> Params:
-        return self._completed(self.weights.random(self.shelf))
+        return self._completed(self.weights.random(self.param_store))
 
     def _completed(self, params: Params) -> Params:
         """With whatever a step takes beside the weights."""

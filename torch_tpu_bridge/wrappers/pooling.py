@@ -12,17 +12,17 @@ from jax import Array
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from ..blame import model_code
-from ..caching.programs import Call
+from ..compile_cache.jit import Call
+from ..compiler.axes import bind
+from ..compiler.ir import Program
 from ..errors import UnsupportedError
-from ..graph.axes import bind
-from ..graph.program import Program
-from ..ops.attention import looking_ahead
 from ..ops.dispatch import value_of
+from ..ops.hooks.attention import bidirectional_attention
 from ..ops.tensor import to_numpy, to_torch
-from .base import Extra, Target
-from .carry import numbers_its_own_positions
+from ..tracing.named_weights import NamedWeights
+from .base import CompileOptions, TokenInput
+from .calling import numbers_its_own_positions
 from .paged import PagedModel, trace_module
-from .weights import Weights
 
 TYPES, SHIFTS = "token_type_ids", "shifts"
 _POOLS = {"CLS": lambda rows: rows[:1], "LAST": lambda rows: rows[-1:], "MEAN": lambda rows: rows.mean(0)[None]}
@@ -38,26 +38,32 @@ def auto_class(architecture: str, classifies: bool) -> Any:
 class PoolingModel(PagedModel):
     """A step's hidden states are the base model's last. An encoder's keys pass through the cache as a decoder's do."""
 
-    def __init__(self, module: Any, target: Target) -> None:
+    def __init__(self, module: Any, options: CompileOptions) -> None:
         self.module, self._takes = module, inspect.signature(module.base_model.forward).parameters
         # With no table for them, a model may look types up among its words, and zeros would not be the same as none.
-        self.extras = (
-            {TYPES: Extra()} if TYPES in self._takes and getattr(module.config, "type_vocab_size", 0) > 0 else {}
+        self.token_inputs = (
+            {TYPES: TokenInput()} if TYPES in self._takes and getattr(module.config, "type_vocab_size", 0) > 0 else {}
         )
-        self.extras |= {SHIFTS: Extra()} if numbers_its_own_positions(module) else {}
-        weights = Weights(module, module.all_tied_weights_keys)
-        super().__init__(partial(trace_module, self._call, weights, self.extras), weights, module.tp_plan or {}, target)
+        self.token_inputs |= {SHIFTS: TokenInput()} if numbers_its_own_positions(module) else {}
+        weights = NamedWeights(module, module.all_tied_weights_keys)
+        super().__init__(
+            partial(trace_module, self._call, weights, self.token_inputs), weights, module.tp_plan or {}, options
+        )
         self.classifier = None if module.base_model is module else Classifier(self)
 
     def _call(self, token_ids: torch.Tensor, positions: torch.Tensor, **given: Any) -> torch.Tensor:
         given |= {"position_ids": positions + given.pop(SHIFTS, 0), "attention_mask": torch.ones_like(token_ids)}
         given = {name: x for name, x in (given | {"use_cache": False}).items() if name in self._takes}
-        with looking_ahead("anywhere"), model_code():
+        with bidirectional_attention("anywhere"), model_code():
             hidden = self.module.base_model(token_ids, **given)[0]
         return hidden @ hidden.new_ones(hidden.shape[-1], 1)  # a trace is cut at its last product
 
     def why_prefixes_differ(self, max_model_len: int) -> str | None:
-        return "its tokens attend to later ones" if self.outline.two_way else super().why_prefixes_differ(max_model_len)
+        return (
+            "its tokens attend to later ones"
+            if self.model_spec.bidirectional
+            else super().why_prefixes_differ(max_model_len)
+        )
 
 
 class Classifier:
@@ -100,7 +106,7 @@ def _head(model: PoolingModel, count: int) -> tuple[Program, list[str]]:
         seen: list[Array] = []
         token_ids = torch.full((1, count), int(getattr(module.config, "pad_token_id", None) == 0))
         hook = module.base_model.register_forward_hook(lambda _, __, output: seen.append(value_of(output[0])))
-        with hook, looking_ahead("anywhere"), model_code():
+        with hook, bidirectional_attention("anywhere"), model_code():
             logits = module(token_ids, attention_mask=torch.ones_like(token_ids), return_dict=True)["logits"]
         return [seen[0], value_of(logits)]
 

@@ -20,14 +20,14 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ..blame import ModelCodeError, delegates, model_code
 from ..errors import UnsupportedError, cause_of
-from ..ops import attention as attention_hook
-from ..ops import experts as experts_hook
-from ..ops.latent import watching_expansions
-from .base import Target
-from .carry import call, numbers_its_own_positions
-from .empty import build_empty
+from ..ops.hooks import attention as attention_hook
+from ..ops.hooks import experts as experts_hook
+from ..ops.hooks.mla import watching_expansions
+from ..tracing.empty import build_empty
+from ..tracing.named_weights import NamedWeights
+from .base import CompileOptions
+from .calling import call, numbers_its_own_positions
 from .paged import PagedModel, trace_module
-from .weights import Weights
 
 
 def build_module(
@@ -89,29 +89,31 @@ def build_module(
 class TransformersForCausalLM(PagedModel):
     """Holds a module from `build_module`, and offers `forward`, `compute_logits` and `load_weights`."""
 
-    def __init__(self, module: PreTrainedModel, target: Target) -> None:
+    def __init__(self, module: PreTrainedModel, options: CompileOptions) -> None:
         self.module = module
         try:
             if numbers_its_own_positions(module):
                 raise UnsupportedError("It numbers its positions from the padding token, and skips those that are one")
-            weights = Weights(module, module.all_tied_weights_keys)
+            weights = NamedWeights(module, module.all_tied_weights_keys)
             super().__init__(
-                partial(trace_module, self._call, weights, self.extras), weights, module.tp_plan or {}, target
+                partial(trace_module, self._call, weights, self.token_inputs), weights, module.tp_plan or {}, options
             )
         except UnsupportedError as error:
             raise UnsupportedError(f"{type(module).__name__} cannot be paged. {cause_of(error)}.") from error
 
     def _call(self, token_ids: torch.Tensor, positions: torch.Tensor, **given: Any) -> Any:
-        taps = dict[int, torch.Tensor]()
+        aux_layers = dict[int, torch.Tensor]()
         with ExitStack() as hooks:
-            if not self.target.adapters:  # they may change the expansion for each token
+            if not self.options.adapters:  # they may change the expansion for each token
                 hooks.enter_context(watching_expansions(self.module))
-            for number in self.target.taps:  # the one after the last layer is the final norm
+            for number in self.options.aux_layers:  # the one after the last layer is the final norm
                 with model_code():
                     decoder = self.module.get_decoder()
                     layer = decoder.layers[number] if number < len(decoder.layers) else decoder.norm
-                note = partial(lambda number, _, args: taps.update({number: args[0]}), number)
+                note = partial(lambda number, _, args: aux_layers.update({number: args[0]}), number)
                 hooks.enter_context(layer.register_forward_pre_hook(note))
             # With no mask, Transformers would look in the positions for packed sequences, which is the kernel's job.
             given |= {"position_ids": positions, "attention_mask": torch.ones_like(token_ids), "use_cache": False}
-            return call(self.module, token_ids, **given)["logits"], [taps[number] for number in self.target.taps]
+            return call(self.module, token_ids, **given)["logits"], [
+                aux_layers[number] for number in self.options.aux_layers
+            ]

@@ -4,8 +4,8 @@ A lowering gets arrays for tensors. The dispatcher promotes the inputs of pointw
 """
 
 from . import arithmetic, indexing, layers, linalg, pooling, shapes  # noqa: F401
-from .table import Lowering, Table, aten, lowers, torchax_lowering
+from .table import Lowering, LoweringTable, aten, lowers, torchax_lowering
 
 own_lowering = lowers.find
 
-__all__ = ["Lowering", "Table", "aten", "own_lowering", "torchax_lowering"]
+__all__ = ["Lowering", "LoweringTable", "aten", "own_lowering", "torchax_lowering"]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from ...kernels.paged import precision_for
+from ...kernels.arrays import precision_for
 from ..tensor import jax_dtype
 from .table import aten, lowers, per_axis, widen
 

@@ -13,7 +13,7 @@ aten: Any = torch.ops.aten
 type Lowering = Callable[..., Any]
 
 
-class Table(dict[Any, Lowering]):
+class LoweringTable(dict[Any, Lowering]):
     """Keyed by one overload, or by all the overloads of a name. Calling it gives a decorator that adds to it."""
 
     def __call__[F: Lowering](self, *ops: Any) -> Callable[[F], F]:
@@ -27,7 +27,7 @@ class Table(dict[Any, Lowering]):
         return self.get(op) or self.get(op.overloadpacket)
 
 
-lowers = Table()
+lowers = LoweringTable()
 
 # Many of torchax's lowerings ignore an argument or mean something else, so one is used only if it is named here.
 # `sweeps/operators.py` holds these to eager PyTorch.

@@ -1,0 +1,111 @@
+"""`compile`: a view of a module whose calls, and whose submodules' calls, run as jitted JAX."""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+
+from ..errors import InputError, UnsupportedError
+from ..ops.dispatch import is_tracing
+from ..parallel.joining import join
+from ..parallel.mesh import make_mesh
+from ..runtime.gradients import NO_GRADIENTS, is_being_trained
+from ..runtime.graph_breaks import is_running, run_with_hooks
+from ..runtime.module_executor import ModuleExecutor
+from ..tracing.hooks import has_user_hooks
+
+
+def compile[M: torch.nn.Module](module: M, *, tensor_parallel: int | None = 1) -> M:
+    """Run any module through XLA. The result takes and returns what `module` does, with tensors on the CPU.
+
+    It shares its weights and attributes with `module`, and has its methods: `generate` and `transformers.pipeline`
+    work. Each new set of shapes is compiled at its first call. Forward hooks run on the host at every call. Results
+    carry no gradients: where an input requires them, `backward` raises.
+
+    Args:
+        tensor_parallel: How many devices to shard the weights over. `None` means all.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"compile takes a torch.nn.Module, not {type(module).__name__}.")
+    for part in module.modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise UnsupportedError("TorchScript modules cannot be traced. Compile the module that was scripted.")
+        if any(map(torch.nn.parameter.is_lazy, part.parameters(recurse=False))):
+            raise InputError(f"{type(part).__name__} has no weights yet. Call the module once before compiling it.")
+    join()
+    module, calls, views = (
+        getattr(module, "_uncompiled", module),
+        ModuleExecutor(make_mesh(tensor_parallel)),
+        dict[Any, Any](),
+    )
+    view = _view(module, calls, views)
+    # Its class is in a cycle, as all classes are, and the devices' memory should not wait for the collector.
+    weakref.finalize(views.pop(module), calls.release)
+    return view
+
+
+def _view(module: Any, calls: ModuleExecutor, views: dict[torch.nn.Module, Any]) -> Any:
+    """Methods such as `generate` find submodules by attribute, and so call the compiled ones."""
+    if module in views:
+        return views[module]
+    kind: Any = type(module)
+
+    @wraps(kind.forward)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _run(calls, module, module, args, kwargs)
+
+    @wraps(kind.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """As in PyTorch, this skips the module's own hooks."""
+        return _run(calls, module, lambda *args, **kwargs: module.forward(*args, **kwargs), args, kwargs)
+
+    def attribute(self: Any, name: str) -> Any:
+        found = kind.__getattr__(self, name)
+        return _view(found, calls, views) if isinstance(found, torch.nn.Module) else found
+
+    def assign(self: Any, name: str, value: Any) -> None:
+        setattr(module, name, getattr(value, "_uncompiled", value) if isinstance(value, torch.nn.Module) else value)
+
+    def another(cls: type, *args: Any, **kwargs: Any) -> Any:
+        """What a slice or `from_pretrained` makes is a module of its own."""
+        return kind(*args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> Any:
+        return _compile_again, (module, calls.mesh.size)
+
+    members: dict[str, Any] = {
+        "forward": forward,
+        "__call__": call,
+        "__getattr__": attribute,
+        "__reduce_ex__": reduce,
+    }
+    members |= {"__setattr__": assign, "__new__": another}
+    if hasattr(kind, "generate"):
+        members["generate"] = calls.generating()(wraps(kind.generate)(lambda *args, **kw: kind.generate(*args, **kw)))
+    identity = {"__module__": kind.__module__, "_uncompiled": property(lambda self: module)}
+    views[module] = view = object.__new__(type(kind)(kind.__name__, (kind,), members | identity))
+    object.__setattr__(view, "__dict__", vars(module))
+    return view
+
+
+def _run(
+    calls: ModuleExecutor, module: Any, eager: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if is_tracing() or is_running(module):
+        return eager(*args, **kwargs)
+    if is_being_trained(module):
+        warnings.warn(
+            f"{type(module).__name__} is in training mode, but {NO_GRADIENTS}, so its parameters will get none. "
+            "Train the original module. For inference, call eval() or use torch.no_grad().",
+            stacklevel=3,
+        )
+    if has_user_hooks(module):
+        return run_with_hooks(calls, module, eager, args, kwargs)
+    return calls.run(module, args, kwargs)
+
+
+def _compile_again(module: torch.nn.Module, devices: int) -> torch.nn.Module:
+    return compile(module, tensor_parallel=devices)

@@ -1,0 +1,99 @@
+"""One prompt on its way through the model, and what becomes of it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from ..runtime.batch import Chunk
+from ..runtime.images import PromptImages
+from ..runtime.sampler import LogitsAdjustments, pack_sampling_params, token_bits
+from .constraints import Constraints
+from .detokenizer import IncrementalDetokenizer
+from .options import GenerationOptions
+
+
+@dataclass(frozen=True)
+class Completion:
+    """`token_ids` are the new tokens, an end-of-sequence token included, and `logprobs` the model's own for each.
+
+    `text` ends before any stop string, and is empty if the checkpoint has no tokenizer.
+    """
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: Literal["stop", "length"]
+
+
+@dataclass(eq=False)
+class Request:
+    """It is done once it has `length` tokens. With no `options` it is only scored, and has them from the start."""
+
+    tokens: list[int]
+    length: int
+    options: GenerationOptions | None = None
+    detokenizer: IncrementalDetokenizer | None = None
+    end_tokens: Collection[int] = ()
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: Literal["stop", "length"] | None = None
+    abandoned: bool = False
+    cached: int = 0
+    pages: list[int] = field(default_factory=list)
+    state_slot: int = 0
+    scene: PromptImages | None = None
+    constraints: Constraints | None = None
+    no_token_left: bool = False
+    _seen: np.ndarray | None = None
+
+    @property
+    def pending(self) -> int:
+        """Tokens still to enter the cache. The last of all predicts nothing that is wanted, and never does."""
+        return min(len(self.tokens), self.length - 1) - self.cached
+
+    def chunk(self, count: int) -> Chunk:
+        prompt_length = len(self.tokens) - (len(self.logprobs) if self.options else 0)
+        return Chunk(
+            self.tokens[self.cached : self.cached + count], self.cached, self.pages, prompt_length, self.state_slot
+        )
+
+    def draw(self) -> bytes:
+        o = self.options
+        assert o
+        return pack_sampling_params(o.temperature, o.top_k, o.top_p, o.min_p, seed=o.seed)
+
+    def adjustments(self, vocab_size: int) -> LogitsAdjustments | None:
+        """The adjustments to the next token's logits. If they would ban every token, the request fails instead."""
+        assert self.options
+        adjustments = None
+        if self.options.repetition_penalty != 1:
+            self._seen = token_bits(self.tokens if self._seen is None else self.tokens[-1:], vocab_size, self._seen)
+            adjustments = LogitsAdjustments(seen=self._seen, repetition_penalty=self.options.repetition_penalty)
+        if self.constraints:
+            bias, banned = self.constraints.after(self.tokens, len(self.logprobs))
+            self.no_token_left = np.bitwise_count(banned).sum() == vocab_size
+            if not self.no_token_left:
+                adjustments = (adjustments or LogitsAdjustments())._replace(bias=bias, banned=banned)
+        return adjustments
+
+    def add_scores(self, logprobs: list[float]) -> None:
+        self.logprobs[self.cached - len(logprobs) :] = logprobs
+        self.finish_reason = None if self.pending else "length"
+
+    def add_token(self, token: int, logprob: float) -> None:
+        if self.no_token_left:  # its caller raises, since this step may be another thread's
+            self.finish_reason = "stop"
+            return
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        ended, full = token in self.end_tokens, len(self.tokens) == self.length
+        if self.detokenizer:
+            self.detokenizer.add([] if ended else [token], last=ended or full)
+            ended |= self.detokenizer.stopped
+        self.finish_reason = "stop" if ended else "length" if full else None
+
+    def completion(self) -> Completion:
+        assert self.finish_reason
+        text = self.detokenizer.text if self.detokenizer else ""
+        return Completion(text, self.tokens[-len(self.logprobs) :], self.logprobs, self.finish_reason)

@@ -1,0 +1,54 @@
+"""What a loaded model shows of itself."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ..parallel.mesh import AXIS, stages_of
+from ..runtime.cache import bytes_on_each_device, weight_bytes
+from ..table import Table, in_units
+from ..weights.quantization.placement import QuantizedPlacement
+from ..wrappers.base import CausalModel
+from .engine import Engine
+
+
+def summary(name: str, engine: Engine) -> Table:
+    model, limits, mesh = engine.step.model, engine.step.limits, engine.step.model.mesh
+    cache = bytes_on_each_device(model.cache_shapes(engine.pages, limits.page_size))
+    sections = {
+        "Model": {
+            "Class": type(model.module).__name__ + " (a Flax override)" * (model.impl == "flax_nnx"),
+            "Route": f"{model.route}. {' '.join(model.route_reasons())}",
+            "Context": f"{limits.max_model_len:,} tokens, and up to {limits.max_num_seqs} sequences in a step",
+        },
+        "Mesh": {
+            "Devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
+            "Tensor parallel": f"{mesh.shape[AXIS]}" + ", with whole experts" * model.options.expert_parallel,
+            "Pipeline stages": f"{stages_of(mesh)}",
+        },
+        "Memory on each device": {
+            "Weights": in_units(weight_bytes(model)),
+            "Cache": f"{in_units(cache)}, for {engine.pages * limits.page_size:,} tokens",
+        },
+        "Sharding": _sharding(model),
+    }
+    if encoder := sum(model.weights.tensors[name].nbytes for name in model.weights.on_host):
+        sections["Memory on each device"]["Image encoder"] = f"up to {in_units(encoder)}, from the first picture on"
+    return Table(name, sections)
+
+
+def _sharding(model: CausalModel) -> dict[str, str]:
+    """The weights that differ only in their layer share a row."""
+    rows = defaultdict[str, dict[str, None]](dict)
+    for name, held in model.param_store.placements.items():
+        plain, kind = (held.plain, held.encoding.dtype) if isinstance(held, QuantizedPlacement) else (held, held.dtype)
+        layout, place = plain.layout, "whole"
+        if layout and model.mesh.shape[AXIS] > 1:
+            part = [layout.index.shape[1] if at == layout.axis else size for at, size in enumerate(plain.shape)]
+            place = f"{_shape(part)} on each device"
+        rows[re.sub(r"\.\d+\.", ".*.", name)][f"{kind} {_shape(plain.shape)}, {place}"] = None
+    return {name: "; ".join(forms) for name, forms in rows.items()}
+
+
+def _shape(sizes: Iterable[int]) -> str:
+    return f"[{', '.join(map(str, sizes))}]"

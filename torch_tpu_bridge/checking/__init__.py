@@ -1,1 +1,0 @@
-"""Tells whether a model works, before a TPU is rented."""

@@ -1,0 +1,160 @@
+"""`jax.jit`, except that executables are kept on disk, and that a call which finds one traces nothing."""
+
+import os
+import warnings
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pickle import PicklingError
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import serialize_executable
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ..compat import compile_afresh
+from ..progress import counted, waiting
+from .store import CacheWarning, DiskCache
+
+_SETTINGS = (
+    "default_matmul_precision default_prng_impl disable_most_optimizations enable_x64 memory_fitting_level"
+    " optimization_level threefry_partitionable use_shardy_partitioner"
+)
+_MOST_AT_ONCE = 8
+
+
+@dataclass(frozen=True, eq=False)
+class XlaCompiler:
+    """Makes the programs for one mesh. If its devices are `absent`, programs are kept and cannot be run."""
+
+    mesh: Mesh
+    store: DiskCache = DiskCache()  # noqa: RUF009
+    absent: bool = False
+    _zeros: dict[Any, "Jitted"] = field(default_factory=dict)
+
+    @staticmethod
+    def of(mesh: Mesh, store: DiskCache, absent: bool = False) -> "XlaCompiler":
+        devices = [
+            (d.device_kind, d.id, getattr(d, "coords", None), getattr(d, "num_cores", None)) for d in mesh.devices.flat
+        ]
+        platform = mesh.devices.flat[0].platform
+        host = np._core._multiarray_umath.__cpu_features__ if platform == "cpu" else None  # type: ignore[attr-defined]
+        flags = [os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+        settings = [jax.config.values[f"jax_{name}"] for name in _SETTINGS.split()]
+        return XlaCompiler(mesh, store.within(devices, mesh.axis_sizes, host, flags, settings), absent)
+
+    def within(self, *parts: Any) -> "XlaCompiler":
+        """For programs that also depend on `parts`."""
+        return XlaCompiler(self.mesh, self.store.within(*parts), self.absent)
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def put(self, array: np.ndarray) -> jax.Array:
+        """Whole on each device. `device_put` would first compare it across hosts."""
+        return jax.make_array_from_callback(array.shape, self.replicated, lambda _: array)
+
+    def zeros(self, like: jax.ShapeDtypeStruct) -> "Call":
+        if (sharding := like.sharding or self.replicated) not in self._zeros:
+            self._zeros[sharding] = self.jit(jnp.zeros, static=2, out_shardings=sharding)
+        return Call(self._zeros[sharding], (like.shape, like.dtype))
+
+    def jit(self, function: Callable[..., Any], *bound: Any, static: int = 0, **options: Any) -> "Jitted":
+        """`bound` arguments come first, and our key must cover them. The next `static` ones are known by their `repr`.
+
+        Results are whole on each device unless `out_shardings` says otherwise.
+        """
+        options = {"out_shardings": self.replicated, "static_argnums": range(static), **options}
+        key = function.__module__, function.__qualname__, jax.tree.map(_spec, options["out_shardings"])
+        return Jitted(self.within(key), jax.jit(partial(function, *bound), **options), static)
+
+
+class Jitted:
+    def __init__(self, compiler: XlaCompiler, jitted: Any, static: int) -> None:
+        self._compiler, self._jitted, self._static = compiler, jitted, static
+        self.executables: dict[Hashable, jax.stages.Compiled] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        if (key := self._key(args)) not in self.executables:
+            with waiting("Compiling"):
+                if finish := self.begin(*args):
+                    finish()
+        return self.executables[key](*args[self._static :])
+
+    def lower(self, *args: Any) -> jax.stages.Lowered:
+        return self._jitted.lower(*self._abstract(args))
+
+    def begin(self, *args: Any) -> Callable[[], None] | None:
+        """Load the executable for such arguments. Failing that, trace, and return the rest of the work."""
+        key, args, devices = self._key(args), self._abstract(args), list(self._compiler.mesh.devices.flat)
+        arrays = [(x.shape, x.dtype, _spec(x.sharding)) for x in jax.tree.leaves(args[self._static :])]
+        entry = self._compiler.store.within(args[: self._static], arrays)
+        if key in self.executables or ((kept := entry.read()) and self._compiler.absent):
+            return None
+        if kept:
+            try:
+                where = {"backend": devices[0].client, "execution_devices": devices}
+                self.executables[key] = serialize_executable.deserialize_and_load(*kept, **where)
+            except Exception as error:  # each back end has its own
+                warnings.warn(f"A kept program cannot be loaded, and is compiled again: {error}", CacheWarning, 1)
+            else:
+                return None
+        lowered = self._jitted.lower(*args)
+
+        def finish() -> None:
+            self.executables[key] = compiled = compile_afresh(lowered) if entry.folder else lowered.compile()
+            if entry.folder:
+                with suppress(AttributeError, PicklingError):  # it calls back into Python, as Pallas's interpreter does
+                    entry.write(serialize_executable.serialize(compiled))
+
+        return finish
+
+    def _key(self, args: tuple[Any, ...]) -> Hashable:
+        """A dict holds a model's weights, whose shapes never change."""
+        leaves = jax.tree.leaves([arg for arg in args[self._static :] if not isinstance(arg, dict)])
+        return args[: self._static], *((x.shape, x.dtype, _spec(getattr(x, "sharding", None))) for x in leaves)
+
+    def _abstract(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        def abstract(x: Any) -> jax.ShapeDtypeStruct:
+            spec = PartitionSpec(*_spec(getattr(x, "sharding", None)))
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(self._compiler.mesh, spec))
+
+        return *args[: self._static], *jax.tree.map(abstract, args[self._static :])
+
+
+class Call(NamedTuple):
+    """Arrays among `args` may be given by their shapes."""
+
+    function: Jitted
+    args: tuple[Any, ...]
+
+    def __call__(self) -> Any:
+        return self.function(*self.args)
+
+
+def compile_all(calls: Iterable[Call]) -> int:
+    """Return how many had to be compiled. The compiler frees Python, so it runs in threads while the next is traced."""
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_AT_ONCE))
+    try:
+        distinct = {(function, function._key(args)): args for function, args in calls}
+        begun = (function.begin(*args) for (function, _), args in distinct.items())
+        with waiting("Tracing"):
+            pending = [pool.submit(finish) for finish in begun if finish]
+        for future in counted(pending, "Compiling", "programs"):
+            future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return len(pending)
+
+
+def _spec(sharding: Any) -> tuple[Any, ...]:
+    """Equal for equal placements. What is on the host is whole, and so is everything on a single device."""
+    spec = tuple(sharding.spec) if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1 else ()
+    while spec and spec[-1] is None:
+        spec = spec[:-1]
+    return spec

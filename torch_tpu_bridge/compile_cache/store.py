@@ -1,0 +1,100 @@
+"""A folder of entries, each named by a hash of all that it depends on."""
+
+import hashlib
+import os
+import pickle
+import uuid
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ..errors import InputError
+
+type CacheOption = str | os.PathLike[str] | bool
+
+_NAME = "torch-tpu-bridge"
+_PACKAGES = "jax", "jaxlib", "libtpu", "numpy", "torch", "torchax", "transformers"
+_CHECKSUM = hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True)
+class DiskCache:
+    """With no `folder` it keeps nothing. The parts of a key must have a `repr` that is the same in every process."""
+
+    folder: Path | None = None
+    key: str = ""
+
+    @staticmethod
+    def at(option: CacheOption) -> "DiskCache":
+        """From a user's argument: a folder, True for the default one, or False for none."""
+        if not isinstance(option, str | os.PathLike | bool) or option == "":
+            raise InputError(f"compile_cache is {option!r}, but it must be a folder, True or False.")
+        settings = jax.config.values
+        if option is False or (option is True and not settings["jax_enable_compilation_cache"]):
+            return DiskCache()
+        if option is True:
+            own = str(settings["jax_compilation_cache_dir"] or "")  # JAX also takes a bucket's address
+            option = Path(own if own and "://" not in own else os.environ.get("XDG_CACHE_HOME") or "~/.cache", _NAME)
+        return DiskCache(Path(option).expanduser().absolute()).within(versions())
+
+    def within(self, *parts: Any) -> "DiskCache":
+        return DiskCache(self.folder, hashlib.sha256(repr((self.key, parts)).encode()).hexdigest())
+
+    def read(self) -> Any:
+        """None if the entry is missing or damaged."""
+        if self.folder:
+            with suppress(OSError):
+                data = (self.folder / self.key).read_bytes()
+                if data[:_CHECKSUM] == self._checksum(payload := data[_CHECKSUM:]):
+                    return pickle.loads(payload)
+        return None
+
+    def write(self, value: Any) -> None:
+        """Another process sees the whole entry or none of it."""
+        if not self.folder:
+            return
+        payload, draft = pickle.dumps(value), self.folder / f".{uuid.uuid4().hex}"
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            draft.write_bytes(self._checksum(payload) + payload)
+            draft.replace(self.folder / self.key)
+        except OSError as error:
+            warnings.warn(f"Nothing is kept in the compile cache {self.folder}: {error.strerror}.", CacheWarning, 1)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+    def check_writable(self) -> None:
+        with warnings.catch_warnings(action="error", category=CacheWarning):
+            try:
+                self.write(None)
+            except CacheWarning as problem:
+                raise InputError(str(problem)) from None
+
+    def remember[T](self, make: Callable[[], T]) -> T:
+        """What `make` returned before for this entry, or else what it returns now."""
+        if (kept := self.read()) is None:
+            self.write(kept := [make()])
+        return kept[0]
+
+    def _checksum(self, payload: bytes) -> bytes:
+        return hashlib.sha256(self.key.encode() + payload).digest()
+
+
+class CacheWarning(UserWarning):
+    """An entry could not be written or loaded. That costs time, and nothing else."""
+
+
+@cache
+def versions() -> dict[str, str | None]:
+    """Our own source stands for our version, which an edit does not change."""
+    found = {name: next((each.version for each in metadata.distributions(name=name)), None) for name in _PACKAGES}
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    return found | {_NAME: hashlib.sha256(sources).hexdigest()[:16]}

@@ -1,0 +1,1 @@
+"""The compiler's passes. Each is a function from a program to a program."""

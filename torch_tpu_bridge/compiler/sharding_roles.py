@@ -1,0 +1,39 @@
+"""The one table that says how a weight is split."""
+
+import re
+from collections.abc import Mapping
+from enum import Enum, auto
+
+
+class Role(Enum):
+    COLUMN = auto()  # by output feature, so that each device computes a part of the result
+    ROW = auto()  # by input feature or table row, so that the devices' results are summed
+    REPLICATED = auto()  # unless its result is wanted in parts, which costs no exchange
+    BY_USE = auto()  # the general rule: COLUMN if the result is wanted in parts, and ROW if not
+
+
+# Transformers gathers and splits around fused weights. We follow the pieces instead, so those styles are plain.
+_STYLES = {
+    "colwise": Role.COLUMN,
+    "colwise_gather_output": Role.COLUMN,
+    "packed_colwise": Role.COLUMN,
+    "rowwise": Role.ROW,
+    "rowwise_split_input": Role.ROW,
+    "packed_rowwise": Role.ROW,
+    "embedding_rowwise": Role.BY_USE,  # a lookup is by rows anyway, and a tied head uses those rows as columns
+    "replicate": Role.REPLICATED,
+    "replicated_with_grad_allreduce": Role.REPLICATED,
+    "mla_kv_a_proj": Role.REPLICATED,
+}
+
+
+def role_of(parameter: str, tp_plan: Mapping[str, str]) -> Role:
+    """A `tp_plan` names a parameter or its module, with `*` for a layer's number.
+
+    If it covers the layers, what it leaves out of them is meant to stay whole.
+    """
+    name = re.sub(r"(?<=\.)\d+(?=\.)", "*", parameter)
+    style = tp_plan.get(name) or tp_plan.get(name.rpartition(".")[0])
+    if style is None and "*" in name and any(key.startswith(name.partition("*")[0]) for key in tp_plan):
+        return Role.REPLICATED
+    return _STYLES.get(style or "", Role.BY_USE)

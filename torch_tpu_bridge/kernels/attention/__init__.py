@@ -1,0 +1,1 @@
+"""Ragged paged attention: the Pallas TPU kernel and its XLA reference."""

@@ -1,0 +1,91 @@
+"""The Pallas kernel that stores new keys and values in their pages, in place.
+
+A DMA cannot address less than a tile of rows. So each run of tokens that share a tile is stored by reading the tile,
+merging the run into it and writing it back, with many runs in flight at once.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax import pallas as pl
+from jax.pallas import tpu as pltpu
+from jaxtyping import Array, Float, Int32
+
+from ..arrays import TILE, pad_axis, round_up
+from .paged import Cache, TokenLocations
+
+_BLOCK_BYTES = 2**21
+
+
+def _kernel(scalars: Any, tokens: Any, new: Any, _: Any, cache: Any, tiles: Any, semaphore: Any) -> None:
+    block, page_size, height = new.shape[1], cache.shape[3], tiles.shape[2]
+    layer, base = scalars[0], pl.program_id(0) * block
+    stop = jnp.minimum(base + block, scalars[1])
+
+    def each_run(start: Array, action: Callable[..., None]) -> Array:
+        """Act on as many runs from `start` on as `tiles` can hold, and return the token after them."""
+
+        def visit(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            token, i = state
+            row = lax.rem(tokens.position[token], page_size)
+            offset = lax.rem(row, height)
+            length = jnp.minimum(jnp.minimum(tokens.end[token], stop) - token, height - offset)
+            stored = cache.at[layer, tokens.page[token], :, pl.ds(pl.multiple_of(row - offset, height), height)]
+            action(stored, tiles.at[i], token - base, offset, length)
+            return token + length, i + 1
+
+        return lax.while_loop(lambda s: (s[0] < stop) & (s[1] < tiles.shape[0]), visit, (start, jnp.int32(0)))[0]
+
+    def merge(stored: Any, tile: Any, source: Array, offset: Array, length: Array) -> None:
+        aligned = pl.multiple_of(jnp.minimum(source - lax.rem(source, height), block - 2 * height), height)
+        rows = new[:, pl.ds(aligned, 2 * height)].astype(jnp.float32)  # only 32-bit rows can be rotated
+        rows = pltpu.roll(rows, lax.rem(offset + aligned - source + 2 * height, 2 * height), 1)[:, :height]
+        row = lax.broadcasted_iota(jnp.int32, rows.shape, 1)
+        fresh = (row >= offset) & (row < offset + length)
+        tile[...] = jnp.where(fresh, rows, tile[...].astype(jnp.float32)).astype(tile.dtype)
+        pltpu.make_async_copy(tile, stored, semaphore).start()
+
+    def wave(start: Array) -> Array:
+        each_run(start, lambda stored, tile, *_: pltpu.make_async_copy(stored, tile, semaphore).start())
+        each_run(start, lambda stored, tile, *_: pltpu.make_async_copy(stored, tile, semaphore).wait())
+        each_run(start, merge)
+        return each_run(start, lambda stored, tile, *_: pltpu.make_async_copy(tile, stored, semaphore).wait())
+
+    lax.while_loop(lambda start: start < stop, wave, base)
+
+
+def write_rows(
+    rows: Float[Array, "tokens kv_heads width"],
+    cache: Cache,
+    scalars: Int32[Array, "2"],
+    tokens: TokenLocations,
+    interpret: pltpu.InterpretParams | bool,
+) -> Cache:
+    """Store `rows`. `scalars` holds the layer and the number of tokens that are not padding."""
+    count, kv_heads, width = rows.shape
+    height = math.gcd(2 * TILE if cache.dtype.itemsize == 1 else TILE, cache.shape[3])
+    capacity = max(_BLOCK_BYTES // (kv_heads * height * width * cache.dtype.itemsize), 2)
+    block = min(max(round_up(count, height), 2 * height), capacity * height)
+    in_hbm = pl.BlockSpec(memory_space=pl.ANY)
+    call = partial(pl.pallas_call, name="paged_cache_write", interpret=interpret)
+    return call(
+        _kernel,
+        jax.ShapeDtypeStruct(cache.shape, cache.dtype),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=2,
+            grid=(pl.cdiv(count, block),),
+            in_specs=[pl.BlockSpec((kv_heads, block, width), lambda i, *_: (0, i, 0)), in_hbm],
+            out_specs=in_hbm,
+            scratch_shapes=[
+                pltpu.VMEM((min(capacity, count), kv_heads, height, width), cache.dtype),
+                pltpu.SemaphoreType.DMA,
+            ],
+        ),
+        input_output_aliases={2 + len(tokens): 0},
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
+    )(scalars, tokens, pad_axis(rows.swapaxes(0, 1), 1, round_up(count, block)), cache)

@@ -1,0 +1,131 @@
+"""The cache layout and batch description that the kernel and its twin share.
+
+A cache is one array, `[layers, pages, kv_heads, page_size, width]`. A row holds a token's key in its first lanes and
+its value in its last, so one DMA fetches both, and heads of 64 fill the TPU's 128 lanes with no padding.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32, Num
+
+from ..arrays import LANES, TILE, pad_axis, round_up, saturate
+
+# Where a running maximum starts. It is finite, so that a row with every score masked gives exp(-inf), not NaN.
+LOWEST_SCORE = -1e30
+# For `AttentionConfig.right_window`. Times the heads in a group, it must fit 32 bits.
+UNLIMITED_WINDOW = 2**22
+
+type Cache = Num[Array, "layers pages kv_heads page_size width"]
+# For an 8-bit cache: the step of the queries, keys and values of each KV head. Queries with 0 are not rounded.
+type Scales = Float[Array, "kv_heads 3"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RaggedMetadata:
+    """Which tokens of a flat batch belong to which sequence, and where each sequence's past is kept.
+
+    Slot `i` owns tokens `query_starts[i]:query_starts[i + 1]`, the last of its `kv_lens[i]`. Any slot may be empty.
+    Tokens from `query_starts[-1]` on are padding. If `bidirectional` is given, only slots where it is 1 may look ahead.
+    """
+
+    page_table: Int32[Array, "slots pages"]
+    kv_lens: Int32[Array, " slots"]
+    query_starts: Int32[Array, " slots+1"]
+    bidirectional: Int32[Array, " slots"] | None = None
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """How a query scores the keys up to its own, and `right_window` later ones. A `window` counts its own token.
+
+    With a `chunk`, positions fall into runs of that length, and a query sees only its own run. If `latent`, a value is
+    the last entries of its key, and a row of the cache holds only that key.
+    """
+
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+    chunk: int | None = None
+    right_window: int = 0
+    latent: bool = False
+
+    def logits(self, products: Array, factor: float = 1.0) -> Array:
+        """The logits times `factor`, which costs no further multiplication."""
+        if self.soft_cap is None:
+            return products * (self.scale * factor)
+        return jnp.tanh(products * (self.scale / self.soft_cap)) * (self.soft_cap * factor)
+
+    def first_visible(self, position: Array) -> Array:
+        first = jnp.zeros_like(position) if self.chunk is None else position - jax.lax.rem(position, self.chunk)
+        return first if self.window is None else jnp.maximum(position - self.window + 1, first)
+
+    def reach(self, position: Array) -> Array | int | None:
+        """How many queries see the key at `position`, from its own token on. None is no limit."""
+        if self.chunk is None:
+            return self.window
+        return jnp.minimum(self.chunk - jax.lax.rem(position, self.chunk), self.window or self.chunk)
+
+
+class TokenLocations(NamedTuple):
+    """For each token: its slot, its position, the index at which its slot's tokens end, and the page it goes to."""
+
+    slot: Array
+    position: Array
+    end: Array
+    page: Array
+
+
+def locate(metadata: RaggedMetadata, count: int, page_size: int) -> TokenLocations:
+    """Describe the first `count` tokens. The entries of padding are in range, and mean nothing."""
+    index = jnp.arange(count, dtype=jnp.int32)
+    starts, ends = metadata.query_starts[:-1], metadata.query_starts[1:]
+    reached = (index >= starts[:, None]) & ((index < ends[:, None]) | (jnp.arange(len(ends)) == len(ends) - 1)[:, None])
+    # A gather from a short array becomes a long chain of selects, which takes a second to compile.
+    slot, end, length = (
+        jnp.where(reached, each[:, None], 0).sum(0) for each in (jnp.arange(len(ends)), ends, metadata.kv_lens)
+    )
+    position = jnp.where(index < end, length - (end - index), 0)
+    return TokenLocations(slot, position, end, metadata.page_table[slot, position // page_size])
+
+
+def cut_into_runs(metadata: RaggedMetadata, bidirectional: Int32[Array, " tokens"]) -> RaggedMetadata:
+    """Give each run of a sequence's tokens that agree in `bidirectional` a slot, which ends where that run does."""
+    index, total = jnp.arange(len(bidirectional)), metadata.query_starts[-1]
+    tokens = locate(metadata, len(index), 2**30)
+    begins = (index == 0) | (tokens.slot != jnp.roll(tokens.slot, 1)) | (bidirectional != jnp.roll(bidirectional, 1))
+    starts = jnp.append(jnp.sort(jnp.where(begins & (index < total), index, total)), total)
+    first, lengths = jnp.minimum(starts[:-1], len(index) - 1), jnp.diff(starts)
+    kv_lens = jnp.where(lengths > 0, tokens.position[first] + lengths, 0)
+    return RaggedMetadata(metadata.page_table[tokens.slot[first]], kv_lens, starts, bidirectional[first])
+
+
+def row_width(key_size: int, value_size: int) -> int:
+    return round_up(key_size + value_size, LANES)
+
+
+def cache_rows(q: Array, k: Array, v: Array, cache: Cache, latent: bool) -> Float[Array, "tokens kv_heads width"]:
+    """Pack new keys and values as the cache holds them, once their shapes are seen to fit it."""
+    _, _, kv_heads, page_size, width = cache.shape
+    v = v[..., :0] if latent else v
+    if k.shape[1] != kv_heads or q.shape[1] % kv_heads or width != row_width(k.shape[2], v.shape[2]):
+        raise ValueError(f"Queries {q.shape}, keys {k.shape} and values {v.shape} do not fit a cache of {cache.shape}.")
+    if page_size % TILE:
+        raise ValueError(f"The page size must be a multiple of {TILE}, not {page_size}.")
+    return saturate(jnp.concatenate([pad_axis(k, 2, width - v.shape[2]), v], axis=2), cache.dtype)
+
+
+def apply_kv_scales(q: Array, k: Array, v: Array, cache: Cache, scales: Scales | None) -> tuple[Array, Array, Array]:
+    """Keys and values as multiples of their scales. The keys' scale goes into the queries, so no loop applies it."""
+    if scales is None:
+        return q, k, v
+    q_scale, k_scale, _ = scales.repeat(q.shape[1] // len(scales), 0).T[..., None]
+    rounded = jnp.where(q_scale > 0, saturate(q / q_scale, cache.dtype).astype(jnp.float32) * q_scale, q)
+    return (rounded * k_scale).astype(q.dtype), k / scales[:, 1:2], v / scales[:, 2:]
+
+
+def undo_value_scale(out: Array, scales: Scales | None) -> Array:
+    return out if scales is None else (out * scales[:, 2:].repeat(out.shape[1] // len(scales), 0)).astype(out.dtype)

@@ -1,0 +1,1 @@
+"""Hooks that replace a model's attention, experts, RoPE and recurrences while it is traced."""

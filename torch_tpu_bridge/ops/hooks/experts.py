@@ -1,0 +1,65 @@
+"""A mixture of experts as two grouped products, and our implementation of Transformers' `ExpertsInterface`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers.integrations.moe import ExpertsInterface
+
+from ...compiler.primitives import grouped_matmul
+from ..dispatch import traced, value_of
+
+_NAME = "torch_tpu_bridge"
+
+
+class Projection(NamedTuple):
+    """`weight` is `[experts, out, in]`, or `[experts, in, out]` if `transposed`."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    transposed: bool = False
+
+    def __call__(self, x: Tensor, experts: Tensor, gates: Tensor | None = None) -> Tensor:
+        operands = value_of(x.to(self.weight.dtype)), value_of(self.weight), value_of(experts)
+        summing = None if gates is None else value_of(gates)
+        out = traced(grouped_matmul(*operands, summing, self.transposed), self.weight.dtype)
+        if self.bias is None:
+            return out
+        # Not an embedding lookup, which would be split by rows and cost an all-reduce.
+        bias = traced(value_of(self.bias).take(value_of(experts), 0, mode="clip"), self.bias.dtype)
+        return out + (bias if gates is None else (bias * gates[..., None]).sum(1))
+
+
+def mixture(
+    x: Tensor,
+    experts: Tensor,
+    gates: Tensor,
+    up: Projection,
+    activation: Callable[[Tensor], Tensor],
+    down: Projection,
+    finish: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """`x` is `[tokens, hidden]`. `finish` is applied to each expert's result before the gates are."""
+    inner = up(x[:, None].expand(-1, experts.shape[1], -1), experts)
+    inner = activation(inner.flatten(0, 1)).unflatten(0, experts.shape)
+    if finish is None:  # summing within the product leaves less to add across devices
+        return down(inner, experts, gates).to(x.dtype)
+    return (finish(down(inner, experts)) * gates[..., None]).sum(1).to(x.dtype)
+
+
+def register() -> str:
+    """Return the `experts_implementation` under which Transformers now finds us."""
+    ExpertsInterface.register(_NAME, _forward)
+    return _NAME
+
+
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def projection(name: str) -> Projection:
+        bias = getattr(module, f"{name}_bias") if module.has_bias else None
+        return Projection(getattr(module, name), bias, module.is_transposed)
+
+    up, activation = ("gate_up_proj", module._apply_gate) if module.has_gate else ("up_proj", module.act_fn)
+    finish = module.post_expert_norm if module.has_post_expert_norm else None
+    return mixture(
+        hidden_states, top_k_index, top_k_weights, projection(up), activation, projection("down_proj"), finish
+    )

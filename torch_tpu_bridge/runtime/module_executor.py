@@ -1,0 +1,247 @@
+"""Runs calls of any module: finds or makes the program for its arguments, and moves tensors to and from the devices."""
+
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import Cache
+
+from ..blame import model_code
+from ..compiler.affine import NotAffine, at, fit
+from ..compiler.dynamic_shapes import DynamicShapeProgram
+from ..compiler.weight_sharding import weight_layouts
+from ..errors import InputError, UnsupportedError
+from ..ops.memory import Strided
+from ..ops.tensor import jax_dtype, to_numpy, to_torch
+from ..parallel.layout import Layout
+from ..parallel.mesh import AXIS
+from ..parallel.placement import Placement
+from ..progress import waiting
+from ..tracing.attributes import settings, stamp
+from ..tracing.call import trace_call
+from ..tracing.hooks import has_user_hooks
+from ..tracing.named_weights import NamedWeights
+from ..tracing.structure import Atom, Branch, Leaf, Objects, leaves, walk
+from .gradients import gradient_sources, guarded
+
+_LEAST_GROWTH = 128
+_PATIENCE = 5  # how many lengths in a row may fail to start a family before we stop trying
+
+
+class NotSelfContained(Exception):
+    """A `forward` sets attributes or calls modules outside itself, so the code around it cannot run apart from it."""
+
+
+class _ShapeFamily:
+    """The program for the arguments that `given` describes at each count from 0 to `last`."""
+
+    def __init__(
+        self, module: torch.nn.Module, weights: NamedWeights, given: Any, last: int, mesh: Mesh, alone: bool
+    ) -> None:
+        counts = dict.fromkeys([0, 1, 2, last] if last else [0])
+        with waiting("Tracing"):
+            calls = {count: trace_call(module, weights, at(given, count), alone) for count in counts}
+        self.given, self.last, self.buffers = given, last, calls[0].buffers
+        self.outsiders = calls[0].outsiders
+        self.self_contained = not any(call.sets_attributes or call.outsiders for call in calls.values())
+        self.after, self.made = fit({count: (call.after, call.made) for count, call in calls.items()})
+        elastic = DynamicShapeProgram({count: call.program for count, call in calls.items()}, mesh)
+        program, names = elastic.program, list(weights.tensors)
+        used = set(program.between([], program.outputs).inputs)
+        values = {name: value for name, value in zip(names, program.inputs, strict=False) if value in used}
+        layouts = weight_layouts(program, values.values(), mesh.shape[AXIS])
+        self.layouts = {name: layouts[value] for name, value in values.items()}
+        arguments = dict(zip(program.inputs[len(names) :], leaves(at(given, last)), strict=True))
+        self.arguments = {value: leaf for value, leaf in arguments.items() if value in used}
+        inputs = [*values.values(), *self.arguments]
+
+        @partial(jax.jit, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        def run(count: Array, *arrays: Array) -> list[Array]:
+            return elastic.run(dict(zip(inputs, arrays, strict=True)), count, last)
+
+        self._run, self._compiled = run, False
+
+    def run(self, count: int, arrays: list[Array]) -> list[Array]:
+        with nullcontext() if self._compiled else waiting("Compiling"):
+            results, self._compiled = self._run(np.int32(count), *arrays), True
+        return results
+
+    def count_of(self, given: Any) -> int | None:
+        start = _total(at(self.given, 0))
+        count = (_total(given) - start) // (_total(at(self.given, 1)) - start)
+        return count if 0 <= count <= self.last and at(self.given, count) == given else None
+
+
+@dataclass
+class _Programs:
+    """Those of one module in one configuration."""
+
+    exact: dict[Any, _ShapeFamily] = field(default_factory=dict)
+    growing: list[_ShapeFamily] = field(default_factory=list)
+    previous: Any = None
+    patience: int = _PATIENCE
+
+
+class ModuleExecutor:
+    def __init__(self, mesh: Mesh, x64: bool = True) -> None:
+        self.mesh, self._programs, self._lock = mesh, dict[Any, _Programs](), threading.RLock()
+        self._on_devices = WeakIdKeyDictionary()  # a tensor's copy, and the state of the tensor when that was made
+        self._generating, self._x64 = 0, x64
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        """Within this, arguments that are one longer than the last call's are expected to go on growing."""
+        self._generating += 1
+        try:
+            yield
+        finally:
+            self._generating -= 1
+
+    def run(
+        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], alone: bool = False
+    ) -> Any:
+        """Call `module`. With `alone`, only its `forward` is run, for a caller that runs the hooks and the rest."""
+        if torch.is_autocast_enabled("cpu"):
+            raise UnsupportedError("torch.autocast is not applied. Cast the module and its inputs instead.")
+        objects, weights = Objects(), NamedWeights(module, {})
+        given = objects.describe((args, dict(kwargs)))
+        sources = gradient_sources(objects.known.values(), weights.tensors.values())
+        cached = any(isinstance(x, Branch) and x.kind and issubclass(x.kind, Cache) for x in walk(given))
+        with self._lock, jax.enable_x64(self._x64), torch.inference_mode(False):
+            family, count = self._find(module, weights, given, cached or self._generating > 0, alone)
+            _warn_of_traced_hooks(module, family.outsiders)
+            if alone and not family.self_contained:
+                raise NotSelfContained
+            arrays = [self._weight(name, weights.tensors[name], layout) for name, layout in family.layouts.items()]
+            arrays += [self._argument(objects.known[leaf.number], leaf) for leaf in family.arguments.values()]
+            results = iter(family.run(count, arrays))
+            for leaf, array in zip(at(family.made, count), results, strict=False):
+                self._deliver(objects, leaf, array, sources, keep=cached)
+            for ((part, name), dtype), array in zip(family.buffers, results, strict=True):
+                _store_buffer(part, name, to_torch(array, dtype), weights)
+            return objects.build(at(family.after, count))[1]
+
+    def release(self) -> None:
+        """Free the devices. A later call sends the weights again."""
+        self._on_devices = WeakIdKeyDictionary()
+
+    def _find(
+        self, module: torch.nn.Module, weights: NamedWeights, given: Any, may_grow: bool, alone: bool
+    ) -> tuple[_ShapeFamily, int]:
+        others = [x.value for x in walk(given) if isinstance(x, Atom) and isinstance(x.value, torch.nn.Module)]
+        constants = [(settings(other), *map(stamp, NamedWeights(other, {}).tensors.values())) for other in others]
+        key = module, alone, settings(module, root_hooks=not alone), torch.get_default_dtype(), *constants
+        programs = self._programs.setdefault(key, _Programs())
+        previous, programs.previous = programs.previous, given
+        for family in programs.growing:
+            if (count := family.count_of(given)) is not None:
+                return family, count
+        if given not in programs.exact and may_grow and programs.patience and (growth := _growth(previous, given)):
+            line, length = growth
+            room = max(length, _LEAST_GROWTH)
+            while room > 1:
+                try:
+                    with model_code():
+                        programs.growing.append(_ShapeFamily(module, weights, line, room, self.mesh, alone))
+                    programs.patience = _PATIENCE
+                    return programs.growing[-1], 0
+                except (UnsupportedError, NotAffine) as error:  # its positions may end sooner, or a window fill up
+                    room, reason = room // 2, str(error)
+            programs.patience -= 1
+            if not programs.patience:
+                warnings.warn(f"{type(module).__name__} is compiled anew for each length. {reason}.", stacklevel=4)
+        if given not in programs.exact:
+            programs.exact[given] = _ShapeFamily(module, weights, given, 0, self.mesh, alone)
+        return programs.exact[given], 0
+
+    def _weight(self, name: str, tensor: torch.Tensor, layout: Layout | None) -> Array:
+        if tensor.is_meta:
+            raise InputError(f"The weight {name} is on the meta device, and so has no values.")
+        if tensor not in self._on_devices or self._on_devices[tensor][0] != stamp(tensor):
+            self._on_devices.pop(tensor, None)  # the devices may not have room for both
+            placement = Placement(tuple(tensor.shape), jax_dtype(tensor.dtype), layout, self.mesh)
+            array = placement.put(to_numpy(tensor))
+            self._on_devices[tensor] = stamp(tensor), array
+        return self._on_devices[tensor][1]
+
+    def _argument(self, tensor: torch.Tensor, leaf: Leaf) -> Array:
+        old, array = self._on_devices.get(tensor, (None, None))
+        if old and array.shape == leaf.shape and array.is_fully_replicated and old == stamp(tensor):
+            return array
+        values = to_numpy(tensor)
+        padded = np.zeros(leaf.shape, values.dtype)
+        padded[tuple(map(slice, values.shape))] = values
+        return Placement(padded.shape, padded.dtype, None, self.mesh).put(padded)
+
+    def _deliver(self, objects: Objects, leaf: Leaf, array: Array, sources: list[torch.Tensor], keep: bool) -> None:
+        """With `keep`, the next call need not send it again: a cache's part for the encoder comes back unchanged."""
+        tensor = to_torch(np.asarray(array)[tuple(map(slice, leaf.shape))], leaf.dtype)
+        tensor = guarded(tensor, sources)
+        if (written := objects.known.setdefault(leaf.number, tensor)) is not tensor:
+            others = (x for x in objects.known.values() if isinstance(x, torch.Tensor) and x is not written)
+            if any(x.untyped_storage()._cdata == written.untyped_storage()._cdata for x in others):
+                raise UnsupportedError("The module writes to an argument that shares its memory with another.")
+            _overwrite(written, tensor)
+        elif keep and array.shape == leaf.shape:
+            self._on_devices[tensor] = stamp(tensor), array
+
+
+def _warn_of_traced_hooks(module: torch.nn.Module, outsiders: list[torch.nn.Module]) -> None:
+    for outsider in filter(has_user_hooks, outsiders):
+        warnings.warn(
+            f"The hooks of {type(outsider).__name__} may run only while it is traced, and not at each call, since it "
+            f"is not a submodule of {type(module).__name__}. Make it one.",
+            stacklevel=5,
+        )
+
+
+def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
+    with torch.inference_mode(target.is_inference()), torch.set_grad_enabled(source.requires_grad):
+        if target.shape == source.shape:
+            target.copy_(source)
+        else:
+            target.resize_as_(source).copy_(source)
+
+
+def _store_buffer(module: torch.nn.Module, name: str, tensor: torch.Tensor, weights: NamedWeights) -> None:
+    old = module._buffers.get(name)
+    if old is not None and any(_overlap(old, other) for other in weights.tensors.values() if other is not old):
+        raise UnsupportedError(f"The module writes to its buffer {name}, which shares its memory with another.")
+    if old is not None and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
+        _overwrite(old, tensor)
+    else:
+        module._buffers[name] = tensor
+
+
+def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.untyped_storage()._cdata != other.untyped_storage()._cdata:
+        return False
+    starts, ends = zip(
+        *((x.storage_offset() * x.itemsize, Strided.of(x).end * x.itemsize) for x in (one, other)), strict=True
+    )
+    return max(starts) < min(ends)
+
+
+def _total(skeleton: Any) -> int:
+    return sum(sum(x.shape) if isinstance(x, Leaf) else x for x in walk(skeleton) if isinstance(x, Leaf | int))
+
+
+def _growth(previous: Any, given: Any) -> tuple[Any, int] | None:
+    """If `given` is one step on from `previous`, the line through them, and the longest of the axes that grew."""
+    with suppress(NotAffine):
+        line = fit({0: given, -1: previous})
+        pairs = zip(leaves(given), leaves(previous), strict=True)
+        grown = [(new, new - old) for a, b in pairs for new, old in zip(a.shape, b.shape, strict=True) if new != old]
+        if all(step == 1 for _, step in grown) and _total(given) > _total(previous):
+            return line, max((size for size, _ in grown), default=0)
+    return None

@@ -1,0 +1,199 @@
+"""Encodes pictures. A model's `get_image_features` runs on the host, and each tower that it calls on the devices."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils import _pytree as pytree
+from transformers.exporters.utils import precompute_export_inputs
+
+from ..blame import model_code
+from ..errors import BridgeError, InputError, UnsupportedError, cause_of
+from ..ops.hooks.attention import bidirectional_tokens
+from ..ops.tensor import to_numpy
+from ..wrappers.multimodal import SHIFTS, VisionLanguageModel, is_packed
+from .batch import BatchLimits
+from .images import PromptImages
+from .module_executor import ModuleExecutor
+
+_LEAST_PATCHES = 256
+_SAMPLE_SIZE = 224, 168
+# What a language model may be given for its pictures.
+_UNDERSTOOD = {"attention_mask", "cache_position", "inputs_embeds", "position_ids"}
+
+
+class VisionEncoder:
+    def __init__(self, model: VisionLanguageModel, processor: Any, limits: BatchLimits) -> None:
+        self._model, self.processor, self._limits = model, processor, limits
+        self._calls, self._dtype = (
+            ModuleExecutor(model.mesh, x64=False),
+            model.module.get_input_embeddings().weight.dtype,
+        )
+        self._on_devices = {t: partial(self._packed if is_packed(t) else self._tiles, t) for t in model.towers}
+        self._sample: Mapping[str, Any] = {}
+        self._fault: str | None = None
+
+    def check(self) -> None:
+        """Raise unless the model's own `forward` does with a picture just what our step does."""
+        if not self._sample and not self._fault:
+            try:
+                picture = Image.fromarray(
+                    np.random.default_rng(0).integers(256, size=(*_SAMPLE_SIZE, 3), dtype=np.uint8)
+                )
+                with model_code(prober=__name__):
+                    text = getattr(self.processor, "boi_token", None) or self.processor.image_token
+                    sample = self.processor(text=[f"a {text} b"], images=[[picture]], return_tensors="pt")
+                    self._compare(dict(sample))
+            except BridgeError as error:
+                self._fault = cause_of(error)
+            else:
+                self._sample = sample
+        if self._fault:
+            raise UnsupportedError(f"{type(self._model.module).__name__} takes only text here. {self._fault}.")
+
+    def release(self) -> None:
+        self._calls.release()
+
+    def warm_up(self) -> None:
+        """Compile for every picture that a prompt has room for. `check` has done so for tiles."""
+        for tower in filter(is_packed, self._model.towers):
+            merge, sample = tower.spatial_merge_size, self._sample["pixel_values"].to(self._dtype)
+            most = self.processor.image_processor.size["longest_edge"] // tower.config.patch_size**2
+            for size in {_bucket(min(2**n, most, self._limits.max_model_len * merge**2), merge) for n in range(32)}:
+                grid = torch.tensor([[1, merge, size // merge]])
+                self._packed(tower, sample.new_zeros(size, sample.shape[1]), grid, return_dict=True)
+
+    def encode(self, inputs: Mapping[str, Any], count: int) -> np.ndarray:
+        """`inputs` are a processor's, with or without their leading axes. Return a row for each of `count` tokens."""
+        self.check()
+        given = {
+            name: x
+            for name, x in inputs.items()
+            if name in self._sample and "_ids" not in name and name != "attention_mask"
+        }
+        if not any("pixel" in name for name in given):
+            raise UnsupportedError(f"A picture must be given by its pixels, and not by {', '.join(inputs)}.")
+        like = self._sample
+        rows = self._rows({n: x.to(like[n].dtype)[(None,) * (like[n].ndim - x.ndim)] for n, x in given.items()})
+        if len(rows) != count:
+            raise InputError(f"The prompt has {count} image tokens for pictures that make {len(rows)}.")
+        return rows
+
+    def scene(self, tokens: Sequence[int], extents: Sequence[range], inputs: Mapping[str, Any]) -> PromptImages:
+        """For a prompt with a picture in each of `extents`. Of the processor's `inputs`, only the sizes are read."""
+        ids, shifts = np.asarray(tokens), None
+        places = [at.start + np.flatnonzero(ids[at.start : at.stop] == self._model.image_token) for at in extents]
+        if SHIFTS in self._model.token_inputs:
+            seen = torch.from_numpy(np.isin(np.arange(len(ids)), np.concatenate(places)))[None].int()
+            given = {**inputs, "input_ids": torch.from_numpy(ids)[None], "mm_token_type_ids": seen}
+            positions, later = _call_with(self._model.owner.get_rope_index, given)
+            shifts = np.vstack([positions[:, 0].T.numpy() - np.arange(len(ids))[:, None], [int(later)] * 3])
+        scene, most = PromptImages(places, [None] * len(places), shifts), self._limits.max_num_batched_tokens
+        if self._model.model_spec.bidirectional and (longest := max(map(len, scene.runs()), default=0)) > most:
+            raise InputError(f"A picture's {longest} tokens must share a step, but max_num_batched_tokens is {most}.")
+        return scene
+
+    @torch.no_grad()
+    def _rows(self, inputs: Mapping[str, Any]) -> np.ndarray:
+        owner = _replacing(self._model.owner, self._on_devices)
+        features = _call_with(owner.get_image_features, {**self._cast(inputs), "return_dict": True}).pooler_output
+        return to_numpy(torch.cat([x.reshape(-1, x.shape[-1]) for x in features]).to(self._dtype))
+
+    def _cast(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return {n: x.to(self._dtype) if torch.is_tensor(x) and x.is_floating_point() else x for n, x in inputs.items()}
+
+    @torch.no_grad()
+    def _compare(self, sample: dict[str, Any]) -> None:
+        module, ids, rows = self._model.module, sample["input_ids"], self._rows(sample)
+        words = torch.randn(*ids.shape, rows.shape[1], generator=torch.Generator()).to(self._dtype)
+
+        def stop(*_: Any, **given: Any) -> None:
+            raise _Reached(given)
+
+        stand_ins = {module.get_input_embeddings(): lambda _: words.clone(), module.get_decoder(): stop}
+        try:
+            _replacing(module, self._on_devices | stand_ins)(**self._cast(sample), use_cache=False)
+        except _Reached as reached:
+            (given,) = reached.args
+        seen, want = (ids == self._model.image_token).numpy(), to_numpy(words).copy()
+        want[seen], bidirectional = rows, bidirectional_tokens(given.get("attention_mask"))
+        others = [name for name, x in given.items() if pytree.tree_any(torch.is_tensor, x) and name not in _UNDERSTOOD]
+        if others := [name for name in others if not name.endswith("token_type_ids")]:
+            raise UnsupportedError(f"Its language model is also given {', '.join(others)}")
+        if not np.array_equal(to_numpy(given["inputs_embeds"]), want):
+            raise UnsupportedError("It does more with a picture's features than put them in its tokens' places")
+        if (
+            any(not np.array_equal(x, seen) for x in bidirectional)
+            or bool(bidirectional) != self._model.model_spec.bidirectional
+        ):
+            raise UnsupportedError("The tokens that attend both ways are not just its pictures'")
+        if (theirs := given.get("position_ids")) is not None:
+            shifts = (
+                self.scene(ids[0], [range(ids.shape[1])], sample).shifts if SHIFTS in self._model.token_inputs else None
+            )
+            if (theirs.numpy()[..., 0, :] != np.arange(ids.shape[1]) + (0 if shifts is None else shifts[:-1].T)).any():
+                raise UnsupportedError("It numbers its positions in a way of its own")
+
+    def _tiles(self, tower: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """One at a time, so that one program serves any number."""
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x)]
+        if not tensors or tensors[0].ndim < 3 or any(x.shape[:1] != tensors[0].shape[:1] for x in tensors):
+            return self._calls.run(tower, args, kwargs)
+        tiles = [itemgetter(slice(n, n + 1)) for n in range(len(tensors[0]))]
+        return _joined([self._calls.run(tower, *pytree.tree_map_only(torch.Tensor, x, (args, kwargs))) for x in tiles])
+
+    def _packed(self, tower: Any, patches: torch.Tensor, grid_thw: torch.Tensor, **kwargs: Any) -> Any:
+        """Each picture is followed by a blank one that fills its bucket. What follows from its shape is passed in."""
+        merge, results = tower.spatial_merge_size, []
+        for own, grid in zip(patches.split(grid_thw.prod(1).tolist()), grid_thw.tolist(), strict=True):
+            size = _bucket(count := len(own), merge)
+            given = {"grid_thw": torch.tensor([grid, [1, merge, (size - count) // merge]][: 1 + (size > count)])}
+            thinnest = {"grid_thw": torch.tensor([[1, merge, size // merge]])}  # it has the most windows
+            for inputs in given, thinnest:
+                precompute_export_inputs(tower, inputs)
+            for name, x in given.items():
+                if name.startswith("cu_"):
+                    given[name] = torch.cat([x, x[-1].expand(len(thinnest[name]) + 2 - len(x))])
+            sizes: dict[str, Any] = {name: size for name in given if name.startswith("max_")} | {"grid_thw": None}
+            padded = torch.cat([own, own.new_zeros(size - count, own.shape[1])])
+            output = self._calls.run(tower, (padded,), given | sizes | {"return_dict": True} | kwargs)
+            results.append(pytree.tree_map_only(torch.Tensor, partial(_share, count, size), output))
+        return _joined(results)
+
+
+class _Reached(Exception):
+    """Carries what the language model was about to be given."""
+
+
+def _replacing(module: Any, stand_ins: Mapping[Any, Any]) -> Any:
+    """A shallow copy in which some parts have another `forward`. The module itself may be traced meanwhile."""
+    if module is None or stand_ins.keys().isdisjoint(module.modules()):
+        return module
+    view = copy.copy(module)
+    view._modules = {name: _replacing(child, stand_ins) for name, child in module._modules.items()}
+    if module in stand_ins:
+        view.forward = stand_ins[module]
+    return view
+
+
+def _call_with(function: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
+    accepted = {*inspect.signature(function).parameters, "return_dict"}
+    return function(**{name: x for name, x in offered.items() if name in accepted})
+
+
+def _bucket(patches: int, merge: int) -> int:
+    return merge**2 * 2 ** (max(patches, _LEAST_PATCHES) // merge**2 - 1).bit_length()
+
+
+def _share(count: int, size: int, rows: torch.Tensor) -> torch.Tensor:
+    return rows[: len(rows) * count // size]
+
+
+def _joined(outputs: list[Any]) -> Any:
+    return pytree.tree_map(lambda *parts: torch.cat(parts) if torch.is_tensor(parts[0]) else parts[0], *outputs)

@@ -1,0 +1,59 @@
+"""Whether a model can be traced, and on which route. It needs only the config."""
+
+import os
+import re
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..compile_cache.jit import XlaCompiler
+from ..errors import UnsupportedError, cause_of
+from ..parallel.mesh import make_mesh
+from ..runtime.config import EngineConfig
+from ..weights.source import Source
+from ..wrappers.base import CausalModel, CompileOptions
+
+
+@dataclass(frozen=True)
+class Compatibility:
+    """It is true if the model has a `route`. `reasons` say why it has that one, or none."""
+
+    route: str | None
+    reasons: tuple[str, ...]
+    missing_operators: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.route is not None
+
+
+def is_backend_compatible(
+    model: str | os.PathLike[str] | PreTrainedConfig | PreTrainedModel,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    max_model_len: int | None = None,
+) -> Compatibility:
+    """Trace a causal language model with no weights, as `load` would. It takes a folder, a hub name or a config."""
+    config = getattr(model, "config", model)
+    try:
+        if isinstance(config, PreTrainedConfig):
+            source = Source(str(config.name_or_path) if trust_remote_code else "", revision, trust_remote_code)
+        else:
+            source = Source.at(model, revision, trust_remote_code)
+            config = source.config()
+        choice, _ = EngineConfig(source, torch.float32, max_model_len).choose(
+            config, CompileOptions(XlaCompiler(make_mesh(1)))
+        )
+    except UnsupportedError as error:
+        return refused(error)
+    return accepted(choice.model)
+
+
+def accepted(model: CausalModel) -> Compatibility:
+    return Compatibility(model.route, model.route_reasons())
+
+
+def refused(error: UnsupportedError) -> Compatibility:
+    missing = dict.fromkeys(re.findall(r"The operator (\S+) has no JAX lowering", str(error)))
+    return Compatibility(None, (f"{cause_of(error)}.",), tuple(missing))

@@ -1,0 +1,1 @@
+"""The optional serving features: LoRA, images, pooling and speculative decoding."""

@@ -1,0 +1,239 @@
+"""One sequence's step as a pure function of its state, which is whatever the model itself carries between calls."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import torch
+from jax import Array
+from jax.sharding import Mesh
+
+from ...compiler.affine import Affine, NotAffine, at, fit
+from ...compiler.dynamic_shapes import DynamicShapeProgram
+from ...compiler.ir import Program, Value
+from ...errors import UnsupportedError
+from ...ops.dispatch import traced, value_of
+from ...ops.hooks.rope import use_horizons
+from ...ops.tensor import jax_dtype
+from ...tracing.call import shapes_of, traced_objects
+from ...tracing.named_weights import NamedWeights
+from ...tracing.snapshot import Snapshot
+from ...tracing.structure import Objects, leaves
+from ...weights.store import Params
+from .forward import ForwardFn
+
+_MOST_TURNS = 3
+
+
+class StateSpec(NamedTuple):
+    """A tensor of the state. If it has an entry for each token so far, that is along `axis`, which `shape` omits."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    axis: int | None
+
+
+class DenseTracer:
+    """Learns the form of the state at every length from the model's first two steps."""
+
+    def __init__(self, module: Any, weights: NamedWeights, carry: ForwardFn, mesh: Mesh) -> None:
+        self.module, self.weights, self._carry, self.mesh = module, weights, carry, mesh
+        self._trace = lru_cache(8)(self._trace_afresh)
+        first = self._trace(1, 0, None)[1]
+        try:
+            self._state = fit({1: first, 2: self._trace(1, 1, first)[1]})
+        except NotAffine:
+            raise UnsupportedError("Its state changes form from one token to the next") from None
+        tensors = {leaf.number: leaf for leaf in leaves(self._state)}  # a cache may hold one as its keys and its values
+        self.parts = [_part(leaf.shape, jax_dtype(leaf.dtype)) for leaf in tensors.values()]
+
+    def trace(self, tokens: int, num_computed: int) -> Program:
+        """From weights, token ids, horizons and the state's tensors, to logits and the new state's tensors."""
+        program, after = self._trace(tokens, num_computed, at(self._state, num_computed) if num_computed else None)
+        if after != at(self._state, num_computed + tokens):
+            raise UnsupportedError(
+                f"Its state has another form after {num_computed + tokens} tokens than it has at first"
+            )
+        return program
+
+    def _trace_afresh(self, tokens: int, num_computed: int, state: Any) -> tuple[Program, Any]:
+        paths, found = {part: path for path, part in self.module.named_modules()}, []
+
+        def is_state(part: torch.nn.Module, name: str, value: Any) -> bool:
+            held = type(value) is int or leaves(Objects().describe(value))
+            return bool(held) and part in paths and name not in part._parameters
+
+        def call(arrays: Sequence[Array], before: Snapshot) -> list[Array]:
+            token_ids, horizons, *tensors = arrays
+            cache, attributes = traced_objects(leaves(state), tensors).build(state) if num_computed else (None, {})
+            for (path, name), value in attributes.items():  # some models keep their state on their layers
+                setattr(self.module.get_submodule(path), name, value)
+            with use_horizons(self.module, horizons):
+                logits, cache = self._carry(self.module, traced(token_ids[None], torch.int64), num_computed, cache)
+            attributes = {(paths[part], name): value for (part, name), value in before.claim(is_state).items()}
+            objects = Objects()
+            found.append(objects.describe((cache, attributes)))
+            return [value_of(logits)[0], *(value_of(objects.known[leaf.number]) for leaf in leaves(found[-1]))]
+
+        ids = jax.ShapeDtypeStruct((tokens,), "int32")
+        return self.weights.trace(call, [ids, ids, *shapes_of(leaves(state))]), found[0]
+
+
+class StepKey(NamedTuple):
+    """Names an `DenseStepProgram`, and is enough to make it again."""
+
+    tokens: int
+    computed_lens: range
+    samples: tuple[int, ...]
+    keeps_head: bool
+    digest: str
+
+
+class DenseStepProgram:
+    """Takes `tokens` more tokens, after any of `computed_lens`. It is traced at the `samples` among them."""
+
+    def __init__(self, tracer: DenseTracer, tokens: int, computed_lens: range, samples: Sequence[int] = (0,)) -> None:
+        self.tokens, self.computed_lens, self._samples, self._parts = (
+            tokens,
+            computed_lens,
+            tuple(samples),
+            tracer.parts,
+        )
+        self._elastic = DynamicShapeProgram(
+            {num_computed: tracer.trace(tokens, num_computed) for num_computed in samples}, tracer.mesh
+        )
+        self.program = program = self._elastic.program
+        count = len(tracer.weights.tensors)
+        self.weights = dict(zip(tracer.weights.tensors, program.inputs, strict=False))
+        self._data, self._state = program.inputs[count : count + 2], program.inputs[count + 2 :]
+        logits, *after = program.outputs
+        self._kept = [
+            _appended(program, self._state[i], value) if self._state and part.axis is not None else value
+            for i, (part, value) in enumerate(zip(self._parts, after, strict=True))
+        ]
+        self.hidden = _before_head(program, {*self.weights.values()}, tokens)
+        self.head = program.between([self.hidden], [logits])
+
+    def step_key(self) -> StepKey:
+        return StepKey(self.tokens, self.computed_lens, self._samples, not self.head.nodes, self.program.digest())
+
+    def has_head_of(self, other: "DenseStepProgram") -> bool:
+        """Whether the other's head can make our logits from our hidden states."""
+        ours, theirs = (
+            ({name for name, value in a.weights.items() if value in a.head.inputs}, a.hidden.shape[-1], a.hidden.dtype)
+            for a in (self, other)
+        )
+        return ours == theirs
+
+    def keep_head(self) -> None:
+        """Give the logits in place of hidden states."""
+        self.hidden = self.program.outputs[0]
+        self.head = self.program.between([self.hidden], [self.hidden])
+
+    def weights_read(self) -> set[str]:
+        read = {*self.program.between([], self.program.outputs).inputs}
+        return {name for name, value in self.weights.items() if value in read}
+
+    def remembers(self) -> set[int]:
+        """The parts of the state that the logits depend on."""
+        read = {*self.program.between([], self.program.outputs[:1]).inputs}
+        return {index for index, value in enumerate(self._state) if value in read}
+
+    def run(
+        self, params: Params, capacity: int, token_ids: Any, horizons: Any, state: list[Array], num_computed: Any
+    ) -> tuple[Array, list[Array]]:
+        """Return the hidden states and the new state. Of a part that grows, that is only the new tokens' entries."""
+        arrays = self._named(params) | dict(zip(self._data + self._state, [token_ids, horizons, *state], strict=True))
+        body = self.program.between([], [self.hidden, *self._kept])
+        hidden, *kept = self._elastic.run(arrays, num_computed, capacity, body)
+        return hidden.reshape(self.tokens, -1), kept
+
+    def logits(self, params: Params, hidden: Array) -> Array:
+        arrays = self._named(params) | {self.hidden: hidden.reshape(self.hidden.shape)}
+        return self._elastic.run(arrays, self.computed_lens[0], self.computed_lens[-1], self.head)[0]
+
+    def _named(self, params: Params) -> dict[Value, Array]:
+        return {self.weights[name]: array for name, array in params.items()}
+
+
+def cover(tracer: DenseTracer, tokens: int, longest: int) -> list[DenseStepProgram]:
+    """Programs for every past up to `longest`. It takes several if the code changes course, as a top-k of keys does."""
+
+    def between(first: int, last: int) -> DenseStepProgram:
+        # Very short axes and the very longest can make a broadcast or a slice vanish from the trace.
+        low, high = max(first, 3), min(last, longest - 1)
+        return DenseStepProgram(
+            tracer, tokens, range(first, last + 1), sorted({low, min(low + 1, max(high, low)), max(high, low)})
+        )
+
+    def fails(last: int) -> bool:
+        try:
+            between(first, last)
+        except UnsupportedError:
+            return True
+        return False
+
+    first, found = 1, list[DenseStepProgram]()
+    between(1, min(5, longest))  # a loop over the whole past shows here, and would take very long to trace at length
+    while first <= longest:
+        try:
+            return [*found, between(first, longest)]
+        except UnsupportedError:
+            if len(found) == _MOST_TURNS:
+                raise
+        # The code most likely turns where the sequence reaches a size in its config.
+        sizes = vars(tracer.module.config.get_text_config(decoder=True)).values()
+        likely = {size - tokens - 1 for size in sizes if type(size) is int}
+        last = _last_before_failure(first, longest, fails, likely)
+        found.append(between(first, last))
+        first = last + 1
+    return found
+
+
+def _last_before_failure(first: int, end: int, fails: Callable[[int], bool], likely: set[int]) -> int:
+    """The greatest length from `first` and below `end` that does not fail.
+
+    Each try traces the model, so the `likely` lengths and the few after them go before a plain bisection.
+    """
+    guesses = sorted(length for length in likely if first < length < end)
+    at = bisect_left(guesses, True, key=fails)
+    last, end = [first, *guesses][at], [*guesses, end][at]
+    for _ in range(3):
+        if last + 1 == end or fails(last + 1):
+            return last
+        last += 1
+    return last + bisect_left(range(last + 1, end), True, key=fails)
+
+
+def _part(shape: Sequence[Any], dtype: Any) -> StateSpec:
+    growing = [axis for axis, size in enumerate(shape) if isinstance(size, Affine)]
+    if len(growing) > 1 or any((shape[axis].start, shape[axis].slope) != (1, 1) for axis in growing):
+        raise UnsupportedError("Its state grows by other than one entry for each token")
+    return StateSpec(tuple(size for size in shape if not isinstance(size, Affine)), dtype, next(iter(growing), None))
+
+
+def _appended(program: Program, old: Value, new: Value) -> Value:
+    """What `new` has at the end of `old`."""
+    makers: Mapping[Value, Any] = {value: node for node in program.nodes for value in node.outputs}
+
+    def source(value: Value) -> Value:
+        if (node := makers.get(value)) and node.name in ("slice", "copy") and node.inputs[0].shape == value.shape:
+            return source(node.inputs[0])
+        return value
+
+    node = makers.get(source(new))
+    if not (node and node.name == "concatenate" and len(node.inputs) == 2 and source(node.inputs[0]) is old):
+        raise UnsupportedError("It changes the entries of earlier tokens in its cache")
+    return node.inputs[1]
+
+
+def _before_head(program: Program, weights: set[Value], tokens: int) -> Value:
+    """The input of the last matrix product, if the logits depend on nothing else. Otherwise the logits themselves."""
+    logits = program.outputs[0]
+    for hidden in program.between([], [logits]).last_matmul().inputs:
+        by_token = hidden.shape[:-1] in ((tokens,), (1, tokens)) and hidden not in weights
+        if by_token and {*program.between([hidden], [logits]).inputs} - weights == {hidden}:
+            return hidden
+    return logits
