@@ -31,7 +31,7 @@ def ours(config: str, tpu: str, loop: bool, threads: int) -> tuple[float, float]
     from torch_tpu_bridge.runtime.step import PagedStep
     from torch_tpu_bridge.tools.slices import Slice
     from torch_tpu_bridge.weights.source import Source
-    from torch_tpu_bridge.wrappers.base import CompileOptions
+    from torch_tpu_bridge.wrappers.options import CompileOptions
     from torch_tpu_bridge.wrappers.transformers import TransformersForCausalLM, build_module
 
     target = CompileOptions(XlaCompiler(make_mesh(devices=Slice.named(tpu).devices)), layer_loop=loop)

@@ -17,7 +17,7 @@ from torch_tpu_bridge.runtime.config import EngineConfig
 from torch_tpu_bridge.runtime.routes import make_step
 from torch_tpu_bridge.tools.costs import collectives
 from torch_tpu_bridge.weights.source import Source
-from torch_tpu_bridge.wrappers.base import CompileOptions
+from torch_tpu_bridge.wrappers.options import CompileOptions
 
 # A config, the devices in a stage, the stages, and whether each device has whole experts.
 CASES = [("llama-405b", 64, 1, False), ("llama-405b", 8, 8, False), ("deepseek-v3", 32, 1, True)]

@@ -214,7 +214,7 @@ def _precompile(
     else:
         from .runtime.config import EngineConfig
         from .tools.precompile import precompile, target_devices
-        from .wrappers.base import CompileOptions
+        from .wrappers.options import CompileOptions
 
         sizes = max_model_len, 64 if max_num_seqs is None else max_num_seqs, max_num_batched_tokens, None
         engine_config = EngineConfig(source, dtype, *sizes, quantization, kv_cache_dtype)

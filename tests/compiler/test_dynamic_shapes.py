@@ -7,9 +7,10 @@ import pytest
 from jax import lax
 
 from torch_tpu_bridge import UnsupportedError
-from torch_tpu_bridge.compiler.dynamic_shapes import DynamicShapeProgram
-from torch_tpu_bridge.compiler.ir import trace
-from torch_tpu_bridge.parallel.mesh import make_mesh
+from torch_tpu_bridge.compiler.interpreter import evaluate
+from torch_tpu_bridge.compiler.jaxprs import trace
+from torch_tpu_bridge.compiler.passes.fit_shapes import fit_dynamic_shapes
+from torch_tpu_bridge.compiler.primitives.record import Context
 
 CAPACITY = 20
 TABLE = np.arange(32, dtype=np.float32)
@@ -17,7 +18,7 @@ TABLE = np.arange(32, dtype=np.float32)
 
 def stretch(function):
     traces = {n: trace(function, jax.ShapeDtypeStruct((3, n), "float32")) for n in (5, 6, CAPACITY - 1)}
-    return DynamicShapeProgram(traces, make_mesh(1))
+    return fit_dynamic_shapes(traces)
 
 
 PROGRAMS = {
@@ -44,8 +45,8 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_junk_past_the_live_entries_never_reaches_a_result(name):
-    elastic = stretch(PROGRAMS[name])
-    run = jax.jit(lambda x, count: elastic.run({elastic.program.inputs[0]: x}, count, CAPACITY))
+    program = stretch(PROGRAMS[name])
+    run = jax.jit(lambda x, count: evaluate(program, {program.inputs[0]: x}, Context(length=count, capacity=CAPACITY)))
     for count in 3, 11, CAPACITY:
         x = np.random.default_rng(count).normal(size=(3, count)).astype(np.float32)
         padded = np.pad(x, [(0, 0), (0, CAPACITY - count)], constant_values=np.nan)

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from torch_tpu_bridge.compiler.interpreter import execute
-from torch_tpu_bridge.compiler.ir import trace
-from torch_tpu_bridge.compiler.passes.sharding import make_plan
+from torch_tpu_bridge.compiler.interpreter import evaluate
+from torch_tpu_bridge.compiler.jaxprs import trace
+from torch_tpu_bridge.compiler.passes.head import mark_head
+from torch_tpu_bridge.compiler.passes.options import PassOptions
+from torch_tpu_bridge.compiler.passes.sharding import shard
 from torch_tpu_bridge.compiler.passes.token_axes import mark_token_axes
+from torch_tpu_bridge.compiler.primitives.record import Context
 from torch_tpu_bridge.compiler.sharding_roles import Role, role_of
 from torch_tpu_bridge.parallel.layout import partition_spec
 from torch_tpu_bridge.parallel.mesh import make_mesh
@@ -43,25 +46,28 @@ def test_random_programs_give_the_unsplit_result(seed):
     weights = list(rng.normal(0, WIDTH**-0.5, (len(stages), WIDTH, WIDTH)).astype(np.float32))
     mesh, x = make_mesh(int(rng.choice([2, 3, 4, 7]))), rng.normal(size=(8, WIDTH)).astype(np.float32)
 
-    def function(x, *weights):
+    def function(*weights_and_x):
+        *weights, x = weights_and_x
         for stage, weight in zip(stages, weights, strict=True):
             x = stage(x, weight)
         return x
 
-    program = trace(function, jax.ShapeDtypeStruct((61, WIDTH), x.dtype), *weights)
-    mark_token_axes(program, 61)
-    data, *inputs = program.inputs
-    plan = make_plan(program, {value: rng.choice(list(Role)) for value in inputs}, mesh.size)
-    layouts = [plan.layouts[value] for value in inputs]
+    names = [f"w{index}" for index in range(len(weights))]
+    program = trace(function, *weights, jax.ShapeDtypeStruct((61, WIDTH), x.dtype), weights=names)
+    program.tokens = 61
+    options = PassOptions(devices=mesh.size, roles={name: rng.choice(list(Role)) for name in names})
+    for each in mark_head, mark_token_axes, shard:
+        program = each(program, options)
+    layouts = [value.layout for value in program.weights.values()]
     parts = [Placement(w.shape, w.dtype, layout, mesh).put(w) for w, layout in zip(weights, layouts, strict=True)]
 
     def local(x, *parts):
-        return execute(program, plan, dict(zip(inputs, parts, strict=True)), {data: x})[0][0]
+        return evaluate(program, dict(zip(program.inputs, [*parts, x], strict=True)), Context(tokens=len(x)))[0]
 
     specs = P(), *map(partition_spec, layouts)
     got = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False))(x, *parts)
-    for shard in got.addressable_shards:
-        np.testing.assert_allclose(shard.data, jax.jit(function)(x, *weights), atol=1e-4, rtol=1e-4)
+    for copy in got.addressable_shards:
+        np.testing.assert_allclose(copy.data, jax.jit(function)(*weights, x), atol=1e-4, rtol=1e-4)
 
 
 def test_roles_come_from_the_tp_plan_and_otherwise_from_use():

@@ -5,49 +5,67 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from torch_tpu_bridge.compiler.interpreter import Stacked, execute
-from torch_tpu_bridge.compiler.ir import trace
-from torch_tpu_bridge.compiler.passes.loops import find_loops
-from torch_tpu_bridge.compiler.passes.sharding import make_plan
+from torch_tpu_bridge.compiler.interpreter import evaluate
+from torch_tpu_bridge.compiler.ir import Subscripts
+from torch_tpu_bridge.compiler.jaxprs import trace
+from torch_tpu_bridge.compiler.passes.loops import roll_loops
+from torch_tpu_bridge.compiler.passes.options import PassOptions
 from torch_tpu_bridge.compiler.passes.token_axes import mark_token_axes
-from torch_tpu_bridge.compiler.primitives import attention
-from torch_tpu_bridge.kernels.attention.paged import AttentionConfig
+from torch_tpu_bridge.compiler.primitives import head
+from torch_tpu_bridge.compiler.primitives.record import Context, Stacked, TokenMixer
 
 LAYERS, TOKENS, WIDTH = 8, 61, 4
 
 
+class Counting(TokenMixer):
+    """Counts its calls in the cache, so that their order shows."""
+
+    def result(self, x, scale):
+        return x
+
+    def subscripts(self, node):
+        return Subscripts([("token", None)], ("token", None))
+
+    def cache_row(self, node):
+        raise AssertionError
+
+    def run(self, node, operands, context):
+        context.cache[0] += 1
+        return operands[0] * node.params["scale"] + context.cache[0] / 10
+
+
+COUNTING = Counting("counting")
+
+
 def layer(x, w, scale=1.0):
-    heads = (x @ w)[:, None]
-    return jnp.tanh(attention(heads, heads, heads, AttentionConfig(scale))[:, 0])
+    return jnp.tanh(COUNTING.bind(x @ w, scale=scale))
 
 
 def each_layer(step):
-    def model(x, *weights):
+    def model(*weights_and_x):
+        *weights, x = weights_and_x
         seen = [x]
         for i in range(LAYERS):
             seen.append(step(seen, weights, i))
-        return seen[-1]
+        return head(seen[-1])
 
     return model
 
 
 def run(model):
-    """The rounds of its loops, once they are seen to give what it does. Attention counts its calls, so order shows."""
+    """The rounds of its loops, once they are seen to give what it does."""
     x, *weights = (np.random.default_rng(i).normal(size=(5 if i == 0 else WIDTH, WIDTH)) for i in range(LAYERS + 1))
-    shapes = [(TOKENS, WIDTH), *[(WIDTH, WIDTH)] * LAYERS]
-    program = trace(model, *(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes))
-    mark_token_axes(program, TOKENS)
-    plan, arrays = make_plan(program, {}, 1), dict(zip(program.inputs[1:], map(jnp.float32, weights), strict=True))
-    loops = find_loops(program, arrays, plan.trait)
+    shapes = [*[(WIDTH, WIDTH)] * LAYERS, (TOKENS, WIDTH)]
+    program = trace(model, *(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes), weights="abcdefgh")
+    program.tokens = TOKENS
+    mark_token_axes(program, PassOptions())
+    arrays = dict(zip(program.inputs, map(jnp.float32, [*weights, x]), strict=True))
+    (want,) = evaluate(program, arrays, Context(tokens=5, cache=[0.0]))
+
+    loops = roll_loops(program, PassOptions()).loops
     columns = [column for loop in loops for column in loop.weights.values()]
     stacked = {v: Stacked(jnp.stack([arrays[w] for w in c]), at) for c in columns for at, v in enumerate(c)}
-
-    def attend(node, operands, calls):
-        return operands[0] * node.params["attention_config"].scale + calls / 10, calls + 1
-
-    data = {program.inputs[0]: jnp.float32(x)}
-    (want,), _ = execute(program, plan, arrays, data, (), attend, 0.0)
-    (got,), _ = execute(program, plan, arrays | stacked, data, loops, attend, 0.0)
+    (got,) = evaluate(program, arrays | stacked, Context(tokens=5, cache=[0.0]))
     np.testing.assert_allclose(got, want, atol=2e-4)
     return sorted(len(loop.rounds) for loop in loops)
 
@@ -73,8 +91,11 @@ def test_rolls_what_repeats(name):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_stays_right_when_like_layers_are_wired_unlike(seed):
+    """Some of the layers must be rolled, so that a loop is put to the test, and never all of them."""
     rng = np.random.default_rng(seed)
-    odd = rng.random((2, LAYERS)) < 0.25
-    skips = [rng.integers(i + 1) if odd[0, i] else i for i in range(LAYERS)]
-    picks = [rng.integers(LAYERS) if odd[1, i] else i for i in range(LAYERS)]
-    assert sum(run(each_layer(lambda xs, ws, i: layer(xs[-1], ws[picks[i]]) + xs[skips[i]]))) <= LAYERS
+    odd = (rng.random((2, LAYERS)) < 0.4) & (np.arange(LAYERS) < 4)
+    odd[seed % 2, 1 + seed % 3] = True
+    skips = [rng.integers(i) if i and odd[0, i] else i for i in range(LAYERS)]
+    picks = [rng.integers(i) if i and odd[1, i] else i for i in range(LAYERS)]
+    rounds = run(each_layer(lambda xs, ws, i: layer(xs[-1], ws[picks[i]]) + xs[skips[i]]))
+    assert 2 <= max(rounds, default=0) < LAYERS

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from torch_tpu_bridge import UnsupportedError
-from torch_tpu_bridge.compiler.ir import trace
+from torch_tpu_bridge.compiler.jaxprs import trace
+from torch_tpu_bridge.compiler.passes.options import PassOptions
 from torch_tpu_bridge.compiler.passes.token_axes import mark_token_axes, prime_token_count
 
 T = 61
@@ -12,8 +13,8 @@ T = 61
 
 def token_axis(function):
     program = trace(function, jax.ShapeDtypeStruct((T, 6), "float32"))
-    mark_token_axes(program, T)
-    return program.outputs[0].token_axis
+    program.tokens = T
+    return mark_token_axes(program, PassOptions()).outputs[0].token_axis
 
 
 def test_the_count_divides_no_size_of_the_model():

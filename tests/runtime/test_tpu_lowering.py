@@ -18,7 +18,7 @@ from torch_tpu_bridge.runtime.config import EngineConfig
 from torch_tpu_bridge.runtime.routes import make_step
 from torch_tpu_bridge.tools.slices import CHIPS
 from torch_tpu_bridge.weights.source import Source
-from torch_tpu_bridge.wrappers.base import CompileOptions
+from torch_tpu_bridge.wrappers.options import CompileOptions
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 

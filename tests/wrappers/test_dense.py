@@ -12,7 +12,7 @@ from torch_tpu_bridge.compile_cache.jit import XlaCompiler
 from torch_tpu_bridge.parallel.mesh import make_mesh
 from torch_tpu_bridge.runtime.batch import BatchLimits
 from torch_tpu_bridge.runtime.routes import make_step, wrap
-from torch_tpu_bridge.wrappers.base import CompileOptions
+from torch_tpu_bridge.wrappers.options import CompileOptions
 from torch_tpu_bridge.wrappers.transformers import build_module
 
 HYBRID = {"layer_types": ["conv", "full_attention"], "max_position_embeddings": 512}

@@ -12,7 +12,7 @@ from torch_tpu_bridge.parallel.mesh import make_mesh
 from torch_tpu_bridge.runtime.batch import BatchLimits, Chunk
 from torch_tpu_bridge.runtime.cache import make_cache
 from torch_tpu_bridge.runtime.step import PagedStep
-from torch_tpu_bridge.wrappers.base import CompileOptions
+from torch_tpu_bridge.wrappers.options import CompileOptions
 from torch_tpu_bridge.wrappers.transformers import TransformersForCausalLM, build_module
 
 ALIKE = "qwen3", "mistral", "gemma3_text", "opt", "gpt_neox", "mixtral"  # other default tests have their traits

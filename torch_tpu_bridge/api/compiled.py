@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ..compile_cache.jit import XlaCompiler
+from ..compile_cache.store import CacheOption, DiskCache
 from ..errors import InputError, UnsupportedError
 from ..ops.dispatch import is_tracing
 from ..parallel.joining import join
@@ -18,7 +20,7 @@ from ..runtime.module_executor import ModuleExecutor
 from ..tracing.hooks import has_user_hooks
 
 
-def compile[M: torch.nn.Module](module: M, *, tensor_parallel: int | None = 1) -> M:
+def compile[M: torch.nn.Module](module: M, *, tensor_parallel: int | None = 1, compile_cache: CacheOption = True) -> M:
     """Run any module through XLA. The result takes and returns what `module` does, with tensors on the CPU.
 
     It shares its weights and attributes with `module`, and has its methods: `generate` and `transformers.pipeline`
@@ -27,6 +29,7 @@ def compile[M: torch.nn.Module](module: M, *, tensor_parallel: int | None = 1) -
 
     Args:
         tensor_parallel: How many devices to shard the weights over. `None` means all.
+        compile_cache: A folder for compiled programs, True for the default one, or False. Trust it as you would code.
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"compile takes a torch.nn.Module, not {type(module).__name__}.")
@@ -36,18 +39,16 @@ def compile[M: torch.nn.Module](module: M, *, tensor_parallel: int | None = 1) -
         if any(map(torch.nn.parameter.is_lazy, part.parameters(recurse=False))):
             raise InputError(f"{type(part).__name__} has no weights yet. Call the module once before compiling it.")
     join()
-    module, calls, views = (
-        getattr(module, "_uncompiled", module),
-        ModuleExecutor(make_mesh(tensor_parallel)),
-        dict[Any, Any](),
-    )
-    view = _view(module, calls, views)
+    module = getattr(module, "_uncompiled", module)
+    executor = ModuleExecutor(XlaCompiler.of(make_mesh(tensor_parallel), DiskCache.at(compile_cache)))
+    views: dict[torch.nn.Module, Any] = {}
+    view = _view(module, executor, views)
     # Its class is in a cycle, as all classes are, and the devices' memory should not wait for the collector.
-    weakref.finalize(views.pop(module), calls.release)
+    weakref.finalize(views.pop(module), executor.release)
     return view
 
 
-def _view(module: Any, calls: ModuleExecutor, views: dict[torch.nn.Module, Any]) -> Any:
+def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, Any]) -> Any:
     """Methods such as `generate` find submodules by attribute, and so call the compiled ones."""
     if module in views:
         return views[module]
@@ -55,16 +56,16 @@ def _view(module: Any, calls: ModuleExecutor, views: dict[torch.nn.Module, Any])
 
     @wraps(kind.forward)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _run(calls, module, module, args, kwargs)
+        return _run(executor, module, module, args, kwargs)
 
     @wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         """As in PyTorch, this skips the module's own hooks."""
-        return _run(calls, module, lambda *args, **kwargs: module.forward(*args, **kwargs), args, kwargs)
+        return _run(executor, module, lambda *args, **kwargs: module.forward(*args, **kwargs), args, kwargs)
 
     def attribute(self: Any, name: str) -> Any:
         found = kind.__getattr__(self, name)
-        return _view(found, calls, views) if isinstance(found, torch.nn.Module) else found
+        return _view(found, executor, views) if isinstance(found, torch.nn.Module) else found
 
     def assign(self: Any, name: str, value: Any) -> None:
         setattr(module, name, getattr(value, "_uncompiled", value) if isinstance(value, torch.nn.Module) else value)
@@ -74,17 +75,20 @@ def _view(module: Any, calls: ModuleExecutor, views: dict[torch.nn.Module, Any])
         return kind(*args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
-        return _compile_again, (module, calls.mesh.size)
+        return _compile_again, (module, executor.mesh.size, executor.compiler.store.folder is not None)
 
     members: dict[str, Any] = {
         "forward": forward,
         "__call__": call,
         "__getattr__": attribute,
+        "__setattr__": assign,
+        "__new__": another,
         "__reduce_ex__": reduce,
     }
-    members |= {"__setattr__": assign, "__new__": another}
     if hasattr(kind, "generate"):
-        members["generate"] = calls.generating()(wraps(kind.generate)(lambda *args, **kw: kind.generate(*args, **kw)))
+        members["generate"] = executor.generating()(
+            wraps(kind.generate)(lambda *args, **kw: kind.generate(*args, **kw))
+        )
     identity = {"__module__": kind.__module__, "_uncompiled": property(lambda self: module)}
     views[module] = view = object.__new__(type(kind)(kind.__name__, (kind,), members | identity))
     object.__setattr__(view, "__dict__", vars(module))
@@ -92,7 +96,7 @@ def _view(module: Any, calls: ModuleExecutor, views: dict[torch.nn.Module, Any])
 
 
 def _run(
-    calls: ModuleExecutor, module: Any, eager: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    executor: ModuleExecutor, module: Any, eager: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     if is_tracing() or is_running(module):
         return eager(*args, **kwargs)
@@ -103,9 +107,10 @@ def _run(
             stacklevel=3,
         )
     if has_user_hooks(module):
-        return run_with_hooks(calls, module, eager, args, kwargs)
-    return calls.run(module, args, kwargs)
+        return run_with_hooks(executor, module, eager, args, kwargs)
+    return executor.run(module, args, kwargs)
 
 
-def _compile_again(module: torch.nn.Module, devices: int) -> torch.nn.Module:
-    return compile(module, tensor_parallel=devices)
+def _compile_again(module: torch.nn.Module, devices: int, compile_cache: bool = True) -> torch.nn.Module:
+    """What a copy or a pickle is made by. A pickle never names a folder to load executables from."""
+    return compile(module, tensor_parallel=devices, compile_cache=compile_cache)

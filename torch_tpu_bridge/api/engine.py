@@ -1,4 +1,4 @@
-"""Walks requests through the cache, many to a step."""
+"""The library's engine: a scheduler with continuous batching and chunked prefill."""
 
 import threading
 from collections import deque
@@ -6,30 +6,40 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import numpy as np
 
 from ..errors import InputError
-from ..runtime.batch import free_slot
-from ..runtime.cache import make_cache
+from ..runtime.batch import PageTableRow, free_slot
+from ..runtime.cache import make_cache, pages_by_group
+from ..runtime.feature import Feature
+from ..runtime.model_runner import ModelRunner
 from ..runtime.step import Step, StepOutput
 from ..weights.store import Params
 from .request import Request
 
-type _Work = list[tuple[Request, int]]
+type _Work = list[tuple[Request, int]]  # the requests of a step, and how many tokens each has in it
 
 
 class Engine:
-    """A request is let in when there are pages for all that it may generate, so none is ever evicted.
+    """Runs requests to their end, many to a step.
+
+    A request is admitted when there are pages for all that it may generate, so none is ever preempted. A sliding-window
+    group gets only the pages that its window spans, and uses them again as the window moves on.
 
     Every caller's steps advance every request. Threads share batches, and a paused stream holds nobody up.
     """
 
-    def __init__(self, step: Step, params: Params, pages: int) -> None:
-        self.step, self.params, self.pages = step, params, pages
+    def __init__(self, step: Step, params: Params, pages: int, features: Sequence[Feature] = ()) -> None:
+        self.step = step
+        self.params = params
+        self.pages = pages
+        self._model = ModelRunner(step, params, features)
         self._cache: list[jax.Array] | None = None
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._free: list[int] = []
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
 
     def run(self, requests: Sequence[Request]) -> Generator[None]:
         """Step until `requests` are done, and yield after each step."""
@@ -39,7 +49,7 @@ class Engine:
             for request in requests:
                 while not request.finish_reason:
                     with self._lock:
-                        self._advance()
+                        self._step()
                     yield
         finally:  # this may run in the garbage collector, so it takes no lock
             for request in requests:
@@ -48,37 +58,40 @@ class Engine:
     def update(self, change: Callable[[Params], None]) -> None:
         """Change the weights between two steps. Requests that are under way compute their tokens again."""
 
-        def whole() -> None:
+        def between_steps() -> None:
             with self._lock:
                 self._check_open()
                 change(self.params)
                 self._requeue()
 
         with ThreadPoolExecutor(1) as pool:  # an interrupt reaches only the main thread, which waits for this one
-            pool.submit(whole).result()
+            pool.submit(between_steps).result()
 
     def close(self) -> None:
         """Free the devices, for good."""
         with self._lock:
             self.params.clear()
-            self._cache, self._closed = None, True
+            self._cache = None
+            self._closed = True
 
     def _check_open(self) -> None:
         if self._closed:
             raise InputError("This model is closed. Load it again.")
 
-    def _advance(self) -> None:
+    def _step(self) -> None:
+        """Admit, schedule, run, score and sample."""
         self._check_open()
-        cache, self._cache = self._cache or self._start_afresh(), None  # a step that is interrupted takes it along
+        cache = self._cache or self._start_afresh()
+        self._cache = None  # a step that is interrupted takes it along
         self._admit()
         if work := self._schedule():
             chunks = []
-            for r, count in work:
-                chunk, cache = self.step.prepare(self.params, cache, r.chunk(count), r.tokens, len(r.tokens))
-                chunks.append(chunk)
-            output, cache = self.step.run(self.params, cache, self.step.limits.pack(chunks))
             for request, count in work:
-                request.cached += count
+                chunk, cache = self._model.prepare(cache, request.chunk(count), request.tokens, len(request.tokens))
+                chunks.append(chunk)
+            output, cache = self._model.run(cache, self.step.limits.pack(chunks))
+            for request, count in work:
+                request.num_computed += count
             self._score(work, output)
             self._sample(work, output)
         self._cache = cache
@@ -89,9 +102,10 @@ class Engine:
 
     def _requeue(self) -> None:
         for request in self._running:
-            request.cached, request.pages = 0, []
+            request.num_computed = 0
         self._waiting.extendleft(reversed(self._running))
-        self._running, self._free = [], list(range(self.pages))
+        self._running = []
+        self._free = list(range(self.pages))
 
     def _admit(self) -> None:
         limits = self.step.limits
@@ -101,39 +115,51 @@ class Engine:
         while self._waiting and len(self._running) < limits.max_num_seqs:
             request = self._waiting[0]
             if not (request.finish_reason or request.abandoned):
-                if (needed := limits.pages_for(request.length - 1)) > len(self._free):
+                needed = pages_by_group(self.step.model, request.length - 1, limits.page_size)
+                if sum(needed) > len(self._free):
                     break
-                request.pages = [self._free.pop() for _ in range(needed)]
-                request.state_slot = free_slot(r.state_slot for r in self._running)
-                if self.step.pictures:
-                    self.step.pictures.scenes[request.state_slot] = request.scene
-                self._running.append(request)
+                self._start(request, [[self._free.pop() for _ in range(count)] for count in needed])
             self._waiting.popleft()
+
+    def _start(self, request: Request, pages: list[list[int]]) -> None:
+        """Give a request its pages in each cache group, and a state slot."""
+        widths = self.step.limits.table_widths
+        table = PageTableRow(np.zeros(sum(widths), np.int32), widths)
+        table.extend(pages)
+        request.page_table = table.row
+        request.pages = [page for group in pages for page in group]
+        request.state_slot = free_slot(other.state_slot for other in self._running)
+        for feature in self._model.features:
+            feature.admit(request.state_slot, request)
+        self._running.append(request)
 
     def _schedule(self) -> _Work:
         """The oldest go first, so decodes are never kept waiting by a later prompt."""
-        work, room = [], self.step.limits.max_num_batched_tokens
+        work = []
+        budget = self.step.limits.max_num_batched_tokens
         for request in self._running:
-            if count := min(request.pending, room):
+            if count := min(request.pending, budget):
                 work.append((request, count))
-                room -= count
+                budget -= count
         return work
 
     def _score(self, work: _Work, output: StepOutput) -> None:
         first = 0
         for request, count in work:
             if not request.options:
-                targets = request.tokens[request.cached - count + 1 : request.cached + 1]
+                targets = request.tokens[request.num_computed - count + 1 : request.num_computed + 1]
                 request.add_scores(self.step.score(self.params, output, first, targets).logprobs[:, 0].tolist())
             first += count
 
     def _sample(self, work: _Work, output: StepOutput) -> None:
         ready = {slot: request for slot, (request, _) in enumerate(work) if request.options and not request.pending}
         if ready:
-            sampler, vocab_size = self.step.sampler, self.step.model.vocab_size
+            sampler = self.step.sampler
+            vocab_size = self.step.model.vocab_size
             adjustments = {slot: each for slot, request in ready.items() if (each := request.adjustments(vocab_size))}
-            draws, positions = [r.draw() for r in ready.values()], [len(r.tokens) for r in ready.values()]
-            chosen = sampler.choose(output.logits, list(ready), draws, positions, adjustments)
+            params = [request.packed_params() for request in ready.values()]
+            positions = [len(request.tokens) for request in ready.values()]
+            chosen = sampler.choose(output.logits, list(ready), params, positions, adjustments)
             tokens, logprobs, _ = jax.device_get(sampler.report(output.logits, chosen, max(ready) + 1))
             for slot, request in ready.items():
                 request.add_token(tokens[slot].item(), logprobs[slot].item())

@@ -1,4 +1,4 @@
-"""Conversations that have pictures in them."""
+"""Conversations that have images in them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,9 +11,9 @@ _MEDIA = {"audio", "audio_url", "image", "image_url", "input_audio", "video", "v
 
 
 class MultimodalPrompt(list[int]):
-    """Token ids, with the pictures that some of them stand for."""
+    """Token ids, with the images that some of them stand for."""
 
-    scene: PromptImages | None = None
+    images: PromptImages | None = None
 
 
 def media_in(messages: Sequence[Mapping[str, Any]]) -> set[str]:
@@ -21,7 +21,7 @@ def media_in(messages: Sequence[Mapping[str, Any]]) -> set[str]:
     return {str(part.get("type")) for part in parts if isinstance(part, Mapping)} & _MEDIA
 
 
-def render(encoder: VisionEncoder, messages: Sequence[Mapping[str, Any]], room: int) -> MultimodalPrompt:
+def render(encoder: VisionEncoder, messages: Sequence[Mapping[str, Any]], max_model_len: int) -> MultimodalPrompt:
     """A processor's template reads content as a list of parts, and would drop a plain string."""
     kinds = media_in(messages)
     if others := kinds - {"image", "image_url"}:
@@ -36,7 +36,7 @@ def render(encoder: VisionEncoder, messages: Sequence[Mapping[str, Any]], room: 
     except Exception as error:  # from the template, a download or a decoder
         raise InputError(f"The conversation cannot be prepared: {error}") from error
     tokens = MultimodalPrompt(inputs["input_ids"][0].tolist())
-    if kinds and len(tokens) < room:
-        tokens.scene = scene = encoder.scene(tokens, [range(len(tokens))], inputs)
-        scene.rows[0] = encoder.encode(inputs, len(scene.places[0]))
+    if kinds and len(tokens) < max_model_len:
+        tokens.images = images = encoder.locate(tokens, [range(len(tokens))], inputs)
+        images.embeddings[0] = encoder.encode(inputs, len(images.positions[0]))
     return tokens

@@ -4,6 +4,7 @@ import os
 import warnings
 
 import torch
+from jax.sharding import Mesh
 
 from ..compile_cache.jit import XlaCompiler
 from ..compile_cache.store import CacheOption, DiskCache
@@ -13,14 +14,16 @@ from ..parallel.joining import join
 from ..parallel.mesh import make_mesh
 from ..runtime.cache import check_fit, device_memory
 from ..runtime.config import EngineConfig
+from ..runtime.images import ImageInputs
 from ..runtime.routes import make_step
 from ..runtime.vision_encoder import VisionEncoder
 from ..weights.adapter import Adapter
 from ..weights.checkpoint import Checkpoint
 from ..weights.source import Source, context_length
-from ..wrappers.base import CompileOptions
+from ..weights.store import Params
+from ..wrappers.base import CausalModel
 from ..wrappers.multimodal import VisionLanguageModel
-from ..wrappers.paged import choose_attention
+from ..wrappers.options import CompileOptions, choose_attention
 from .engine import Engine
 from .model import Model
 from .options import warn_of_unused
@@ -65,7 +68,7 @@ def load(
         cache_tokens: The size of the KV cache. Prompts wait their turn for it.
         layer_loop: Compile repeated layers once, as a loop. If False, each is compiled in its place.
         compile_cache: A folder for compiled programs, True for the default one, or False. Trust it as you would code.
-        pipeline_parallel: How many stages to deal the layers out to. Each has `tensor_parallel` devices.
+        pipeline_parallel: How many stages to partition the layers into. Each has `tensor_parallel` devices.
         expert_parallel: Give each device whole experts, and not a part of every one.
     """
     source = Source.at(name, revision, trust_remote_code)
@@ -78,31 +81,51 @@ def load(
     engine_config = EngineConfig(source, dtype, *sizes, quantization, kv_cache_dtype, impl)
     join()
     mesh = make_mesh(tensor_parallel, stages=pipeline_parallel)
-    options = CompileOptions(
-        XlaCompiler.of(mesh, DiskCache.at(compile_cache)), attention, layer_loop, expert_parallel=expert_parallel
-    )
+    compiler = XlaCompiler.of(mesh, DiskCache.at(compile_cache))
+    options = CompileOptions(compiler, attention, layer_loop, expert_parallel=expert_parallel)
     choose_attention(attention, mesh)
 
+    # Read the small files, and refuse bad arguments before any weight is fetched.
     config = source.config()
     context_length(config, max_model_len)
     engine_config.asked_of(config)
-    tokenizer, generation_config = source.tokenizer(config), source.generation_config(config)
+    tokenizer = source.tokenizer(config)
+    generation_config = source.generation_config(config)
     warn_of_unused(generation_config)
     checkpoint = None if load_format == "dummy" else Checkpoint(source, config)
+
+    # Trace, compile and place.
     model, limits = engine_config.build(config, options, checkpoint, lora)
     if attention == "pallas" and model.why_not_paged:
         warnings.warn(f"The Pallas kernel is not used on the dense route. {model.why_not_paged}.", stacklevel=2)
-    check_fit(model, min(from_each(device_memory(mesh).free)))
-    if checkpoint and not lora:
-        model.weights.check_whole(checkpoint.names(model.module), model.param_store)
-    weights = checkpoint and checkpoint.stream(model.module)
-    params = model.load_weights(lora.merged(weights) if lora else weights) if weights else model.random_weights()
-    limits, pages = engine_config.size_cache(model, limits, min(from_each(device_memory(mesh).free)))
+    check_fit(model, _free_bytes(mesh))
+
+    # Load the weights, and give the KV cache its share of what is left.
+    params = _load_weights(model, checkpoint, lora)
+    limits, pages = engine_config.size_cache(model, limits, _free_bytes(mesh))
     pages = min(from_each(pages))
-    engine, encoder = Engine(make_step(model, limits), params, pages), None
+
+    features = []
+    encoder = None
     if isinstance(model, VisionLanguageModel):
+        features.append(ImageInputs(model))
         try:
             encoder = VisionEncoder(model, source.processor(), limits)
         except CheckpointError as error:
             warnings.warn(f"This model takes only text here. {error}", stacklevel=2)
+    engine = Engine(make_step(model, limits), params, pages, features)
     return Model(source.name, engine, tokenizer, generation_config, adapter=lora, encoder=encoder)
+
+
+def _load_weights(model: CausalModel, checkpoint: Checkpoint | None, lora: Adapter | None) -> Params:
+    if not checkpoint:
+        return model.random_weights()
+    if lora:
+        return model.load_weights(lora.merged(checkpoint.stream(model.module)))
+    model.loader.check_complete(checkpoint.names(model.module))
+    return model.load_weights(checkpoint.stream(model.module))
+
+
+def _free_bytes(mesh: Mesh) -> int:
+    """On the fullest device of any host."""
+    return min(from_each(device_memory(mesh).free))

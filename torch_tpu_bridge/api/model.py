@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from ..compiler.printer import to_text
 from ..errors import BridgeError, InputError, UnsupportedError
 from ..progress import quiet
 from ..runtime.vision_encoder import VisionEncoder
@@ -57,10 +58,15 @@ class Model:
         adapter: Adapter | None = None,
         encoder: VisionEncoder | None = None,
     ) -> None:
-        self.name, self.tokenizer, self.generation_config = name, tokenizer, generation_config
+        self.name = name
+        self.tokenizer = tokenizer
+        self.generation_config = generation_config
         self.max_model_len = engine.step.limits.max_model_len
-        self.route, self.route_reasons = engine.step.model.route, engine.step.model.route_reasons()
-        self.impl, self._engine, self._adapter = engine.step.model.impl, engine, adapter
+        self.route = engine.step.model.route
+        self.route_reasons = engine.step.model.route_reasons()
+        self.impl = engine.step.model.impl
+        self._engine = engine
+        self._adapter = adapter
         self._encoder = encoder
         self._unused_at_load = unused_settings(generation_config)
         self._lease = _Lease(engine, encoder)
@@ -119,6 +125,13 @@ class Model:
         self._finish([request for request in requests if request.pending])
         return [request.logprobs for request in requests]
 
+    def ir(self, after: str | None = None) -> str:
+        """The program that a token goes through, as text, after the compiler pass of that name or after them all.
+
+        "trace" gives it before any pass. The text is for reading, and its form may change.
+        """
+        return to_text(self._engine.step.model.ir(after))
+
     def sync_weights(self, weights: Any, mapping: NameMap = None) -> None:
         """Replace some or all of the weights, and compile nothing. If any is not fit, none is changed.
 
@@ -127,7 +140,8 @@ class Model:
                 A module must have this model's layers and settings. Its PEFT adapters are merged into a copy.
             mapping: A dict or a function from those names to the model's. A name that maps to None is left out.
         """
-        update, model = WeightUpdate(weights, mapping), self._engine.step.model
+        update = WeightUpdate(weights, mapping)
+        model = self._engine.step.model
         update.check(model.module, model.module.config)
         adapter = None if update.has_adapters else self._adapter
         if adapter:
@@ -198,9 +212,10 @@ class Model:
             detokenizer = (
                 None if self.tokenizer is None else IncrementalDetokenizer(self.tokenizer, tokens, options.stop)
             )
-            ends, scene = () if options.ignore_eos else end_tokens, getattr(tokens, "scene", None)
+            ends = () if options.ignore_eos else end_tokens
+            images = getattr(tokens, "images", None)
             requests.append(
-                Request(list(tokens), length, options, detokenizer, ends, scene=scene, constraints=constraints)
+                Request(list(tokens), length, options, detokenizer, ends, images=images, constraints=constraints)
             )
         return requests
 

@@ -1,6 +1,6 @@
 """One prompt on its way through the model, and what becomes of it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,8 +16,9 @@ from .options import GenerationOptions
 
 @dataclass(frozen=True)
 class Completion:
-    """`token_ids` are the new tokens, an end-of-sequence token included, and `logprobs` the model's own for each.
+    """What a model generated for one prompt.
 
+    `token_ids` are the new tokens, an end-of-sequence token included, and `logprobs` the model's own for each.
     `text` ends before any stop string, and is empty if the checkpoint has no tokenizer.
     """
 
@@ -29,7 +30,7 @@ class Completion:
 
 @dataclass(eq=False)
 class Request:
-    """It is done once it has `length` tokens. With no `options` it is only scored, and has them from the start."""
+    """A sequence in the engine. It is done at `length` tokens. With no `options` it is only scored."""
 
     tokens: list[int]
     length: int
@@ -39,10 +40,11 @@ class Request:
     logprobs: list[float] = field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None
     abandoned: bool = False
-    cached: int = 0
+    num_computed: int = 0
     pages: list[int] = field(default_factory=list)
+    page_table: Sequence[int] | np.ndarray = ()
     state_slot: int = 0
-    scene: PromptImages | None = None
+    images: PromptImages | None = None
     constraints: Constraints | None = None
     no_token_left: bool = False
     _seen: np.ndarray | None = None
@@ -50,18 +52,17 @@ class Request:
     @property
     def pending(self) -> int:
         """Tokens still to enter the cache. The last of all predicts nothing that is wanted, and never does."""
-        return min(len(self.tokens), self.length - 1) - self.cached
+        return min(len(self.tokens), self.length - 1) - self.num_computed
 
     def chunk(self, count: int) -> Chunk:
         prompt_length = len(self.tokens) - (len(self.logprobs) if self.options else 0)
-        return Chunk(
-            self.tokens[self.cached : self.cached + count], self.cached, self.pages, prompt_length, self.state_slot
-        )
+        token_ids = self.tokens[self.num_computed : self.num_computed + count]
+        return Chunk(token_ids, self.num_computed, self.page_table, prompt_length, self.state_slot)
 
-    def draw(self) -> bytes:
-        o = self.options
-        assert o
-        return pack_sampling_params(o.temperature, o.top_k, o.top_p, o.min_p, seed=o.seed)
+    def packed_params(self) -> bytes:
+        options = self.options
+        assert options
+        return pack_sampling_params(options.temperature, options.top_k, options.top_p, options.min_p, seed=options.seed)
 
     def adjustments(self, vocab_size: int) -> LogitsAdjustments | None:
         """The adjustments to the next token's logits. If they would ban every token, the request fails instead."""
@@ -78,7 +79,7 @@ class Request:
         return adjustments
 
     def add_scores(self, logprobs: list[float]) -> None:
-        self.logprobs[self.cached - len(logprobs) :] = logprobs
+        self.logprobs[self.num_computed - len(logprobs) :] = logprobs
         self.finish_reason = None if self.pending else "length"
 
     def add_token(self, token: int, logprob: float) -> None:
@@ -87,7 +88,8 @@ class Request:
             return
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        ended, full = token in self.end_tokens, len(self.tokens) == self.length
+        ended = token in self.end_tokens
+        full = len(self.tokens) == self.length
         if self.detokenizer:
             self.detokenizer.add([] if ended else [token], last=ended or full)
             ended |= self.detokenizer.stopped

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ..parallel.mesh import AXIS, stages_of
-from ..runtime.cache import bytes_on_each_device, weight_bytes
+from ..runtime.cache import bytes_on_each_device, token_capacity, weight_bytes
 from ..table import Table, in_units
 from ..weights.quantization.placement import QuantizedPlacement
 from ..wrappers.base import CausalModel
@@ -13,7 +13,9 @@ from .engine import Engine
 
 
 def summary(name: str, engine: Engine) -> Table:
-    model, limits, mesh = engine.step.model, engine.step.limits, engine.step.model.mesh
+    model = engine.step.model
+    limits = engine.step.limits
+    mesh = model.mesh
     cache = bytes_on_each_device(model.cache_shapes(engine.pages, limits.page_size))
     sections = {
         "Model": {
@@ -28,12 +30,12 @@ def summary(name: str, engine: Engine) -> Table:
         },
         "Memory on each device": {
             "Weights": in_units(weight_bytes(model)),
-            "Cache": f"{in_units(cache)}, for {engine.pages * limits.page_size:,} tokens",
+            "Cache": f"{in_units(cache)}, for {token_capacity(model, limits, engine.pages):,} tokens",
         },
         "Sharding": _sharding(model),
     }
     if encoder := sum(model.weights.tensors[name].nbytes for name in model.weights.on_host):
-        sections["Memory on each device"]["Image encoder"] = f"up to {in_units(encoder)}, from the first picture on"
+        sections["Memory on each device"]["Image encoder"] = f"up to {in_units(encoder)}, from the first image on"
     return Table(name, sections)
 
 
@@ -42,7 +44,8 @@ def _sharding(model: CausalModel) -> dict[str, str]:
     rows = defaultdict[str, dict[str, None]](dict)
     for name, held in model.param_store.placements.items():
         plain, kind = (held.plain, held.encoding.dtype) if isinstance(held, QuantizedPlacement) else (held, held.dtype)
-        layout, place = plain.layout, "whole"
+        layout = plain.layout
+        place = "replicated"
         if layout and model.mesh.shape[AXIS] > 1:
             part = [layout.index.shape[1] if at == layout.axis else size for at, size in enumerate(plain.shape)]
             place = f"{_shape(part)} on each device"

@@ -1,5 +1,6 @@
 """`jax.jit`, except that executables are kept on disk, and that a call which finds one traces nothing."""
 
+import hashlib
 import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable
@@ -56,7 +57,7 @@ class XlaCompiler:
         return NamedSharding(self.mesh, PartitionSpec())
 
     def put(self, array: np.ndarray) -> jax.Array:
-        """Whole on each device. `device_put` would first compare it across hosts."""
+        """The array, replicated. `device_put` would first compare it across hosts."""
         return jax.make_array_from_callback(array.shape, self.replicated, lambda _: array)
 
     def zeros(self, like: jax.ShapeDtypeStruct) -> "Call":
@@ -64,23 +65,35 @@ class XlaCompiler:
             self._zeros[sharding] = self.jit(jnp.zeros, static=2, out_shardings=sharding)
         return Call(self._zeros[sharding], (like.shape, like.dtype))
 
-    def jit(self, function: Callable[..., Any], *bound: Any, static: int = 0, **options: Any) -> "Jitted":
-        """`bound` arguments come first, and our key must cover them. The next `static` ones are known by their `repr`.
+    def jit(
+        self, function: Callable[..., Any], *bound: Any, static: int = 0, by_content: bool = False, **options: Any
+    ) -> "Jitted":
+        """The one JIT. Results are replicated unless `out_shardings` says otherwise.
 
-        Results are whole on each device unless `out_shardings` says otherwise.
+        Args:
+            bound: The function's first arguments. This compiler's key must cover them.
+            static: How many of the next arguments are static. They are known by their `repr`.
+            by_content: Look executables up by the lowered program, for a function that no key covers. It is then
+                traced in every process, and still compiled only once.
         """
         options = {"out_shardings": self.replicated, "static_argnums": range(static), **options}
         key = function.__module__, function.__qualname__, jax.tree.map(_spec, options["out_shardings"])
-        return Jitted(self.within(key), jax.jit(partial(function, *bound), **options), static)
+        return Jitted(self.within(key), jax.jit(partial(function, *bound), **options), static, by_content)
 
 
 class Jitted:
-    def __init__(self, compiler: XlaCompiler, jitted: Any, static: int) -> None:
-        self._compiler, self._jitted, self._static = compiler, jitted, static
+    """A jitted function, and its executable for each kind of arguments. See `XlaCompiler.jit`."""
+
+    def __init__(self, compiler: XlaCompiler, jitted: Any, static: int, by_content: bool) -> None:
+        self._compiler = compiler
+        self._jitted = jitted
+        self._static = static
+        self._by_content = by_content
         self.executables: dict[Hashable, jax.stages.Compiled] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if (key := self._key(args)) not in self.executables:
+        key = self._key(args)
+        if key not in self.executables:
             with waiting("Compiling"):
                 if finish := self.begin(*args):
                     finish()
@@ -91,20 +104,20 @@ class Jitted:
 
     def begin(self, *args: Any) -> Callable[[], None] | None:
         """Load the executable for such arguments. Failing that, trace, and return the rest of the work."""
-        key, args, devices = self._key(args), self._abstract(args), list(self._compiler.mesh.devices.flat)
+        key = self._key(args)
+        if key in self.executables:
+            return None
+        args = self._abstract(args)
         arrays = [(x.shape, x.dtype, _spec(x.sharding)) for x in jax.tree.leaves(args[self._static :])]
         entry = self._compiler.store.within(args[: self._static], arrays)
-        if key in self.executables or ((kept := entry.read()) and self._compiler.absent):
+        lowered = None
+        if self._by_content and entry.folder:
+            lowered = self._jitted.lower(*args)
+            entry = entry.within(_content_hash(lowered))
+        kept = entry.read()
+        if kept and (self._compiler.absent or self._load(key, kept)):
             return None
-        if kept:
-            try:
-                where = {"backend": devices[0].client, "execution_devices": devices}
-                self.executables[key] = serialize_executable.deserialize_and_load(*kept, **where)
-            except Exception as error:  # each back end has its own
-                warnings.warn(f"A kept program cannot be loaded, and is compiled again: {error}", CacheWarning, 1)
-            else:
-                return None
-        lowered = self._jitted.lower(*args)
+        lowered = lowered or self._jitted.lower(*args)
 
         def finish() -> None:
             self.executables[key] = compiled = compile_afresh(lowered) if entry.folder else lowered.compile()
@@ -114,8 +127,17 @@ class Jitted:
 
         return finish
 
+    def _load(self, key: Hashable, kept: tuple[Any, ...]) -> bool:
+        devices = list(self._compiler.mesh.devices.flat)
+        try:
+            where = {"backend": devices[0].client, "execution_devices": devices}
+            self.executables[key] = serialize_executable.deserialize_and_load(*kept, **where)
+        except Exception as error:  # each back end has its own
+            warnings.warn(f"A kept program cannot be loaded, and is compiled again: {error}", CacheWarning, 1)
+        return key in self.executables
+
     def _key(self, args: tuple[Any, ...]) -> Hashable:
-        """A dict holds a model's weights, whose shapes never change."""
+        """What tells executables apart. A dict is left out: it has weights, or arrays whose shapes follow the rest."""
         leaves = jax.tree.leaves([arg for arg in args[self._static :] if not isinstance(arg, dict)])
         return args[: self._static], *((x.shape, x.dtype, _spec(getattr(x, "sharding", None))) for x in leaves)
 
@@ -128,7 +150,7 @@ class Jitted:
 
 
 class Call(NamedTuple):
-    """Arrays among `args` may be given by their shapes."""
+    """A jitted function and its arguments, among which arrays may be given by their shapes."""
 
     function: Jitted
     args: tuple[Any, ...]
@@ -138,7 +160,7 @@ class Call(NamedTuple):
 
 
 def compile_all(calls: Iterable[Call]) -> int:
-    """Return how many had to be compiled. The compiler frees Python, so it runs in threads while the next is traced."""
+    """Make each call's executable, and return how many were new. XLA runs in threads while the next is traced."""
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_AT_ONCE))
     try:
         distinct = {(function, function._key(args)): args for function, args in calls}
@@ -152,8 +174,16 @@ def compile_all(calls: Iterable[Call]) -> int:
     return len(pending)
 
 
+def _content_hash(lowered: Any) -> str:
+    """A hash of a program's text and of its large constants, which JAX keeps apart from the text."""
+    found = hashlib.sha256(lowered.as_text().encode())
+    for constant in lowered._lowering.const_args:
+        found.update(np.asarray(constant).tobytes())
+    return found.hexdigest()
+
+
 def _spec(sharding: Any) -> tuple[Any, ...]:
-    """Equal for equal placements. What is on the host is whole, and so is everything on a single device."""
+    """Equal for equal placements. What is on the host is replicated, and so is everything on a single device."""
     spec = tuple(sharding.spec) if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1 else ()
     while spec and spec[-1] is None:
         spec = spec[:-1]

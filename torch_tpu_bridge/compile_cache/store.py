@@ -26,7 +26,10 @@ _CHECKSUM = hashlib.sha256().digest_size
 
 @dataclass(frozen=True)
 class DiskCache:
-    """With no `folder` it keeps nothing. The parts of a key must have a `repr` that is the same in every process."""
+    """One entry of the compile cache, and the prefix of those `within` it. With no `folder` it keeps nothing.
+
+    The parts of a key must have a `repr` that is the same in every process.
+    """
 
     folder: Path | None = None
     key: str = ""
@@ -52,7 +55,8 @@ class DiskCache:
         if self.folder:
             with suppress(OSError):
                 data = (self.folder / self.key).read_bytes()
-                if data[:_CHECKSUM] == self._checksum(payload := data[_CHECKSUM:]):
+                payload = data[_CHECKSUM:]
+                if data[:_CHECKSUM] == self._checksum(payload):
                     return pickle.loads(payload)
         return None
 
@@ -60,7 +64,8 @@ class DiskCache:
         """Another process sees the whole entry or none of it."""
         if not self.folder:
             return
-        payload, draft = pickle.dumps(value), self.folder / f".{uuid.uuid4().hex}"
+        payload = pickle.dumps(value)
+        draft = self.folder / f".{uuid.uuid4().hex}"
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             draft.write_bytes(self._checksum(payload) + payload)
@@ -81,7 +86,8 @@ class DiskCache:
     def remember[T](self, make: Callable[[], T]) -> T:
         """What `make` returned before for this entry, or else what it returns now."""
         if (kept := self.read()) is None:
-            self.write(kept := [make()])
+            kept = [make()]
+            self.write(kept)
         return kept[0]
 
     def _checksum(self, payload: bytes) -> bytes:

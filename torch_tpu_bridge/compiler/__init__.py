@@ -1,1 +1,4 @@
-"""A traced program as a flat list of JAX primitives, and what can be proved about its axes. No torch here."""
+"""The compiler: an IR of JAX primitives, the passes over it, and its interpreter. It knows nothing of PyTorch.
+
+`jaxprs.trace` makes a program, `passes.PASSES` transform it, and `interpreter.evaluate` runs it under `jax.jit`.
+"""

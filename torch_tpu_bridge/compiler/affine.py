@@ -1,4 +1,4 @@
-"""Finds how nested data follows one whole number, from samples of it."""
+"""Fits nested data to affine functions of one integer, from samples of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class NotAffine(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """It has the value `start` at `origin`."""
+    """The function `start + slope * (t - origin)`."""
 
     start: Any
     slope: Any
@@ -21,8 +21,9 @@ class Affine:
 
 
 def fit(samples: Mapping[int, Any]) -> Any:
-    """The first sample, with a `Affine` for each number that changes. The first two keys are neighbours."""
-    counts, values = list(samples), list(samples.values())
+    """The first sample, with an `Affine` for each number that changes. The first two keys are neighbours."""
+    counts = list(samples)
+    values = list(samples.values())
     first = values[0]
     if all(value is first or (type(value) is int and value == first) for value in values):
         return first
@@ -43,10 +44,10 @@ def fit(samples: Mapping[int, Any]) -> Any:
         return first
     if any(np.shape(value) != np.shape(first) for value in values) or np.asarray(first).dtype == bool:
         raise NotAffine
-    line = Affine(first, (values[1] - first) * (counts[1] - counts[0]), counts[0])
-    if not all(np.array_equal(at(line, t), value) for t, value in samples.items()):
+    affine = Affine(first, (values[1] - first) * (counts[1] - counts[0]), counts[0])
+    if not all(np.array_equal(at(affine, t), value) for t, value in samples.items()):
         raise NotAffine
-    return line
+    return affine
 
 
 def at(fitted: Any, t: Any) -> Any:

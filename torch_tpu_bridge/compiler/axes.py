@@ -1,23 +1,12 @@
-"""Which axes of a primitive's operands and results go together, written as the subscripts of an einsum.
+"""The `Subscripts` of each primitive: which axes of its operands and results go together."""
 
-A label that an operand shares with the results means that entry `i` of the results depends on entry `i` of the
-operand alone. Such an axis can be cut among devices or made any length. `None` promises nothing, and is what an
-unknown primitive gets.
-"""
-
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import lax
 
-from ..kernels.arrays import precision_for
-from ..kernels.grouped_matmul import grouped_matmul
-from ..kernels.quantized import Quantized, widened
-from .ir import Node
-
-type Labels = Sequence[Hashable]
+from .ir import Labels, Node, Subscripts
+from .primitives.record import record_of
 
 _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj convert_element_type copy
@@ -31,46 +20,44 @@ _ALONG = {"concatenate": "dimension", "rev": "dimensions", "sort": "dimension", 
 _ALONG |= dict.fromkeys(["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"], "axis")
 
 
-@dataclass(frozen=True)
-class Subscripts:
-    """The results of parts of a `summed` axis add up to the result of the whole."""
-
-    operands: Sequence[Labels]
-    result: Labels
-    summed: Labels = ()
-
-
 def is_lookup(node: Node) -> bool:
     """Whether `node` takes whole rows of a table, as an embedding does."""
     if node.name != "gather" or node.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return False
-    numbers, row = node.params["dimension_numbers"], (1, *node.inputs[0].shape[1:])
+    numbers = node.params["dimension_numbers"]
+    row = (1, *node.inputs[0].shape[1:])
     return numbers.start_index_map == numbers.collapsed_slice_dims == (0,) and node.params["slice_sizes"] == row
 
 
 def subscripts(node: Node) -> Subscripts:
-    """A reshape, which merges and splits axes, has no subscripts: each pass reasons about it apart."""
-    name, params = node.name, node.params
-    shapes, out = [value.shape for value in node.inputs], node.outputs[0].shape
+    """The node's axes. An unknown primitive promises nothing, and nor does a reshape: passes reason about it apart."""
+    if record := record_of(node):
+        return record.subscripts(node)
+    name = node.name
+    params = node.params
+    shapes = [value.shape for value in node.inputs]
+    out = node.outputs[0].shape
 
-    def sparing(axes: Any) -> Subscripts:
+    def sparing(axes: Collection[int]) -> Subscripts:
+        """For a primitive that works along `axes`, and is elementwise in the rest."""
         labels = [None if axis in axes else axis for axis in range(len(out))]
         return Subscripts([labels if len(shape) == len(out) else [None] * len(shape) for shape in shapes], labels)
 
-    def spread(shape: tuple[int, ...], axes: Sequence[int]) -> Labels:
+    def broadcast(shape: tuple[int, ...], axes: Sequence[int]) -> Labels:
         return [axis if size == out[axis] else None for size, axis in zip(shape, axes, strict=False)]
 
     if name in _ELEMENTWISE:
-        return Subscripts([spread(shape, range(len(out))) for shape in shapes], range(len(out)))
+        return Subscripts([broadcast(shape, range(len(out))) for shape in shapes], range(len(out)))
     if name in _ALONG:
         axes = params[_ALONG[name]]
         return sparing([axes] if isinstance(axes, int) else axes)
     if name in _REDUCTIONS or name == "squeeze":
-        gone, axes = params["dimensions" if name == "squeeze" else "axes"], range(len(shapes[0]))
+        gone = params["dimensions" if name == "squeeze" else "axes"]
+        axes = range(len(shapes[0]))
         return Subscripts([axes], [axis for axis in axes if axis not in gone], gone if name == "reduce_sum" else ())
     match name:
         case "broadcast_in_dim":
-            return Subscripts([spread(shapes[0], params["broadcast_dimensions"])], range(len(out)))
+            return Subscripts([broadcast(shapes[0], params["broadcast_dimensions"])], range(len(out)))
         case "transpose":
             return Subscripts([range(len(out))], params["permutation"])
         case "stack":
@@ -84,21 +71,15 @@ def subscripts(node: Node) -> Subscripts:
         case "iota":
             return sparing([params["dimension"]])
         case "dot_general":
-            return _product(params["dimension_numbers"], shapes)
+            return _matmul(params["dimension_numbers"], shapes)
         case "gather":
             return _gather(node)
-        case "grouped_matmul":
-            weight = (None, "in", "out") if params["transposed"] else (None, "out", "in")
-            operands = [("token", "choice", "in"), weight, *[("token", "choice")] * (len(shapes) - 2)]
-            return Subscripts(operands, ("token", "out") if len(out) == 2 else ("token", "choice", "out"), ["in"])
         case name if name.startswith("scatter"):
             return _scatter(params["dimension_numbers"], shapes)
-        case "attention":
-            return Subscripts([("token", None, None)] * 3 + [(None,)] * (len(shapes) - 3), ("token", None, None))
     return Subscripts([[None] * len(shape) for shape in shapes], [None] * len(out))
 
 
-def _product(numbers: Any, shapes: Sequence[tuple[int, ...]]) -> Subscripts:
+def _matmul(numbers: Any, shapes: Sequence[tuple[int, ...]]) -> Subscripts:
     contracted, batched = numbers
     operands: list[list[Hashable]] = [[(side, axis) for axis in range(len(shape))] for side, shape in enumerate(shapes)]
     for pairs in numbers:
@@ -109,7 +90,9 @@ def _product(numbers: Any, shapes: Sequence[tuple[int, ...]]) -> Subscripts:
 
 
 def _gather(node: Node) -> Subscripts:
-    table, numbers, rank = node.inputs[0].shape, node.params["dimension_numbers"], len(node.outputs[0].shape)
+    table = node.inputs[0].shape
+    numbers = node.params["dimension_numbers"]
+    rank = len(node.outputs[0].shape)
     indices: list[Hashable] = [*(axis for axis in range(rank) if axis not in numbers.offset_dims), None]
     operand: list[Hashable] = [None] * len(table)
     for axis, paired in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True):
@@ -130,47 +113,3 @@ def _scatter(numbers: Any, shapes: Sequence[tuple[int, ...]]) -> Subscripts:
     for axis, paired in zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True):
         operand[axis] = indices[paired] = updates[rows[paired]] = axis
     return Subscripts([operand, indices, updates], operand)
-
-
-def rebind(node: Node, operands: Sequence[Any], shape: tuple[int, ...], **options: Any) -> list[Any]:
-    """Apply `node` to operands whose labelled axes have changed in length, for a result of the given shape."""
-    params = node.params | options
-    if rank := params.pop("low_rank", None):
-        return [_adapted(replace(node, params=params), operands, shape, rank)]
-
-    def resized(sizes: Sequence[int]) -> tuple[int, ...]:
-        triples = zip(sizes, node.inputs[0].shape, operands[0].shape, strict=True)
-        return tuple(new if size == old else size for size, old, new in triples)
-
-    match node.name:
-        case "grouped_matmul":
-            return [grouped_matmul(*operands, **params)]
-        case "reshape":
-            params["new_sizes"] = shape
-        case "broadcast_in_dim" | "empty" | "iota":
-            params["shape"] = shape
-        case "dynamic_slice" | "gather":
-            params["slice_sizes"] = resized(params["slice_sizes"])
-        case "slice":
-            params["limit_indices"] = resized(params["limit_indices"])
-    return bind(node, operands, params)
-
-
-def _adapted(node: Node, operands: Sequence[Any], shape: tuple[int, ...], rank: int) -> Any:
-    """A product or a lookup, plus that of each token's adapter. The factors hold all adapters side by side."""
-    *own, down, up, adapters = operands
-    (plain,) = rebind(node, own, shape)
-    (narrow,) = rebind(node, [down, own[1]] if node.name == "gather" else [own[0], down], (*shape[:-1], len(up)))
-    others = [axis for axis in range(len(shape) - 1) if axis != node.outputs[0].token_axis]
-    chosen = jnp.expand_dims(adapters[:, None] == jnp.arange(len(up)) // rank + 1, others)
-    change = jnp.matmul(jnp.where(chosen, narrow, 0).astype(up.dtype), up, precision=precision_for(up.dtype))
-    return plain + change.astype(plain.dtype)
-
-
-def bind(node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-    if node.name == "dot_general" and isinstance(matrix := operands[1], Quantized):
-        (left, right), batch = params["dimension_numbers"]
-        if len(matrix.shape) == 2 and not batch[0] and tuple(right) == (int(matrix.transposed),):
-            return [matrix.multiply(jnp.moveaxis(widened(operands[0]), left[0], -1)).astype(node.outputs[0].dtype)]
-    results = node.primitive.bind(*map(widened, operands), **node.primitive.get_bind_params(params))
-    return results if node.primitive.multiple_results else [results]

@@ -1,158 +1,169 @@
-"""Runs one device's share of a planned program, under `shard_map`."""
+"""The interpreter: runs a program node by node, as JAX operations that `jax.jit` then compiles.
+
+It follows whatever the passes have annotated. With shardings it runs one device's share, under `shard_map`. With token
+axes it takes any number of tokens, with loops it emits each body once, and with dynamic forms it takes any context
+length. A program with no annotations runs as it was traced.
+"""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
-from ..kernels.quantized import Quantized, widened
+from ..kernels.quantized import widened
 from ..parallel.layout import Layout, local_shape, mine, move, without_copies
 from ..parallel.mesh import AXIS
 from ..parallel.pipeline import LoopCarry, in_stages
-from .axes import rebind
-from .ir import Node, Program, Value
-from .passes.loops import Loop
-from .passes.sharding import ShardingPlan
-from .sharding_rules import NodeSharding
-
-type Attend = Callable[[Node, Sequence[Array], Any], tuple[Array, Any]]
-
-
-class Stacked(NamedTuple):
-    """A weight that is one entry of a stack."""
-
-    stack: Any
-    at: Array | int
-
-    def entry(self) -> Any:
-        if isinstance(self.stack, Quantized):
-            return self.stack[self.at]
-        return lax.dynamic_index_in_dim(self.stack, self.at, keepdims=False, allow_negative_indices=False)
+from .affine import at
+from .axes import is_lookup
+from .binding import bind, resized_params
+from .dynamic_shapes import run_at_capacity
+from .ir import Loop, Node, Program, Value
+from .primitives.record import Context, Stacked, record_of
 
 
-def execute(
-    program: Program,
-    plan: ShardingPlan,
-    weights: Mapping[Value, Array | Stacked],
-    data: Mapping[Value, Array],
-    loops: Sequence[Loop] = (),
-    attend: Attend | None = None,
-    state: Any = None,
-    stages: int = 1,
-) -> tuple[list[Array], Any]:
-    """`weights` are this device's parts. `data` and the results are whole, with any number of tokens.
-
-    `attend` runs each attention. It takes `state`, and returns the new one beside its result.
-    """
-    first, array = next(iter(data.items()))
-    assert first.token_axis is not None
-    layouts = {**plan.layouts, **dict.fromkeys(data)}
-    tokens = first.shape[first.token_axis], array.shape[first.token_axis]
-    frame = _Frame(plan.splits, layouts, {**weights, **data}, tokens, attend, state)
-    starts = {loop.rounds[0][0]: loop for loop in loops}
-    rolled = {node for loop in loops for nodes in loop.rounds for node in nodes}
+def evaluate(program: Program, inputs: Mapping[Value, Any], context: Context | None = None) -> list[Array]:
+    """The program's outputs, replicated. Its weights are given as this device's shards, and other inputs replicated."""
+    replicated = {value for value in inputs if not value.is_weight}
+    frame = _Frame(program.tokens, dict(inputs), replicated, context or Context())
+    starts = {loop.rounds[0][0]: loop for loop in program.loops}
+    rolled = {node for loop in program.loops for nodes in loop.rounds for node in nodes}
     for node in program.nodes:
         if node in starts:
-            frame.repeat(starts[node], stages)
+            frame.run_loop(starts[node])
         elif node not in rolled:
             with node.named():
-                frame.apply(node)
-    return [frame.read(value, None) for value in program.outputs], frame.state
+                frame.run(node)
+    return [frame.read(value, None) for value in program.outputs]
 
 
 @dataclass
 class _Frame:
-    splits: Mapping[Node, NodeSharding]
-    layouts: Mapping[Value, Layout | None]
+    """The arrays computed so far. The `replicated` ones are so whatever their values' layouts say."""
+
+    traced_tokens: int
     arrays: dict[Value, Any]
-    tokens: tuple[int, int]  # in the trace, and now
-    attend: Attend | None
-    state: Any
+    replicated: set[Value]
+    context: Context
 
-    def read(self, value: Value, layout: Layout | None) -> Any:
-        if isinstance(array := self.arrays.get(value, value.constant), Stacked):
-            array = array.entry()
-        return array if (held := self.layouts.get(value)) == layout else move(widened(array), held, layout)
+    def run(self, node: Node) -> None:
+        operands = self._operands(node)
+        pinned = self.context.auto_mesh and _is_partitioned_wrongly(node)
+        if pinned:
+            operands = self._pin(operands)
+        results = self._results(node, operands)
+        if node.sharding and node.sharding.all_reduce:
+            with jax.named_scope("lookup" if is_lookup(node) or node.params.get("lookup") else "all_reduce"):
+                results = [lax.psum(results[0], AXIS)]
+        if pinned:
+            results = self._pin(results)
+        self.arrays.update(zip(node.outputs, results, strict=True))
 
-    def shape(self, value: Value) -> tuple[int, ...]:
-        traced, tokens = self.tokens
-        sizes = [size * tokens // traced if axis == value.token_axis else size for axis, size in enumerate(value.shape)]
-        return local_shape(sizes, self.layouts.get(value))
-
-    def apply(self, node: Node) -> None:
-        split, options = self.splits[node], {}
-        operands = [self.read(value, layout) for value, layout in zip(node.inputs, split.operands, strict=True)]
-        held = node.name == "grouped_matmul" and self.arrays.get(node.inputs[1])
-        if isinstance(held, Stacked) and self.layouts.get(node.inputs[1]) == split.operands[1]:
-            operands[1], options = held.stack, {"layer": held.at}  # XLA would copy a slice, with every expert
-        if self.attend and node.name == "attention":
-            self.arrays[node.outputs[0]], self.state = self.attend(node, operands, self.state)
-        else:
-            results = _run(node, split, operands, self.shape(node.outputs[0]), options)
-            self.arrays.update(zip(node.outputs, results, strict=True))
-
-    def repeat(self, loop: Loop, stages: int) -> None:
-        made = [*(made for _, made in loop.carried.values())]
-        start = [jnp.asarray(self.read(first, self.layouts.get(made))) for first, made in loop.carried.values()]
+    def run_loop(self, loop: Loop) -> None:
+        carried = [following for _, following in loop.carried.values()]
+        start = [jnp.asarray(self.read(first, following.layout)) for first, following in loop.carried.values()]
         for value in loop.results.values():
-            if value not in made:
-                made.append(value)
-                start.append(jnp.zeros(self.shape(value), value.dtype))
+            if value not in carried:
+                carried.append(value)
+                start.append(jnp.zeros(self._shape(value), value.dtype))
 
-        def one_round(index: Array, own: Array, carry: LoopCarry) -> LoopCarry:
-            arrays = self.arrays | dict(zip(loop.carried, carry[0], strict=False))
-            arrays |= {value: Stacked(self.arrays[value].stack, own) for value in loop.weights}
+        def one_round(index: Array, index_in_stage: Array, carry: LoopCarry) -> LoopCarry:
+            values, cache = carry
+            arrays = self.arrays | dict(zip(loop.carried, values, strict=False))
+            for value in loop.weights:
+                arrays[value] = Stacked(self.arrays[value].stack, index_in_stage)
             for value, column in loop.constants.items():
                 arrays[value] = Stacked(jnp.asarray(np.array([x.constant for x in column], value.dtype)), index)
-            frame = replace(self, arrays=arrays, state=carry[1])
+            frame = replace(self, arrays=arrays, context=replace(self.context, cache=list(cache)))
             for node in loop.body:
                 with replace(node, scope=re.sub(r"\.\d+\b", ".*", node.scope, count=1)).named():
-                    frame.apply(node)
-            return [arrays[value] for value in made], frame.state
+                    frame.run(node)
+            return [arrays[value] for value in carried], frame.context.cache
 
-        with jax.named_scope(f"repeat_{len(loop.rounds)}"):  # a plan counts collectives by their scopes
-            last, self.state = in_stages(len(loop.rounds), stages, one_round, (start, self.state))
-        self.arrays |= {value: last[made.index(counterpart)] for value, counterpart in loop.results.items()}
+        with jax.named_scope(f"repeat_{len(loop.rounds)}"):  # `plan` counts collectives by their scopes
+            last, self.context.cache = in_stages(
+                len(loop.rounds), self.context.stages, one_round, (start, self.context.cache)
+            )
+        self.arrays |= {value: last[carried.index(counterpart)] for value, counterpart in loop.results.items()}
+
+    def read(self, value: Value, layout: Layout | None) -> Any:
+        """The value's array, resharded to `layout` if it lies otherwise."""
+        if value in self.arrays:
+            array = self.arrays[value]
+        else:
+            array = value.constant if value.fitted is None else at(value.fitted, self.context.length)
+        if isinstance(array, Stacked):
+            array = array.entry()
+        held = None if value in self.replicated else value.layout
+        return array if held == layout else move(widened(array), held, layout)
+
+    def _operands(self, node: Node) -> list[Any]:
+        layouts = node.sharding.operands if node.sharding else [None] * len(node.inputs)
+        operands = [self.read(value, layout) for value, layout in zip(node.inputs, layouts, strict=True)]
+        record = record_of(node)
+        for side in record.stacked_operands if record else ():
+            value = node.inputs[side]
+            if isinstance(self.arrays.get(value), Stacked) and value.layout == layouts[side]:
+                operands[side] = self.arrays[value]
+        return operands
+
+    def _results(self, node: Node, operands: list[Any]) -> list[Any]:
+        if node.dynamic:
+            return run_at_capacity(node, operands, self.context, self._bind)
+        sharding = node.sharding
+        if sharding and sharding.columns and sharding.result:
+            return [lax.slice_in_dim(operands[0], *sharding.columns, axis=sharding.result.axis)]
+        if sharding and sharding.partial:
+            # An entry that two devices hold must count once. The activations are masked, since masking copies.
+            shards = [(side, layout) for side, layout in enumerate(sharding.operands) if layout]
+            side, layout = min(shards, key=lambda shard: node.inputs[shard[0]].token_axis is None)
+            if node.name == "gather":
+                return [self._look_up_own_rows(node, layout, *operands)]
+            operands[side] = without_copies(widened(operands[side]), layout)
+        return self._bind_resized(node, operands)
+
+    def _look_up_own_rows(self, node: Node, layout: Layout, table: Array, ids: Array) -> Array:
+        """Look up the ids whose rows this device owns, and give zeros for those that another does."""
+        ends = np.cumsum(layout.owned().sum(1))
+        first = mine(np.append(0, ends[:-1]))
+        end = mine(ends)
+        (rows,) = self._bind_resized(node, [table, ids - mine(layout.index[:, 0])])
+        elsewhere = ((ids >= 0) & (ids < first)) | ((ids >= end) & (ids < layout.size))
+        elsewhere = jnp.expand_dims(elsewhere[..., 0], node.params["dimension_numbers"].offset_dims)
+        return jnp.where(elsewhere, jnp.zeros((), rows.dtype), rows)
+
+    def _bind_resized(self, node: Node, operands: Sequence[Any]) -> list[Any]:
+        return self._bind(node, operands, resized_params(node, operands, self._shape(node.outputs[0])))
+
+    def _bind(self, node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+        if record := record_of(node):
+            return [record.run(node, operands, self.context)]
+        return bind(node, operands, params)
+
+    def _shape(self, value: Value) -> tuple[int, ...]:
+        """That of this device's shard, for this run's number of tokens."""
+        sizes = list(value.shape)
+        if value.token_axis is not None and self.context.tokens is not None:
+            sizes[value.token_axis] = sizes[value.token_axis] * self.context.tokens // self.traced_tokens
+        return local_shape(sizes, value.layout)
+
+    def _pin(self, arrays: list[Any]) -> list[Any]:
+        """Keep them replicated."""
+        assert self.context.auto_mesh
+        return lax.with_sharding_constraint(arrays, NamedSharding(self.context.auto_mesh, PartitionSpec()))
 
 
-def _run(
-    node: Node, split: NodeSharding, operands: list[Array], shape: tuple[int, ...], options: dict[str, Any]
-) -> list[Array]:
-    apply = partial(rebind, node, operands, shape, **options)
-    if split.columns and split.result:
-        return [lax.slice_in_dim(operands[0], *split.columns, axis=split.result.axis)]
-    if node.name == "grouped_matmul" and (layout := split.operands[1]) and layout.axis == 0:
-        operands[2] = _own_experts(layout, operands[2])
-        return [lax.psum(apply()[0], AXIS)] if split.summed else apply()
-    if not split.summed:
-        return apply()
-    # Copies must count once. They are masked in the tokens' operand, since masking a weight would copy it.
-    parts = [(side, layout) for side, layout in enumerate(split.operands) if layout]
-    side, layout = min(parts, key=lambda part: node.inputs[part[0]].token_axis is None)
-    if node.name == "gather":
-        with jax.named_scope("lookup"):
-            return [lax.psum(_own_rows(node, layout, *operands, shape=shape), AXIS)]
-    operands[side] = without_copies(widened(operands[side]), layout)
-    return [lax.psum(apply()[0], AXIS)]
-
-
-def _own_experts(layout: Layout, experts: Array) -> Array:
-    """This device's numbers for the experts that it owns, and one past its last for the rest, which then give zeros."""
-    own, count = experts - mine(layout.index[:, 0]), layout.index.shape[1]
-    return jnp.where((own >= count - mine(layout.owned().sum(1))) & (own < count), own, count)
-
-
-def _own_rows(node: Node, layout: Layout, table: Array, ids: Array, *others: Array, shape: tuple[int, ...]) -> Array:
-    """Look up the ids whose rows this device owns, and give zeros for those that another does."""
-    ends = np.cumsum(layout.owned().sum(1))
-    first, end = mine(np.append(0, ends[:-1])), mine(ends)
-    (rows,) = rebind(node, [table, ids - mine(layout.index[:, 0]), *others], shape)
-    elsewhere = ((ids >= 0) & (ids < first)) | ((ids >= end) & (ids < layout.size))
-    elsewhere = jnp.expand_dims(elsewhere[..., 0], node.params["dimension_numbers"].offset_dims)
-    return jnp.where(elsewhere, jnp.zeros((), rows.dtype), rows)
+def _is_partitioned_wrongly(node: Node) -> bool:
+    """XLA takes a convolution that does not slide for a matmul, and partitions it with no regard to its groups."""
+    if node.name != "conv_general_dilated" or node.params["feature_group_count"] == 1:
+        return False
+    numbers = node.params["dimension_numbers"]
+    kernel_sizes = [node.inputs[1].shape[axis] for axis in numbers.rhs_spec[2:]]
+    result_sizes = [node.outputs[0].shape[axis] for axis in numbers.out_spec[2:]]
+    return all(1 in sizes for sizes in zip(kernel_sizes, result_sizes, strict=True))

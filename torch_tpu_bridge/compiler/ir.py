@@ -1,161 +1,222 @@
-"""The flat form of a jaxpr that the passes work on."""
+"""The IR: a program is a flat list of JAX primitives over values. Passes rewrite it, and annotate it in place."""
 
 import hashlib
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from ..errors import UnsupportedError
+from ..parallel.layout import Layout
 
-# Calls that only group or annotate their body.
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+type Labels = Sequence[Hashable]
+type Column = tuple["Value", ...]  # the values that play one part in a loop, by round
 
 
 @dataclass(eq=False)
 class Value:
+    """An array of a program: an input, a constant, or a node's result.
+
+    Attributes:
+        name: An input's name.
+        is_weight: Whether it is an input that stays the same from step to step.
+        token_axis: The axis whose length follows the number of tokens.
+        layout: How it is partitioned over the devices. None is replicated.
+        quantization: How a weight is stored, if not in `dtype`.
+        fitted: A constant as an affine function of the context length, in a program with dynamic shapes.
+    """
+
     shape: tuple[int, ...]
     dtype: Any
     constant: Any = None
+    name: str = ""
+    is_weight: bool = False
     token_axis: int | None = None
+    layout: Layout | None = None
+    quantization: Hashable = None
+    fitted: Any = None
+
+
+@dataclass(frozen=True)
+class Subscripts:
+    """Which axes of a node's operands and results go together, as in an einsum.
+
+    Entry `i` of a result depends only on entry `i` of each operand that shares the label. Such an axis can be
+    partitioned or made any length. `None` promises nothing. The results for parts of a `summed` axis add up.
+    """
+
+    operands: Sequence[Labels]
+    result: Labels
+    summed: Labels = ()
+
+
+@dataclass(frozen=True)
+class NodeSharding:
+    """How a node runs on each device: the layouts that it needs of its operands, and that of its results.
+
+    Attributes:
+        partial: Whether a contracted axis is partitioned, so that each device computes a partial sum.
+        all_reduce: Whether the result is then summed over the devices.
+        columns: For a slice along the partitioned axis, what it takes of a device's shard.
+    """
+
+    operands: tuple[Layout | None, ...]
+    result: Layout | None = None
+    partial: bool = False
+    all_reduce: bool = False
+    columns: tuple[int, int] | None = None
+
+
+class DynamicForm(NamedTuple):
+    """A node's parameters and shapes, with an `Affine` for each number that follows the context length."""
+
+    params: dict[str, Any]
+    operands: Sequence[Sequence[Any]]
+    result: Sequence[Any]
 
 
 @dataclass(eq=False)
 class Node:
+    """One application of a primitive. `scope` is the path of the module that made it."""
+
     primitive: core.Primitive
     params: dict[str, Any]
     inputs: list[Value]
     outputs: list[Value]
-    traceback: Any
+    traceback: Any = None
     scope: str = ""
+    sharding: NodeSharding | None = None
+    dynamic: DynamicForm | None = None
 
     @property
     def name(self) -> str:
         return self.primitive.name
 
     def named(self) -> AbstractContextManager[Any]:
-        """Within this, what is traced goes by the module's name in a profile."""
+        """A context in which JAX operations go by the module's name in a profile."""
         return jax.named_scope(self.scope) if self.scope else nullcontext()
 
     @property
     def place(self) -> str:
         """The line of the model that this came from."""
-        frames = self.traceback.frames if self.traceback else []
-        places = (
-            f"{f.function_name}, {f.file_name}:{f.line_num}" for f in frames if f.function_name.endswith("forward")
-        )
-        return next((place for place in places if "/torch/nn/" not in place), "an unknown place")
+        for frame in self.traceback.frames if self.traceback else []:
+            if frame.function_name.endswith("forward") and "/torch/nn/" not in frame.file_name:
+                return f"{frame.function_name}, {frame.file_name}:{frame.line_num}"
+        return "an unknown place"
 
 
-@dataclass
+@dataclass(eq=False)
+class Loop:
+    """A stretch of nodes that repeats. The second round is the body, since the first may use a value in two parts.
+
+    Attributes:
+        carried: For each value that comes from the round before: what the first round reads, and what the next will.
+        weights: The weights that differ from round to round.
+        constants: The constants that do.
+        results: For each value of the last round that is read later, its counterpart in the body.
+    """
+
+    rounds: list[list[Node]]
+    carried: dict[Value, tuple[Value, Value]] = field(default_factory=dict)
+    weights: dict[Value, Column] = field(default_factory=dict)
+    constants: dict[Value, Column] = field(default_factory=dict)
+    results: dict[Value, Value] = field(default_factory=dict)
+
+    @property
+    def body(self) -> list[Node]:
+        return self.rounds[1]
+
+
+@dataclass(eq=False)
 class Program:
+    """A function from `inputs` to `outputs`.
+
+    A language model's first output is its logits, and `output_names` are those of the rest. `tokens` is how many
+    tokens it was traced with.
+    """
+
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+    tokens: int = 1
+    loops: list[Loop] = field(default_factory=list)
+    output_names: tuple[str, ...] = ()
 
-    def same_as(self, other: "Program") -> bool:
-        """Whether the two apply the same primitives, with the same parameters and constants."""
-        pairs = zip(self.nodes, other.nodes, strict=False)
-        return self.same_constants(other) and all(
-            a.params == b.params or repr(a.params) == repr(b.params) for a, b in pairs
-        )
+    @property
+    def weights(self) -> dict[str, Value]:
+        return {value.name: value for value in self.inputs if value.is_weight}
 
-    def same_constants(self, other: "Program") -> bool:
-        """The same, but their shapes may differ."""
-        names = [[node.name for node in program.nodes] for program in (self, other)]
-        read = ([*(value for node in p.nodes for value in node.inputs), *p.outputs] for p in (self, other))
-        return names[0] == names[1] and all(map(same_constant, *read))
+    @property
+    def arguments(self) -> list[Value]:
+        """The inputs that are not weights."""
+        return [value for value in self.inputs if not value.is_weight]
 
-    def digest(self) -> str:
-        """Equal for programs that are the same, in any process."""
-        numbers, found = {value: number for number, value in enumerate(self.inputs)}, hashlib.sha256()
-        for node in self.nodes:
-            numbers |= {value: len(numbers) + index for index, value in enumerate(node.outputs)}
-            operands = [numbers[x] if x in numbers else np.asarray(x.constant).tobytes() for x in node.inputs]
-            found.update(repr((node.name, re.sub(" at 0x\\w+", "", repr(node.params)), operands)).encode())
-        found.update(repr([numbers.get(value) for value in self.outputs]).encode())
-        return found.hexdigest()
-
-    def origins(self) -> dict[Value, Hashable]:
-        """For each value that only rearranges another, a key that is equal for the same rearrangements of it."""
-        found: dict[Value, Hashable] = {}
-        for node in self.nodes:
-            if node.name in ("convert_element_type", "reshape", "squeeze", "transpose"):
-                found[node.outputs[0]] = found.get(node.inputs[0], node.inputs[0]), node.name, repr(node.params)
-        return found
-
-    def last_matmul(self) -> Node:
-        return next(node for node in reversed(self.nodes) if node.name == "dot_general")
+    def argument(self, name: str) -> Value:
+        return next(value for value in self.arguments if value.name == name)
 
     def between(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> "Program":
         """The part that computes `outputs` from `inputs`. Its inputs are those of either program that it reads."""
-        given, outputs = dict.fromkeys(inputs), list(outputs)
-        needed, nodes = set(outputs), []
+        given = dict.fromkeys(inputs)
+        outputs = list(outputs)
+        needed = set(outputs)
+        nodes = []
         for node in reversed(self.nodes):
             if any(value in needed and value not in given for value in node.outputs):
                 nodes.append(node)
                 needed.update(node.inputs)
-        return Program([value for value in given | dict.fromkeys(self.inputs) if value in needed], nodes[::-1], outputs)
+        read = [value for value in given | dict.fromkeys(self.inputs) if value in needed]
+        kept = set(nodes)
+        loops = [loop for loop in self.loops if loop.body[0] in kept]
+        return Program(read, nodes[::-1], outputs, self.tokens, loops)
+
+    def used(self) -> "Program":
+        """The same program, without the inputs and nodes that no output depends on."""
+        return self.between([], self.outputs)
+
+    def copy(self) -> "Program":
+        """A copy that shares no value or node, and has no loops."""
+        copies: dict[Value, Value] = {}
+
+        def copied(values: list[Value]) -> list[Value]:
+            return [copies.setdefault(value, replace(value)) for value in values]
+
+        nodes = [replace(node, inputs=copied(node.inputs), outputs=copied(node.outputs)) for node in self.nodes]
+        return Program(copied(self.inputs), nodes, copied(self.outputs), self.tokens)
+
+    def same_as(self, other: "Program") -> bool:
+        """Whether the two apply the same primitives, with the same parameters and constants."""
+        if not self.same_constants(other):
+            return False
+        pairs = zip(self.nodes, other.nodes, strict=True)
+        return all(a.params == b.params or repr(a.params) == repr(b.params) for a, b in pairs)
+
+    def same_constants(self, other: "Program") -> bool:
+        """Whether the two apply the same primitives to the same constants. Their shapes may differ."""
+        if [node.name for node in self.nodes] != [node.name for node in other.nodes]:
+            return False
+        return all(map(same_constant, self._values_read(), other._values_read()))
+
+    def digest(self) -> str:
+        """A hash that is equal for programs that are the same, in any process."""
+        numbers = {value: number for number, value in enumerate(self.inputs)}
+        found = hashlib.sha256()
+        for node in self.nodes:
+            numbers |= {value: len(numbers) + index for index, value in enumerate(node.outputs)}
+            operands = [numbers[x] if x in numbers else np.asarray(x.constant).tobytes() for x in node.inputs]
+            params = re.sub(" at 0x\\w+", "", repr(node.params))
+            found.update(repr((node.name, params, operands)).encode())
+        found.update(repr([numbers.get(value) for value in self.outputs]).encode())
+        return found.hexdigest()
+
+    def _values_read(self) -> list[Value]:
+        return [*(value for node in self.nodes for value in node.inputs), *self.outputs]
 
 
 def same_constant(a: Value, b: Value) -> bool:
     if a.constant is None or b.constant is None:
         return a.constant is b.constant
     return np.array_equal(a.constant, b.constant, equal_nan=True)
-
-
-def _fold_transposes(nodes: Sequence[Node]) -> None:
-    """Have a product read a matrix itself, so that `x @ w.T` and `linear(x, w)` look alike to the passes."""
-    sources: dict[Value, Value] = {}
-    for node in nodes:
-        if node.name == "transpose" and tuple(node.params["permutation"]) == (1, 0):
-            sources[node.outputs[0]] = node.inputs[0]
-        while node.name == "dot_general" and node.inputs[1] in sources:
-            (left, right), batch = node.params["dimension_numbers"]
-            if len(right) != 1:
-                break
-            numbers = (left, (1 - right[0],)), (batch[0], tuple(1 - axis for axis in batch[1]))
-            node.params = node.params | {"dimension_numbers": numbers}
-            node.inputs = [node.inputs[0], sources[node.inputs[1]]]
-
-
-def trace(function: Callable[..., Any], *args: jax.ShapeDtypeStruct) -> Program:
-    """Trace `function`, inline its calls, and drop what its results do not depend on.
-
-    A node's scope is the innermost named scope that is written in angle brackets.
-    """
-    nodes: list[Node] = []
-
-    def fresh(var: Any, constant: Any = None) -> Value:
-        return Value(var.aval.shape, var.aval.dtype, constant)
-
-    def inline(jaxpr: Any, inputs: Sequence[Value], caller: Any, outer: str) -> list[Value]:
-        values = {var: fresh(var, constant) for var, constant in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
-        values.update(zip(jaxpr.invars, inputs, strict=True))
-
-        def read(var: Any) -> Value:
-            return fresh(var, var.val) if isinstance(var, core.Literal) else values[var]
-
-        for eqn in jaxpr.eqns:
-            operands, traceback = [read(var) for var in eqn.invars], caller or eqn.source_info.traceback
-            scope = ["", *re.findall(r"<([^<>]+)>", str(eqn.source_info.name_stack))][-1] or outer
-            if body := _CALLS.get(eqn.primitive.name):
-                results = inline(eqn.params[body], operands, traceback, scope)
-            else:
-                results = [fresh(var) for var in eqn.outvars]
-                nodes.append(Node(eqn.primitive, eqn.params, operands, results, traceback, scope))
-            values.update(zip(eqn.outvars, results, strict=True))
-        return [read(var) for var in jaxpr.outvars]
-
-    inputs = [Value(arg.shape, arg.dtype) for arg in args]
-    outputs = inline(jax.make_jaxpr(function)(*args), inputs, None, "")
-    _fold_transposes(nodes)
-    live = Program(inputs, nodes, outputs).between(inputs, outputs).nodes
-    if reasons := dict.fromkeys(node.params["reason"] for node in live if node.name == "refusal"):
-        raise UnsupportedError(". ".join(reasons))
-    return Program(inputs, live, outputs)

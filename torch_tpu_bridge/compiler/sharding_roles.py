@@ -1,4 +1,4 @@
-"""The one table that says how a weight is split."""
+"""The one table that says how a weight is sharded."""
 
 import re
 from collections.abc import Mapping
@@ -6,10 +6,12 @@ from enum import Enum, auto
 
 
 class Role(Enum):
+    """A weight's part in tensor parallelism."""
+
     COLUMN = auto()  # by output feature, so that each device computes a part of the result
     ROW = auto()  # by input feature or table row, so that the devices' results are summed
-    REPLICATED = auto()  # unless its result is wanted in parts, which costs no exchange
-    BY_USE = auto()  # the general rule: COLUMN if the result is wanted in parts, and ROW if not
+    REPLICATED = auto()  # unless its result is needed partitioned, which costs no collective
+    BY_USE = auto()  # the general rule: COLUMN if the result is needed partitioned, and ROW if not
 
 
 # Transformers gathers and splits around fused weights. We follow the pieces instead, so those styles are plain.
@@ -28,9 +30,9 @@ _STYLES = {
 
 
 def role_of(parameter: str, tp_plan: Mapping[str, str]) -> Role:
-    """A `tp_plan` names a parameter or its module, with `*` for a layer's number.
+    """The role that a `tp_plan` gives a parameter. It names that or its module, with `*` for a layer's number.
 
-    If it covers the layers, what it leaves out of them is meant to stay whole.
+    If it covers the layers, what it leaves out of them is meant to be replicated.
     """
     name = re.sub(r"(?<=\.)\d+(?=\.)", "*", parameter)
     style = tp_plan.get(name) or tp_plan.get(name.rpartition(".")[0])

@@ -8,7 +8,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..errors import UnsupportedError, cause_of
-from ..wrappers.base import CausalModel, CompileOptions
+from ..wrappers.base import CausalModel
+from ..wrappers.options import CompileOptions
 from .registry import NO_FLAX, registered
 
 

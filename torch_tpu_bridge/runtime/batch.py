@@ -1,4 +1,4 @@
-"""The record that one step takes."""
+"""The batch that one step takes, and the limits that fix its shapes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ from ..kernels.attention.paged import RaggedMetadata
 class Chunk(NamedTuple):
     """The next tokens of one sequence, after `num_computed` that are in the cache already.
 
-    `horizon` is the length of its prompt. No other sequence that is under way has its `state_slot`.
+    Attributes:
+        pages: Its row of the page table. See `BatchLimits.table_widths`.
+        horizon: The length of its prompt.
+        state_slot: A number that no other sequence under way has.
     """
 
     token_ids: Sequence[int]
@@ -24,6 +27,22 @@ class Chunk(NamedTuple):
     pages: Sequence[int] | np.ndarray
     horizon: int = 0
     state_slot: int = 0
+
+
+class PageTableRow:
+    """One sequence's `row` of the page table, which is filled in place. See `BatchLimits.table_widths`."""
+
+    def __init__(self, row: np.ndarray, widths: Sequence[int]) -> None:
+        self.row = row
+        self._rings = [row[start:end] for start, end in pairwise(accumulate(widths, initial=0))]
+        self._counts = [0] * len(widths)
+
+    def extend(self, pages: Sequence[Sequence[int]]) -> None:
+        """Add the sequence's next pages in each cache group."""
+        for group, (ring, new) in enumerate(zip(self._rings, pages, strict=True)):
+            for index, page in enumerate(new, self._counts[group]):
+                ring[index % len(ring)] = page
+            self._counts[group] += len(new)
 
 
 def free_slot(taken: Iterable[int]) -> int:
@@ -44,50 +63,64 @@ class Batch(NamedTuple):
     state_slots: Int32[Array, " slots"]
     sequences: RaggedMetadata
 
-    def runs(self) -> Iterator[tuple[int, int, slice]]:
+    def chunks(self) -> Iterator[tuple[int, int, slice]]:
         """For each sequence: its state slot, the position of its first token here, and its rows."""
         for slot, (start, end) in enumerate(pairwise(self.sequences.query_starts.tolist())):
             if start < end:
                 yield int(self.state_slots[slot]), int(self.positions[start]), slice(start, end)
 
     def joined(self) -> np.ndarray:
-        """The one array of which all these are parts. It reaches a device in one transfer."""
+        """The one array of which all these are views. It reaches a device in one transfer."""
         return cast(np.ndarray, self.token_ids).base  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
 class BatchLimits:
-    """What fixes the shapes of a model's steps, and so how many programs are compiled."""
+    """What fixes the shapes of a model's steps, and so how many programs are compiled.
+
+    Attributes:
+        least_tokens: The smallest bucket.
+        drafts: How many draft tokens may follow a sequence's last.
+        group_widths: The most pages that a sequence holds in each cache group. A `Step` sets them from its model.
+    """
 
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
     page_size: int
     least_tokens: int = 16
-    drafts: int = 0  # how many guessed tokens may follow a sequence's last
+    drafts: int = 0
+    group_widths: tuple[int, ...] = ()
 
     @staticmethod
     def on(
         mesh: Mesh, length: int, sequences: int, tokens: int | None = None, page_size: int | None = None
     ) -> "BatchLimits":
-        """With the defaults for these devices.
+        """Limits with the defaults for these devices.
 
         A CPU pays for padding, so its buckets start at 2. With one token, XLA would convert each weight to float32.
         """
         platform = mesh.devices.flat[0].platform
-        step, page = (2048, 128) if platform == "tpu" else (512, 32)
-        return BatchLimits(
-            length, int(sequences), int(tokens or step), page_size or page, 2 if platform == "cpu" else 16
-        )
+        tokens = int(tokens or (2048 if platform == "tpu" else 512))
+        page_size = page_size or (128 if platform == "tpu" else 32)
+        return BatchLimits(length, int(sequences), tokens, page_size, 2 if platform == "cpu" else 16)
 
     @cached_property
     def buckets(self) -> list[int]:
-        """Small steps are bound by reading the weights, so padding costs little and their buckets are far apart."""
+        """The sizes of a batch. Small steps are bound by reading the weights, so their buckets are far apart."""
         sizes = [2, 16, 64, *(2**power for power in range(8, self.max_num_batched_tokens.bit_length()))]
         return [
             *(n for n in sizes if self.least_tokens <= n < self.max_num_batched_tokens),
             self.max_num_batched_tokens,
         ]
+
+    @cached_property
+    def table_widths(self) -> tuple[int, ...]:
+        """The columns that each cache group has in the page table, in which the groups lie side by side.
+
+        A group's columns are a ring: page `i` of a sequence is in column `i % width`. Only a sliding window wraps.
+        """
+        return self.group_widths or (self.pages_for(self.max_model_len),)
 
     def logit_rows(self, tokens: int) -> int:
         return min(tokens, self.max_num_seqs * (1 + self.drafts))
@@ -95,28 +128,53 @@ class BatchLimits:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
+    def unrolled(self, page_table: Any) -> Any:
+        """The page table with a column for every page of the longest sequence, in each group."""
+        pages = np.arange(self.pages_for(self.max_model_len))
+        if self.table_widths == (len(pages),):
+            return page_table
+        starts = accumulate(self.table_widths, initial=0)
+        columns = [start + pages % width for start, width in zip(starts, self.table_widths, strict=False)]
+        return page_table[:, np.concatenate(columns)]
+
     def pack(self, chunks: Sequence[Chunk], at_least: int = 0) -> Batch:
         """Lay `chunks` out in the smallest bucket that holds them."""
-        tables = np.zeros((len(chunks), self.pages_for(self.max_model_len)), np.int32)
+        tables = np.zeros((len(chunks), sum(self.table_widths)), np.int32)
         for table, chunk in zip(tables, chunks, strict=True):
             table[: len(chunk.pages)] = chunk.pages
-        facts = np.array(
-            [(len(c.token_ids), c.num_computed, c.horizon, c.state_slot) for c in chunks], np.int32
-        ).reshape(-1, 4)
-        return self.lay_out([token for chunk in chunks for token in chunk.token_ids], facts.T, tables, at_least)
+        token_ids = [token for chunk in chunks for token in chunk.token_ids]
+        columns = np.array([(len(c.token_ids), c.num_computed, c.horizon, c.state_slot) for c in chunks], np.int32)
+        lengths, computed_lens, horizons, state_slots = columns.reshape(-1, 4).T
+        return self.lay_out(token_ids, lengths, computed_lens, horizons, state_slots, tables, at_least)
 
-    def lay_out(self, token_ids: Any, facts: Iterable[np.ndarray], tables: np.ndarray, at_least: int = 0) -> Batch:
-        """As `pack`. `facts` are the chunks' lengths, pasts, horizons and state slots, and `tables` their pages."""
-        lengths, computed_lens, horizons, state_slots = facts
-        count, used, ends, kv_lens = len(token_ids), len(lengths), lengths.cumsum(), computed_lens + lengths
+    def lay_out(
+        self,
+        token_ids: Sequence[int] | np.ndarray,
+        lengths: np.ndarray,
+        computed_lens: np.ndarray,
+        horizons: np.ndarray,
+        state_slots: np.ndarray,
+        tables: np.ndarray,
+        at_least: int = 0,
+    ) -> Batch:
+        """As `pack`, from all the chunks' tokens, and an array for each of their other fields."""
+        count = len(token_ids)
+        used = len(lengths)
+        ends = lengths.cumsum()
+        kv_lens = computed_lens + lengths
+        positions = np.arange(count) + (kv_lens - ends).repeat(lengths)
+
         size = next(size for size, parts in self._parts.items() if parts[0].stop >= max(count, at_least))
         batch: Any = self.split(np.zeros(size, np.int32))
-        positions = np.arange(count) + (kv_lens - ends).repeat(lengths)
-        batch.token_ids[:count], batch.positions[:count] = token_ids, positions
+        batch.token_ids[:count] = token_ids
+        batch.positions[:count] = positions
         batch.horizons[:count] = np.maximum(positions + 1, horizons.repeat(lengths))
-        batch.logit_rows[:used], batch.state_slots[:used] = np.maximum(ends - 1, 0), state_slots
-        batch.sequences.page_table[:used], batch.sequences.kv_lens[:used] = tables, kv_lens
-        batch.sequences.query_starts[1:], batch.sequences.query_starts[1 : used + 1] = count, ends
+        batch.logit_rows[:used] = np.maximum(ends - 1, 0)
+        batch.state_slots[:used] = state_slots
+        batch.sequences.page_table[:used] = tables
+        batch.sequences.kv_lens[:used] = kv_lens
+        batch.sequences.query_starts[1:] = count
+        batch.sequences.query_starts[1 : used + 1] = ends
         return batch
 
     def split(self, joined: Any) -> Batch:
@@ -130,7 +188,7 @@ class BatchLimits:
         found = {}
         for tokens in self.buckets:
             slots = min(tokens, self.max_num_seqs)
-            table = slots * self.pages_for(self.max_model_len)
+            table = slots * sum(self.table_widths)
             sizes = tokens, tokens, tokens, self.logit_rows(tokens), slots, table, slots, slots + 1
             found[sum(sizes)] = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
         return found

@@ -17,9 +17,11 @@ from ..weights.checkpoint import Checkpoint
 from ..weights.quantization.formats import format_of
 from ..weights.quantization.scheme import Quantization
 from ..weights.source import Source, context_length
-from ..wrappers.base import CausalModel, CompileOptions
+from ..wrappers.base import CausalModel
+from ..wrappers.cache_groups import WindowLimits
+from ..wrappers.options import CompileOptions
 from .batch import BatchLimits
-from .cache import check_cache_fit, pages_within
+from .cache import check_cache_fit, paged_groups, pages_within, sequence_pages, token_capacity
 from .factory import ModelChoice, ModelFactory, VllmClass
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "float16": torch.float16}
@@ -27,7 +29,7 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "float16": torc
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """The fields are as the arguments of `load`."""
+    """The settings of one engine, as in the arguments of `load`. `steps_in_flight` is 2 for vLLM's scheduler."""
 
     source: Source
     dtype: str | torch.dtype = "auto"
@@ -38,6 +40,7 @@ class EngineConfig:
     quantization: str | None = None
     kv_cache_dtype: str | None = None
     impl: str | None = None
+    steps_in_flight: int = 1
 
     def __post_init__(self) -> None:
         if chosen_impl(self.impl) == "flax_nnx":
@@ -72,7 +75,10 @@ class EngineConfig:
         length = context_length(config, self.max_model_len)
         limits = BatchLimits.on(options.compiler.mesh, length, self.max_num_seqs, self.max_num_batched_tokens)
         asked = self.asked_of(config)
-        options = options._replace(quantization=checkpoint.quantization(asked) if checkpoint else asked)
+        options = options._replace(
+            quantization=checkpoint.quantization(asked) if checkpoint else asked,
+            window_limits=WindowLimits(length, self.steps_in_flight * limits.max_num_batched_tokens),
+        )
         factory = ModelFactory(
             self.source,
             self._choose_dtype(config, checkpoint),
@@ -90,20 +96,21 @@ class EngineConfig:
     def size_cache(self, model: CausalModel, limits: BatchLimits, free: int) -> tuple[BatchLimits, int]:
         """The limits that the cache allows, and its pages. `free` is what the weights have left on each device."""
         if self.cache_tokens:
-            pages = limits.pages_for(int(self.cache_tokens))
+            pages = limits.pages_for(int(self.cache_tokens)) * len(paged_groups(model))
         else:
-            pages = min(
-                limits.pages_for(limits.max_model_len) * limits.max_num_seqs, pages_within(free // 2, model, limits)
-            )
+            pages = min(sequence_pages(model, limits) * limits.max_num_seqs, pages_within(free // 2, model, limits))
         check_cache_fit(model, pages, limits.page_size, free)
-        if (room := pages * limits.page_size) < limits.max_model_len:
-            if self.max_model_len or not room:
-                raise InputError(f"The cache holds {room} tokens, fewer than max_model_len ({limits.max_model_len}).")
+        capacity = token_capacity(model, limits, pages)
+        if capacity < limits.max_model_len:
+            if self.max_model_len or not capacity:
+                raise InputError(
+                    f"The cache holds {capacity} tokens, fewer than max_model_len ({limits.max_model_len})."
+                )
             warnings.warn(
-                f"The cache holds {room} tokens, so max_model_len is {room} and not {limits.max_model_len}.",
+                f"The cache holds {capacity} tokens, so max_model_len is {capacity} and not {limits.max_model_len}.",
                 stacklevel=3,
             )
-            limits = replace(limits, max_model_len=room)
+            limits = replace(limits, max_model_len=capacity)
         return limits, pages
 
     def _choose_dtype(self, config: PreTrainedConfig, checkpoint: Checkpoint | None) -> torch.dtype:

@@ -16,8 +16,9 @@ from ..overrides.choice import try_override
 from ..weights.checkpoint import Checkpoint
 from ..weights.own_code import failure_of, has_own_code
 from ..weights.source import Source
-from ..wrappers.base import CausalModel, CompileOptions
+from ..wrappers.base import CausalModel
 from ..wrappers.multimodal import VisionLanguageModel
+from ..wrappers.options import CompileOptions
 from ..wrappers.pooling import PoolingModel
 from ..wrappers.transformers import build_module
 from .batch import BatchLimits
@@ -44,7 +45,7 @@ class ModelChoice(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelFactory:
-    """What is known of a checkpoint and asked of it.
+    """Builds the model for a checkpoint, from what is known of it and asked of it.
 
     Args:
         given_config: In place of the one that `source` has.

@@ -1,66 +1,74 @@
-"""Puts pictures' embeddings and positions into the batches that their tokens fall in."""
+"""The images feature: puts images' embeddings and positions into the batches that their tokens fall in."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..compiler.compiled import SPANS
+from ..compiler.primitives.paged_attention import SPANS
 from ..wrappers.multimodal import EMBEDDINGS, SHIFTS, VisionLanguageModel
-from .batch import Batch
+from .batch import Batch, Chunk
+from .feature import Feature
 
 
 @dataclass
 class PromptImages:
-    """For each of a prompt's pictures, the `places` of its tokens and, once it is encoded, their `rows`.
+    """The images of one prompt.
 
-    `shifts` take each position to its three of M-RoPE. The last serves for all later tokens.
+    Attributes:
+        positions: Those of each image's tokens.
+        embeddings: Each image's, once it is encoded.
+        shifts: What takes each position to its three of M-RoPE. The last row serves for all later tokens.
     """
 
-    places: list[np.ndarray]
-    rows: list[Any]
+    positions: list[np.ndarray]
+    embeddings: list[Any]
     shifts: np.ndarray | None
 
-    def runs(self) -> list[range]:
-        """Of neighbouring tokens."""
-        runs = (run for at in self.places for run in np.split(at, np.flatnonzero(np.diff(at) != 1) + 1))
+    def spans(self) -> list[range]:
+        """The runs of neighbouring image tokens."""
+        runs = (run for at in self.positions for run in np.split(at, np.flatnonzero(np.diff(at) != 1) + 1))
         return [range(run[0], run[-1] + 1) for run in runs if len(run)]
 
 
-class ImageInputs:
+class ImageInputs(Feature):
+    """Feeds a vision-language model the `prompts`' images, by state slot. A request brings them as its `images`."""
+
     def __init__(self, model: VisionLanguageModel) -> None:
-        self._model, self.scenes = model, dict[int, PromptImages | None]()  # by state slot
-        self.bidirectional = model.model_spec.bidirectional
+        self.prompts: dict[int, PromptImages | None] = {}
+        self.recomputes = model.model_spec.bidirectional
+        self._rows = model.token_inputs
 
-    def feed(self, batch: Batch) -> dict[str, np.ndarray]:
-        token_inputs = dict[str, np.ndarray]()
+    def admit(self, slot: int, request: Any) -> None:
+        self.prompts[slot] = request.images
 
-        def extra(name: str) -> np.ndarray:
-            if name not in token_inputs:
-                token_inputs[name] = np.zeros(
-                    (len(batch.token_ids), *self._model.token_inputs[name].shape), self._model.token_inputs[name].dtype
-                )
-            return token_inputs[name]
+    def outdated(self, chunk: Chunk) -> range | None:
+        """An image whose tokens attend bidirectionally, and that began before this chunk and ends in it."""
+        images = self.prompts.get(chunk.state_slot)
+        if not (images and self.recomputes):
+            return None
+        end = chunk.num_computed + len(chunk.token_ids)
+        return next((span for span in images.spans() if span.start < chunk.num_computed < span.stop <= end), None)
 
-        for slot, num_computed, own in batch.runs():
-            if scene := self.scenes.get(slot):
-                end = num_computed + own.stop - own.start
-                for places, rows in zip(scene.places, scene.rows, strict=True):
-                    if (here := slice(*places.searchsorted([num_computed, end]))).start < here.stop:
-                        at = places[here] - num_computed + own.start
-                        extra(EMBEDDINGS)[at], extra(SPANS)[at] = rows[here], 1
-                if scene.shifts is not None:
-                    extra(SHIFTS)[own] = scene.shifts.take(range(num_computed, end), 0, mode="clip")
-        return token_inputs
+    def feed(self, batch: Batch) -> Mapping[str, np.ndarray]:
+        inputs: dict[str, np.ndarray] = {}
 
-    def cut_run(self, slot: int, num_computed: int, count: int) -> range | None:
-        """The run of tokens that attend both ways, if any, that began before this chunk and ends in it."""
-        scene = self.scenes.get(slot) if self.bidirectional else None
-        return next(
-            (
-                run
-                for run in (scene.runs() if scene else ())
-                if run.start < num_computed < run.stop <= num_computed + count
-            ),
-            None,
-        )
+        def array(name: str) -> np.ndarray:
+            if name not in inputs:
+                inputs[name] = np.zeros((len(batch.token_ids), *self._rows[name].shape), self._rows[name].dtype)
+            return inputs[name]
+
+        for slot, start, rows in batch.chunks():
+            if not (images := self.prompts.get(slot)):
+                continue
+            end = start + rows.stop - rows.start
+            for positions, embeddings in zip(images.positions, images.embeddings, strict=True):
+                here = slice(*positions.searchsorted([start, end]))
+                if here.start < here.stop:
+                    at = positions[here] - start + rows.start
+                    array(EMBEDDINGS)[at] = embeddings[here]
+                    array(SPANS)[at] = 1
+            if images.shifts is not None:
+                array(SHIFTS)[rows] = images.shifts.take(range(start, end), 0, mode="clip")
+        return inputs

@@ -3,22 +3,25 @@
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Cache
 
 from ..blame import model_code
+from ..compile_cache.jit import XlaCompiler
 from ..compiler.affine import NotAffine, at, fit
-from ..compiler.dynamic_shapes import DynamicShapeProgram
+from ..compiler.interpreter import evaluate
+from ..compiler.ir import Program
+from ..compiler.passes.fit_shapes import fit_dynamic_shapes
+from ..compiler.primitives.record import Context
 from ..compiler.weight_sharding import weight_layouts
 from ..errors import InputError, UnsupportedError
 from ..ops.memory import Strided
@@ -46,35 +49,28 @@ class _ShapeFamily:
     """The program for the arguments that `given` describes at each count from 0 to `last`."""
 
     def __init__(
-        self, module: torch.nn.Module, weights: NamedWeights, given: Any, last: int, mesh: Mesh, alone: bool
+        self, module: torch.nn.Module, weights: NamedWeights, given: Any, last: int, compiler: XlaCompiler, alone: bool
     ) -> None:
         counts = dict.fromkeys([0, 1, 2, last] if last else [0])
         with waiting("Tracing"):
             calls = {count: trace_call(module, weights, at(given, count), alone) for count in counts}
-        self.given, self.last, self.buffers = given, last, calls[0].buffers
+        self.given = given
+        self.last = last
+        self.buffers = calls[0].buffers
         self.outsiders = calls[0].outsiders
         self.self_contained = not any(call.sets_attributes or call.outsiders for call in calls.values())
         self.after, self.made = fit({count: (call.after, call.made) for count, call in calls.items()})
-        elastic = DynamicShapeProgram({count: call.program for count, call in calls.items()}, mesh)
-        program, names = elastic.program, list(weights.tensors)
-        used = set(program.between([], program.outputs).inputs)
-        values = {name: value for name, value in zip(names, program.inputs, strict=False) if value in used}
-        layouts = weight_layouts(program, values.values(), mesh.shape[AXIS])
-        self.layouts = {name: layouts[value] for name, value in values.items()}
-        arguments = dict(zip(program.inputs[len(names) :], leaves(at(given, last)), strict=True))
-        self.arguments = {value: leaf for value, leaf in arguments.items() if value in used}
-        inputs = [*values.values(), *self.arguments]
 
-        @partial(jax.jit, out_shardings=NamedSharding(mesh, PartitionSpec()))
-        def run(count: Array, *arrays: Array) -> list[Array]:
-            return elastic.run(dict(zip(inputs, arrays, strict=True)), count, last)
-
-        self._run, self._compiled = run, False
+        program = fit_dynamic_shapes({count: call.program for count, call in calls.items()})
+        tensors = dict(zip(program.arguments, leaves(at(given, last)), strict=True))
+        program = program.used()
+        self.layouts = weight_layouts(program, compiler.mesh.shape[AXIS])
+        self.arguments = [tensors[value] for value in program.arguments]
+        self._run = compiler.jit(_run, program, compiler.mesh, last, by_content=True)
 
     def run(self, count: int, arrays: list[Array]) -> list[Array]:
-        with nullcontext() if self._compiled else waiting("Compiling"):
-            results, self._compiled = self._run(np.int32(count), *arrays), True
-        return results
+        """`arrays` are the weights in `layouts`, and then the `arguments`."""
+        return self._run(np.int32(count), arrays)
 
     def count_of(self, given: Any) -> int | None:
         start = _total(at(self.given, 0))
@@ -82,9 +78,14 @@ class _ShapeFamily:
         return count if 0 <= count <= self.last and at(self.given, count) == given else None
 
 
+def _run(program: Program, mesh: Mesh, capacity: int, count: Array, arrays: list[Array]) -> list[Array]:
+    inputs = dict(zip(program.inputs, arrays, strict=True))
+    return evaluate(program, inputs, Context(auto_mesh=mesh, length=count, capacity=capacity))
+
+
 @dataclass
 class _Programs:
-    """Those of one module in one configuration."""
+    """The programs of one module in one configuration."""
 
     exact: dict[Any, _ShapeFamily] = field(default_factory=dict)
     growing: list[_ShapeFamily] = field(default_factory=list)
@@ -93,10 +94,16 @@ class _Programs:
 
 
 class ModuleExecutor:
-    def __init__(self, mesh: Mesh, x64: bool = True) -> None:
-        self.mesh, self._programs, self._lock = mesh, dict[Any, _Programs](), threading.RLock()
+    """Runs modules on a mesh, with PyTorch tensors in and out. It keeps their programs, and their weights' copies."""
+
+    def __init__(self, compiler: XlaCompiler, x64: bool = True) -> None:
+        self.compiler = compiler
+        self.mesh = compiler.mesh
+        self._programs: dict[Any, _Programs] = {}
+        self._lock = threading.RLock()
         self._on_devices = WeakIdKeyDictionary()  # a tensor's copy, and the state of the tensor when that was made
-        self._generating, self._x64 = 0, x64
+        self._generating = 0
+        self._x64 = x64
 
     @contextmanager
     def generating(self) -> Iterator[None]:
@@ -113,7 +120,8 @@ class ModuleExecutor:
         """Call `module`. With `alone`, only its `forward` is run, for a caller that runs the hooks and the rest."""
         if torch.is_autocast_enabled("cpu"):
             raise UnsupportedError("torch.autocast is not applied. Cast the module and its inputs instead.")
-        objects, weights = Objects(), NamedWeights(module, {})
+        objects = Objects()
+        weights = NamedWeights(module, {})
         given = objects.describe((args, dict(kwargs)))
         sources = gradient_sources(objects.known.values(), weights.tensors.values())
         cached = any(isinstance(x, Branch) and x.kind and issubclass(x.kind, Cache) for x in walk(given))
@@ -123,7 +131,7 @@ class ModuleExecutor:
             if alone and not family.self_contained:
                 raise NotSelfContained
             arrays = [self._weight(name, weights.tensors[name], layout) for name, layout in family.layouts.items()]
-            arrays += [self._argument(objects.known[leaf.number], leaf) for leaf in family.arguments.values()]
+            arrays += [self._argument(objects.known[leaf.number], leaf) for leaf in family.arguments]
             results = iter(family.run(count, arrays))
             for leaf, array in zip(at(family.made, count), results, strict=False):
                 self._deliver(objects, leaf, array, sources, keep=cached)
@@ -142,26 +150,28 @@ class ModuleExecutor:
         constants = [(settings(other), *map(stamp, NamedWeights(other, {}).tensors.values())) for other in others]
         key = module, alone, settings(module, root_hooks=not alone), torch.get_default_dtype(), *constants
         programs = self._programs.setdefault(key, _Programs())
-        previous, programs.previous = programs.previous, given
+        previous = programs.previous
+        programs.previous = given
         for family in programs.growing:
             if (count := family.count_of(given)) is not None:
                 return family, count
         if given not in programs.exact and may_grow and programs.patience and (growth := _growth(previous, given)):
-            line, length = growth
-            room = max(length, _LEAST_GROWTH)
-            while room > 1:
+            affine, length = growth
+            capacity = max(length, _LEAST_GROWTH)
+            while capacity > 1:
                 try:
                     with model_code():
-                        programs.growing.append(_ShapeFamily(module, weights, line, room, self.mesh, alone))
+                        programs.growing.append(_ShapeFamily(module, weights, affine, capacity, self.compiler, alone))
                     programs.patience = _PATIENCE
                     return programs.growing[-1], 0
                 except (UnsupportedError, NotAffine) as error:  # its positions may end sooner, or a window fill up
-                    room, reason = room // 2, str(error)
+                    capacity //= 2
+                    reason = str(error)
             programs.patience -= 1
             if not programs.patience:
                 warnings.warn(f"{type(module).__name__} is compiled anew for each length. {reason}.", stacklevel=4)
         if given not in programs.exact:
-            programs.exact[given] = _ShapeFamily(module, weights, given, 0, self.mesh, alone)
+            programs.exact[given] = _ShapeFamily(module, weights, given, 0, self.compiler, alone)
         return programs.exact[given], 0
 
     def _weight(self, name: str, tensor: torch.Tensor, layout: Layout | None) -> Array:
@@ -237,11 +247,11 @@ def _total(skeleton: Any) -> int:
 
 
 def _growth(previous: Any, given: Any) -> tuple[Any, int] | None:
-    """If `given` is one step on from `previous`, the line through them, and the longest of the axes that grew."""
+    """If `given` is one step on from `previous`, their affine fit, and the longest of the axes that grew."""
     with suppress(NotAffine):
-        line = fit({0: given, -1: previous})
+        affine = fit({0: given, -1: previous})
         pairs = zip(leaves(given), leaves(previous), strict=True)
         grown = [(new, new - old) for a, b in pairs for new, old in zip(a.shape, b.shape, strict=True) if new != old]
         if all(step == 1 for _, step in grown) and _total(given) > _total(previous):
-            return line, max((size for size, _ in grown), default=0)
+            return affine, max((size for size, _ in grown), default=0)
     return None

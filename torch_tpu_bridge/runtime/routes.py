@@ -5,8 +5,9 @@ from typing import Any
 
 from ..errors import UnsupportedError, cause_of
 from ..parallel.mesh import stages_of
-from ..wrappers.base import CausalModel, CompileOptions
+from ..wrappers.base import CausalModel
 from ..wrappers.dense.model import DenseModel
+from ..wrappers.options import CompileOptions
 from ..wrappers.paged import PagedModel
 from ..wrappers.transformers import TransformersForCausalLM
 from .batch import BatchLimits
@@ -15,24 +16,23 @@ from .step import PagedStep, Step
 
 
 def wrap(build: Callable[[bool], Any], options: CompileOptions, limits: BatchLimits) -> CausalModel:
-    """`build(paged)` makes the module, with our attention or with its own."""
+    """The model on the paged route, or else on the dense one. `build(paged)` makes its module for either."""
     try:
         return TransformersForCausalLM(build(True), options)
     except UnsupportedError as error:
         cause = error.__cause__ if isinstance(error.__cause__, UnsupportedError) else error
         why_not_paged = cause_of(cause)
         refusal = type(cause)
-    wishes: dict[str, Any] = {
+    paged_only = {
         "kv_cache_dtype": options.quantization.cache,
         "--enable-lora": options.adapters,
         "Speculation": limits.drafts,
-    }
-    wishes |= {
         "Expert parallelism": options.expert_parallel,
         "Pipeline parallelism": stages_of(options.compiler.mesh) > 1,
     }
-    for name in filter(wishes.get, wishes):
-        raise refusal(f"{name} needs the paged route, which this model cannot take. {why_not_paged}.")
+    for name, is_set in paged_only.items():
+        if is_set:
+            raise refusal(f"{name} needs the paged route, which this model cannot take. {why_not_paged}.")
     module = build(False)
     try:
         model = DenseModel(module, options, limits.max_model_len, limits.max_num_seqs)

@@ -1,4 +1,4 @@
-"""Encodes pictures. A model's `get_image_features` runs on the host, and each tower that it calls on the devices."""
+"""Encodes images. A model's `get_image_features` runs on the host, and each tower that it calls on the devices."""
 
 import copy
 import inspect
@@ -17,6 +17,7 @@ from ..blame import model_code
 from ..errors import BridgeError, InputError, UnsupportedError, cause_of
 from ..ops.hooks.attention import bidirectional_tokens
 from ..ops.tensor import to_numpy
+from ..wrappers.cache_groups import SlidingWindowGroup
 from ..wrappers.multimodal import SHIFTS, VisionLanguageModel, is_packed
 from .batch import BatchLimits
 from .images import PromptImages
@@ -24,31 +25,31 @@ from .module_executor import ModuleExecutor
 
 _LEAST_PATCHES = 256
 _SAMPLE_SIZE = 224, 168
-# What a language model may be given for its pictures.
+# What a language model may be given for its images.
 _UNDERSTOOD = {"attention_mask", "cache_position", "inputs_embeds", "position_ids"}
 
 
 class VisionEncoder:
+    """Turns a processor's pixels into the embeddings of image tokens, as the model's own code does."""
+
     def __init__(self, model: VisionLanguageModel, processor: Any, limits: BatchLimits) -> None:
-        self._model, self.processor, self._limits = model, processor, limits
-        self._calls, self._dtype = (
-            ModuleExecutor(model.mesh, x64=False),
-            model.module.get_input_embeddings().weight.dtype,
-        )
+        self.processor = processor
+        self._model = model
+        self._limits = limits
+        self._executor = ModuleExecutor(model.options.compiler, x64=False)
+        self._dtype = model.module.get_input_embeddings().weight.dtype
         self._on_devices = {t: partial(self._packed if is_packed(t) else self._tiles, t) for t in model.towers}
         self._sample: Mapping[str, Any] = {}
         self._fault: str | None = None
 
     def check(self) -> None:
-        """Raise unless the model's own `forward` does with a picture just what our step does."""
+        """Raise unless the model's own `forward` does with an image just what our step does."""
         if not self._sample and not self._fault:
             try:
-                picture = Image.fromarray(
-                    np.random.default_rng(0).integers(256, size=(*_SAMPLE_SIZE, 3), dtype=np.uint8)
-                )
+                image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*_SAMPLE_SIZE, 3), dtype=np.uint8))
                 with model_code(prober=__name__):
                     text = getattr(self.processor, "boi_token", None) or self.processor.image_token
-                    sample = self.processor(text=[f"a {text} b"], images=[[picture]], return_tensors="pt")
+                    sample = self.processor(text=[f"a {text} b"], images=[[image]], return_tensors="pt")
                     self._compare(dict(sample))
             except BridgeError as error:
                 self._fault = cause_of(error)
@@ -58,12 +59,13 @@ class VisionEncoder:
             raise UnsupportedError(f"{type(self._model.module).__name__} takes only text here. {self._fault}.")
 
     def release(self) -> None:
-        self._calls.release()
+        self._executor.release()
 
     def warm_up(self) -> None:
-        """Compile for every picture that a prompt has room for. `check` has done so for tiles."""
+        """Compile for every image that a prompt has room for. `check` has done so for tiles."""
         for tower in filter(is_packed, self._model.towers):
-            merge, sample = tower.spatial_merge_size, self._sample["pixel_values"].to(self._dtype)
+            merge = tower.spatial_merge_size
+            sample = self._sample["pixel_values"].to(self._dtype)
             most = self.processor.image_processor.size["longest_edge"] // tower.config.patch_size**2
             for size in {_bucket(min(2**n, most, self._limits.max_model_len * merge**2), merge) for n in range(32)}:
                 grid = torch.tensor([[1, merge, size // merge]])
@@ -78,26 +80,36 @@ class VisionEncoder:
             if name in self._sample and "_ids" not in name and name != "attention_mask"
         }
         if not any("pixel" in name for name in given):
-            raise UnsupportedError(f"A picture must be given by its pixels, and not by {', '.join(inputs)}.")
+            raise UnsupportedError(f"An image must be given by its pixels, and not by {', '.join(inputs)}.")
         like = self._sample
         rows = self._rows({n: x.to(like[n].dtype)[(None,) * (like[n].ndim - x.ndim)] for n, x in given.items()})
         if len(rows) != count:
-            raise InputError(f"The prompt has {count} image tokens for pictures that make {len(rows)}.")
+            raise InputError(f"The prompt has {count} image tokens for images that make {len(rows)}.")
         return rows
 
-    def scene(self, tokens: Sequence[int], extents: Sequence[range], inputs: Mapping[str, Any]) -> PromptImages:
-        """For a prompt with a picture in each of `extents`. Of the processor's `inputs`, only the sizes are read."""
-        ids, shifts = np.asarray(tokens), None
-        places = [at.start + np.flatnonzero(ids[at.start : at.stop] == self._model.image_token) for at in extents]
+    def locate(self, tokens: Sequence[int], extents: Sequence[range], inputs: Mapping[str, Any]) -> PromptImages:
+        """The images of a prompt that has one in each of `extents`, not yet encoded. `inputs` give only their sizes."""
+        ids = np.asarray(tokens)
+        positions = [at.start + np.flatnonzero(ids[at.start : at.stop] == self._model.image_token) for at in extents]
+        shifts = None
         if SHIFTS in self._model.token_inputs:
-            seen = torch.from_numpy(np.isin(np.arange(len(ids)), np.concatenate(places)))[None].int()
+            seen = torch.from_numpy(np.isin(np.arange(len(ids)), np.concatenate(positions)))[None].int()
             given = {**inputs, "input_ids": torch.from_numpy(ids)[None], "mm_token_type_ids": seen}
-            positions, later = _call_with(self._model.owner.get_rope_index, given)
-            shifts = np.vstack([positions[:, 0].T.numpy() - np.arange(len(ids))[:, None], [int(later)] * 3])
-        scene, most = PromptImages(places, [None] * len(places), shifts), self._limits.max_num_batched_tokens
-        if self._model.model_spec.bidirectional and (longest := max(map(len, scene.runs()), default=0)) > most:
-            raise InputError(f"A picture's {longest} tokens must share a step, but max_num_batched_tokens is {most}.")
-        return scene
+            mrope, later = _call_with(self._model.owner.get_rope_index, given)
+            shifts = np.vstack([mrope[:, 0].T.numpy() - np.arange(len(ids))[:, None], [int(later)] * 3])
+        images = PromptImages(positions, [None] * len(positions), shifts)
+        if self._model.model_spec.bidirectional:
+            self._check_span(max(map(len, images.spans()), default=0))
+        return images
+
+    def _check_span(self, tokens: int) -> None:
+        """Tokens that attend bidirectionally are computed in one step, with the window before them still cached."""
+        most = self._limits.max_num_batched_tokens
+        if tokens > most:
+            raise InputError(f"An image's {tokens} tokens must share a step, but max_num_batched_tokens is {most}.")
+        slides = any(isinstance(group, SlidingWindowGroup) for group in self._model.cache_groups)
+        if slides and tokens > self._model.lookback():
+            raise InputError(f"An image has {tokens} tokens, but the config's mm_tokens_per_image is smaller.")
 
     @torch.no_grad()
     def _rows(self, inputs: Mapping[str, Any]) -> np.ndarray:
@@ -110,7 +122,10 @@ class VisionEncoder:
 
     @torch.no_grad()
     def _compare(self, sample: dict[str, Any]) -> None:
-        module, ids, rows = self._model.module, sample["input_ids"], self._rows(sample)
+        """Run the model's `forward` up to its language model, and check what that would be given."""
+        module = self._model.module
+        ids = sample["input_ids"]
+        rows = self._rows(sample)
         words = torch.randn(*ids.shape, rows.shape[1], generator=torch.Generator()).to(self._dtype)
 
         def stop(*_: Any, **given: Any) -> None:
@@ -121,22 +136,24 @@ class VisionEncoder:
             _replacing(module, self._on_devices | stand_ins)(**self._cast(sample), use_cache=False)
         except _Reached as reached:
             (given,) = reached.args
-        seen, want = (ids == self._model.image_token).numpy(), to_numpy(words).copy()
-        want[seen], bidirectional = rows, bidirectional_tokens(given.get("attention_mask"))
+        seen = (ids == self._model.image_token).numpy()
+        want = to_numpy(words).copy()
+        want[seen] = rows
+        bidirectional = bidirectional_tokens(given.get("attention_mask"))
         others = [name for name, x in given.items() if pytree.tree_any(torch.is_tensor, x) and name not in _UNDERSTOOD]
         if others := [name for name in others if not name.endswith("token_type_ids")]:
             raise UnsupportedError(f"Its language model is also given {', '.join(others)}")
         if not np.array_equal(to_numpy(given["inputs_embeds"]), want):
-            raise UnsupportedError("It does more with a picture's features than put them in its tokens' places")
+            raise UnsupportedError("It does more with an image's features than put them in its tokens' places")
         if (
             any(not np.array_equal(x, seen) for x in bidirectional)
             or bool(bidirectional) != self._model.model_spec.bidirectional
         ):
-            raise UnsupportedError("The tokens that attend both ways are not just its pictures'")
+            raise UnsupportedError("The tokens that attend bidirectionally are not just its images'")
         if (theirs := given.get("position_ids")) is not None:
-            shifts = (
-                self.scene(ids[0], [range(ids.shape[1])], sample).shifts if SHIFTS in self._model.token_inputs else None
-            )
+            shifts = None
+            if SHIFTS in self._model.token_inputs:
+                shifts = self.locate(ids[0], [range(ids.shape[1])], sample).shifts
             if (theirs.numpy()[..., 0, :] != np.arange(ids.shape[1]) + (0 if shifts is None else shifts[:-1].T)).any():
                 raise UnsupportedError("It numbers its positions in a way of its own")
 
@@ -144,15 +161,19 @@ class VisionEncoder:
         """One at a time, so that one program serves any number."""
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x)]
         if not tensors or tensors[0].ndim < 3 or any(x.shape[:1] != tensors[0].shape[:1] for x in tensors):
-            return self._calls.run(tower, args, kwargs)
+            return self._executor.run(tower, args, kwargs)
         tiles = [itemgetter(slice(n, n + 1)) for n in range(len(tensors[0]))]
-        return _joined([self._calls.run(tower, *pytree.tree_map_only(torch.Tensor, x, (args, kwargs))) for x in tiles])
+        return _joined(
+            [self._executor.run(tower, *pytree.tree_map_only(torch.Tensor, x, (args, kwargs))) for x in tiles]
+        )
 
     def _packed(self, tower: Any, patches: torch.Tensor, grid_thw: torch.Tensor, **kwargs: Any) -> Any:
-        """Each picture is followed by a blank one that fills its bucket. What follows from its shape is passed in."""
-        merge, results = tower.spatial_merge_size, []
+        """Each image is followed by a blank one that fills its bucket. What follows from its shape is passed in."""
+        merge = tower.spatial_merge_size
+        results = []
         for own, grid in zip(patches.split(grid_thw.prod(1).tolist()), grid_thw.tolist(), strict=True):
-            size = _bucket(count := len(own), merge)
+            count = len(own)
+            size = _bucket(count, merge)
             given = {"grid_thw": torch.tensor([grid, [1, merge, (size - count) // merge]][: 1 + (size > count)])}
             thinnest = {"grid_thw": torch.tensor([[1, merge, size // merge]])}  # it has the most windows
             for inputs in given, thinnest:
@@ -162,7 +183,7 @@ class VisionEncoder:
                     given[name] = torch.cat([x, x[-1].expand(len(thinnest[name]) + 2 - len(x))])
             sizes: dict[str, Any] = {name: size for name in given if name.startswith("max_")} | {"grid_thw": None}
             padded = torch.cat([own, own.new_zeros(size - count, own.shape[1])])
-            output = self._calls.run(tower, (padded,), given | sizes | {"return_dict": True} | kwargs)
+            output = self._executor.run(tower, (padded,), given | sizes | {"return_dict": True} | kwargs)
             results.append(pytree.tree_map_only(torch.Tensor, partial(_share, count, size), output))
         return _joined(results)
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 
 from ..compile_cache.jit import XlaCompiler
 from ..errors import CheckpointError, UnsupportedError
+from ..ops.hooks.head import as_head_input
 from ..parallel.mesh import make_mesh
 from ..runtime.batch import BatchLimits, Chunk
 from ..runtime.cache import make_cache
@@ -24,7 +25,8 @@ from ..weights.own_code import has_own_code
 from ..weights.quantization.formats import format_of
 from ..weights.source import Source, context_length
 from ..weights.store import Params
-from ..wrappers.base import CausalModel, CompileOptions
+from ..wrappers.base import CausalModel
+from ..wrappers.options import CompileOptions
 from ..wrappers.transformers import build_module
 from . import shrink
 from .compatibility import Compatibility, accepted, refused
@@ -34,7 +36,9 @@ from .shrink import layers_of
 TOLERANCE = 2e-3
 _LARGE = 10**9  # parameters. The check holds two copies of them in float32.
 _EAGER: Any = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
-_TOKENS, _DECODED, _PROBED = 40, 6, 16
+_TOKENS = 40
+_DECODED = 6  # of those, the last ones, which are run one at a time
+_PROBED = 16  # random mixtures of each layer's output
 
 
 @dataclass(frozen=True)
@@ -184,7 +188,8 @@ def _through_route(model: CausalModel, params: Params, tokens: list[int]) -> tor
     limits = BatchLimits(_TOKENS, 1, 64, 16)
     step = make_step(model, limits)
     pages = range(limits.pages_for(_TOKENS))
-    cache, rows = make_cache(model, len(pages), limits.page_size), []
+    cache = make_cache(model, len(pages), limits.page_size)
+    rows = []
     starts = [0, *range(max(len(tokens) - _DECODED, 1), len(tokens))]
     for start, end in zip(starts, [*starts[1:], len(tokens)], strict=True):
         batch = limits.pack([Chunk(tokens[start:end], start, pages, len(tokens))], at_least=64)
@@ -205,7 +210,7 @@ def _reporting_layers(module: Any) -> Any:
     def report(root: Any, args: Any, output: Any) -> None:
         tokens = output["logits"].shape[1]
         mixed = torch.cat([each.reshape(-1, tokens, _PROBED).sum(0) for each in seen], 1)
-        output["logits"] = mixed[None] @ torch.eye(mixed.shape[1])  # a route takes the last product for the head
+        output["logits"] = as_head_input(mixed[None])
 
     for layer in layers_of(module).values():
         layer.register_forward_hook(note)

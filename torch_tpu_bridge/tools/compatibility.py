@@ -12,7 +12,8 @@ from ..errors import UnsupportedError, cause_of
 from ..parallel.mesh import make_mesh
 from ..runtime.config import EngineConfig
 from ..weights.source import Source
-from ..wrappers.base import CausalModel, CompileOptions
+from ..wrappers.base import CausalModel
+from ..wrappers.options import CompileOptions
 
 
 @dataclass(frozen=True)

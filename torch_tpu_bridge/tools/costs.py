@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import jax
 
+from ..compiler.matmuls import head_matmuls, is_matmul
+from ..compiler.primitives.record import record_of
 from ..runtime.cache import bytes_on_each_device
 from ..wrappers.base import CausalModel
 from .slices import Chip
@@ -18,12 +20,12 @@ _COLLECTIVE = re.compile(
 
 def collectives(hlo: str) -> tuple[Counter[str], Counter[str]]:
     """How many of each kind a step runs within its layers, and for its embeddings and its head."""
-    within, around = Counter[str](), Counter[str]()
+    within = Counter[str]()
+    around = Counter[str]()
     for kind, scope in _COLLECTIVE.findall(hlo):
-        rounds = re.search(r"/repeat_(\d+)/", scope)
-        (around if re.search("/(lookup|head|handover)/", scope) else within)[kind] += (
-            int(rounds[1]) if rounds and "/handover/" not in scope else 1
-        )
+        loop = re.search(r"/repeat_(\d+)/", scope)
+        count = int(loop[1]) if loop and "/handover/" not in scope else 1
+        (around if re.search("/(lookup|head|handover)/", scope) else within)[kind] += count
     return within, around
 
 
@@ -36,22 +38,24 @@ class Roofline(NamedTuple):
 
     @staticmethod
     def of(model: CausalModel) -> "Roofline":
-        program, names = model.token_program()
-        names, shares, flops, head = dict(names), dict[str, float](), [0.0, 0.0], program.last_matmul()
+        program = model.ir()
+        program = program.between([], program.outputs[:1])
+        head = head_matmuls(program)
+        names = {value: name for name, value in program.weights.items()}
+        shares: dict[str, float] = {}  # of each matrix, at best: when every token chooses the same experts
+        flops = {False: 0.0, True: 0.0}  # by whether they are the head's
         for node in program.nodes:
             if len(node.inputs) == 1 and node.inputs[0] in names and node.outputs[0].shape:
                 if math.prod(node.outputs[0].shape) == math.prod(node.inputs[0].shape):
                     names[node.outputs[0]] = names[node.inputs[0]]
-            elif node.name in ("dot_general", "grouped_matmul"):
+            elif is_matmul(node):
+                record = record_of(node)
                 for name in (names[value] for value in node.inputs[:2] if value in names):
-                    shares[name] = 1
-                    if node.name == "grouped_matmul":  # at best, every token chooses the same experts
-                        shares[name] = node.inputs[2].shape[-1] / node.inputs[1].shape[0]
-                    flops[node is head] += 2 * shares[name] * _local_size(model, name)
-        sizes = (
-            share * bytes_on_each_device(model.param_store.placements[name].abstract) for name, share in shares.items()
-        )
-        return Roofline(sum(sizes), *flops)
+                    shares[name] = record.weight_share(node) if record else 1
+                    flops[node in head] += 2 * shares[name] * _local_size(model, name)
+        placements = model.param_store.placements
+        size = sum(share * bytes_on_each_device(placements[name].abstract) for name, share in shares.items())
+        return Roofline(size, flops[False], flops[True])
 
     def tokens_per_second(self, chip: Chip, tokens: int, sequences: int) -> float:
         flops = tokens * self.body_flops + sequences * self.head_flops

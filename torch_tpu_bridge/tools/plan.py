@@ -15,14 +15,23 @@ from ..errors import InputError
 from ..parallel.mesh import make_mesh
 from ..progress import waiting
 from ..runtime.batch import BatchLimits
-from ..runtime.cache import logits_bytes, page_bytes, serving_pages, state_bytes, weight_bytes
+from ..runtime.cache import (
+    logits_bytes,
+    page_bytes,
+    sequence_pages,
+    serving_pages,
+    state_bytes,
+    token_capacity,
+    weight_bytes,
+)
 from ..runtime.config import EngineConfig, check_size
 from ..runtime.factory import ModelChoice, one_host_only
 from ..runtime.routes import make_step
 from ..table import in_units
 from ..weights.quantization.formats import format_of
 from ..weights.source import Source
-from ..wrappers.base import CausalModel, CompileOptions
+from ..wrappers.base import CausalModel
+from ..wrappers.options import CompileOptions
 from .costs import Roofline, collectives
 from .plan_report import Plan, PlannedStep
 from .serving import vllm_class_if_installed
@@ -59,14 +68,15 @@ def plan(
 
     The rest are as for `load`.
     """
-    source, chosen = Source.at(name, revision, trust_remote_code), Slice.named(tpu)
+    source = Source.at(name, revision, trust_remote_code)
+    chosen = Slice.named(tpu)
     counts = [64, 2048] if tokens is None else list(tokens) if isinstance(tokens, Iterable) else [tokens]
     for count in counts:
         check_size("tokens", count)
     if not counts:
         raise InputError("tokens is empty, but it must have the size of at least one step.")
     sizes = max_model_len, 256 if max_num_seqs is None else max_num_seqs, max(2048, *counts), None
-    engine_config = EngineConfig(source, dtype, *sizes, quantization, kv_cache_dtype, impl)
+    engine_config = EngineConfig(source, dtype, *sizes, quantization, kv_cache_dtype, impl, steps_in_flight=2)
     config = source.config()
     engine_config.asked_of(config)
 
@@ -90,7 +100,7 @@ def _plan(
     counts: list[int],
     choose: Callable[..., tuple[ModelChoice, BatchLimits]],
 ) -> Plan:
-    """`choose` builds the model for a slice, a number of its devices, and any changes to the recipe."""
+    """`choose` builds the model for a slice, a number of its devices, and any changes to the `EngineConfig`."""
 
     def build(*where: Any, **changes: Any) -> tuple[CausalModel, BatchLimits]:
         other, limits = choose(*where, **changes)
@@ -98,26 +108,29 @@ def _plan(
 
     choice, limits = choose(chosen, tensor_parallel)
     model = choice.model
-    pages, weights = _pages(chosen, model, limits), weight_bytes(model)
+    pages = _pages(chosen, model, limits)
+    weights = weight_bytes(model)
     cache = state_bytes(model) + pages * page_bytes(model, limits.page_size)
     steps = [PlannedStep(int(count), len(limits.pack([], count).token_ids)) for count in counts]
     if not (problem := _shortfall(chosen, model, limits)):
         try:
             steps = _compile(steps, model, limits, pages, getattr(config.get_text_config(), "num_hidden_layers", 1))
         except jax.errors.JaxRuntimeError as error:
-            if "Ran out of memory on HBM" not in str(error):
+            if error.error_code_string != "RESOURCE_EXHAUSTED":
                 raise
             problem = f"The compiler refuses a step: {str(error).splitlines()[0]}"
     temporaries = logits_bytes(model, limits) + max(step.temporary_bytes for step in steps)
     if not problem and (excess := weights + cache + temporaries - chosen.memory) > 0:
         problem = f"A step's temporaries need {in_units(excess)} more than the cache leaves."
 
-    smallest, advice = None, [problem] if problem else []
+    smallest = None
+    advice = [problem] if problem else []
     if problem:
         needed = weights * model.mesh.size / 2  # some of it may be copies
         others = (s for s in Slice.all_of(chosen.generation) if len(s.devices) > model.mesh.size)
         fitting = (s for s in others if len(s.devices) * s.memory > needed and not _shortfall(s, *build(s)))
-        advice += _ways_out(chosen, smallest := next(fitting, None), model, limits)
+        smallest = next(fitting, None)
+        advice += _ways_out(chosen, smallest, model, limits)
         narrower = (
             each for each in _narrower(model, config) if not _shortfall(chosen, *build(chosen, tensor_parallel, **each))
         )
@@ -125,7 +138,9 @@ def _plan(
             advice.append(f"It fits on {chosen.name} with {' and '.join(f'{k}={v!r}' for k, v in found.items())}.")
     if (smallest or chosen).hosts > 1:
         advice.append(f"{(smallest or chosen).name} has {(smallest or chosen).hosts} hosts. See docs/scaling.md.")
-    speed, most, sequences = Roofline.of(model).tokens_per_second, limits.max_num_batched_tokens, limits.max_num_seqs
+    speed = Roofline.of(model).tokens_per_second
+    most = limits.max_num_batched_tokens
+    sequences = limits.max_num_seqs
     return Plan(
         model=name,
         tpu=chosen.name,
@@ -139,7 +154,7 @@ def _plan(
         weight_bytes=weights,
         cache_bytes=cache,
         temporary_bytes=temporaries,
-        cache_tokens=max(pages - 1, 0) * limits.page_size,
+        cache_tokens=token_capacity(model, limits, max(pages - 1, 0)),
         decode_bound=speed(chosen.chip, 1, 1),
         batch_decode_bound=speed(chosen.chip, sequences, sequences),
         prefill_bound=speed(chosen.chip, most, 1),
@@ -157,27 +172,31 @@ def _pages(where: Slice, model: CausalModel, limits: BatchLimits) -> int:
 
 def _least_bytes(model: CausalModel, limits: BatchLimits) -> int:
     """Beside the weights, for one sequence of the greatest length."""
-    cache = (limits.pages_for(limits.max_model_len) + 1) * page_bytes(model, limits.page_size)
+    cache = (sequence_pages(model, limits) + 1) * page_bytes(model, limits.page_size)
     return cache + state_bytes(model) + logits_bytes(model, limits)
 
 
 def _shortfall(where: Slice, model: CausalModel, limits: BatchLimits) -> str | None:
-    needed, room = weight_bytes(model) + _least_bytes(model, limits), int(where.memory * _SHARE)
+    """Why the model does not fit, if it does not."""
+    needed = weight_bytes(model) + _least_bytes(model, limits)
+    budget = int(where.memory * _SHARE)
+    if needed <= budget:
+        return None
     what = "The weights, the logits and one sequence's cache"
-    return (
-        f"{what} need {in_units(needed)} on each device, where {in_units(room)} may be used." if needed > room else None
-    )
+    return f"{what} need {in_units(needed)} on each device, where {in_units(budget)} may be used."
 
 
 def _ways_out(chosen: Slice, smallest: Slice | None, model: CausalModel, limits: BatchLimits) -> Iterator[str]:
     yield f"The smallest slice that fits is {smallest.name}." if smallest else f"No {chosen.generation} slice fits."
-    if 0 < (length := (_pages(chosen, model, limits) - 1) * limits.page_size) < limits.max_model_len:
+    length = token_capacity(model, limits, _pages(chosen, model, limits) - 1)
+    if 0 < length < limits.max_model_len:
         yield f"It fits on {chosen.name} with a max_model_len of at most {length:,}."
 
 
 def _narrower(model: CausalModel, config: PreTrainedConfig) -> Iterator[dict[str, str]]:
     """Options that save memory, those that cost the least quality first."""
-    asked, base = model.options.quantization, {"dtype": "bfloat16"} if model.hidden[1].itemsize > 2 else {}
+    asked = model.options.quantization
+    base = {"dtype": "bfloat16"} if model.hidden.last.dtype.itemsize > 2 else {}
     caches = [{}, {"kv_cache_dtype": "fp8"}] if model.route == "paged" and not asked.cache else [{}]
     weights = [] if format_of(config) else ["int4"] if asked.weights else ["int8", "int4"]
     for option in ({}, *({"quantization": name} for name in weights)):
@@ -187,7 +206,8 @@ def _narrower(model: CausalModel, config: PreTrainedConfig) -> Iterator[dict[str
 def _compile(
     steps: list[PlannedStep], model: CausalModel, limits: BatchLimits, pages: int, layers: int
 ) -> list[PlannedStep]:
-    step, done = make_step(model, limits), []
+    step = make_step(model, limits)
+    done = []
     with waiting("Compiling"), ThreadPoolExecutor(os.cpu_count()) as pool:
         # The largest goes first, since it takes the longest.
         sizes = sorted({each.bucket if model.route == "paged" else each.tokens for each in steps}, reverse=True)

@@ -7,7 +7,7 @@ from ..parallel.mesh import make_mesh
 from ..runtime.cache import DeviceMemory, cache_calls, check_fit, device_memory, weight_bytes
 from ..runtime.config import EngineConfig
 from ..runtime.routes import make_step
-from ..wrappers.base import CompileOptions
+from ..wrappers.options import CompileOptions
 from .slices import Slice
 
 _RESERVED = 2**27  # for what the runtime keeps on a device. A guess that is too high only makes the cache smaller.
@@ -21,7 +21,8 @@ def target_devices(
         raise InputError("The compile cache is turned off, so there is nowhere to keep the programs.")
     store.check_writable()
     if tpu is None:
-        return XlaCompiler.of(mesh := make_mesh(devices, stages=stages), store, absent=True), device_memory(mesh)
+        mesh = make_mesh(devices, stages=stages)
+        return XlaCompiler.of(mesh, store, absent=True), device_memory(mesh)
     chosen = Slice.named(tpu)
     compiler = XlaCompiler.of(make_mesh(devices, chosen.devices, stages), store, absent=True)
     return compiler, DeviceMemory(chosen.memory, chosen.memory - _RESERVED)

@@ -29,7 +29,7 @@ _INSTALLED = (
 
 
 class Fingerprint(NamedTuple):
-    """It is `complete` if all the code is an installed library's. A user's own may read globals, files or anything."""
+    """A module's hash. It is `complete` if all the code is an installed library's: a user's own may read anything."""
 
     digest: str
     complete: bool

@@ -27,20 +27,20 @@ def bad_request(message: str, evict: bool = True) -> Failure:
     return Failure(RequestError("validation_error", message), evict)
 
 
-def not_finite(what: str, s: RequestState, drafted: bool = False) -> Failure:
+def not_finite(what: str, request: RequestState, drafted: bool = False) -> Failure:
     """NaN or infinity in the model's output, which the server answers with HTTP 500.
 
     Attention gives a later token of the same step a weight of 0, and 0 * NaN is NaN. So the NaN may have come from a
     draft token, or from what followed a cached prefix in the request that computed it.
     """
-    weights = f"its weights and the adapter {s.adapter}" if s.adapter else "its weights"
+    weights = f"its weights and the adapter {request.adapter}" if request.adapter else "its weights"
     message = f"The model computed NaN or infinity in this request's {what}. Check {weights}, or use --dtype float32."
-    return Failure(RequestError("not_finite", message), retry=drafted or s.reuses_cache)
+    return Failure(RequestError("not_finite", message), retry=drafted or request.reuses_cache)
 
 
-def sampling_failure(fault: int, s: RequestState, drafted: bool = False) -> Failure:
+def sampling_failure(fault: int, request: RequestState, drafted: bool = False) -> Failure:
     """The failure for a `fault` that the sampler gave in place of a token."""
-    constraints = [name for name in _CONSTRAINTS if getattr(s.params, name)]
+    constraints = [name for name in _CONSTRAINTS if getattr(request.params, name)]
     if fault != NO_TOKEN or not constraints:
-        return not_finite("logits", s, drafted)
+        return not_finite("logits", request, drafted)
     return bad_request(f"No token is left to sample: all are ruled out by {' and '.join(constraints)}.", evict=False)

@@ -9,12 +9,13 @@ import numpy as np
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData
 
+from ..runtime.batch import PageTableRow
 from ..runtime.sampler import LogitsAdjustments, pack_sampling_params, token_bits
 from ..runtime.sampling import Logprobs
 
 
 class ScheduledRequests(NamedTuple):
-    """For each row of a batch: its request, that request's slot, and its tokens in the cache and in this step."""
+    """The requests of one step, by row: their ids, their slots, and their tokens computed and scheduled."""
 
     names: list[str]
     slots: np.ndarray
@@ -23,31 +24,33 @@ class ScheduledRequests(NamedTuple):
 
 
 class RequestState:
-    """A request that is preempted is forgotten, and comes back as a new one with the tokens it had generated."""
+    """A running request. One that is preempted is forgotten, and comes back as new with the tokens it had generated."""
 
-    def __init__(self, data: NewRequestData, vocab_size: int, spare_seed: int, table: np.ndarray) -> None:
-        """`table` is its row of the runner's page table."""
-        self.params, self.pooling = data.sampling_params or SamplingParams(), data.pooling_params
-        self.id, self.tokens, self.prompt_length = data.req_id, list(data.prefill_token_ids), data.prompt_len
-        self.table, self._pages = table, 0
-        self.add_pages(data.block_ids[0])
+    def __init__(self, data: NewRequestData, vocab_size: int, spare_seed: int, pages: PageTableRow) -> None:
+        self.id = data.req_id
+        self.params = params = data.sampling_params or SamplingParams()
+        self.pooling = data.pooling_params
+        self.tokens = list(data.prefill_token_ids)
+        self.prompt_length = data.prompt_len
+        self.pages = pages
+        pages.extend(data.block_ids)
         self.adapter = data.lora_request.lora_name if data.lora_request else None
         self.reuses_cache = data.num_computed_tokens > 0
         resumed = len(self.tokens) > self.prompt_length
-        self.prompt_reports: list[Logprobs] | None = None if self.params.prompt_logprobs is None or resumed else []
+        # Those of the chunks so far, for as long as more are wanted.
+        self.prompt_logprobs: list[Logprobs] | None = None if params.prompt_logprobs is None or resumed else []
 
-        p, self._vocab_size, self._counts = self.params, vocab_size, Counter(self.tokens[self.prompt_length :])
-        seed = spare_seed if p.seed is None else p.seed
-        self.draw = pack_sampling_params(p.temperature, p.top_k, p.top_p, early_min_p=p.min_p, seed=seed)
-        self._seen = None if p.repetition_penalty == 1 else token_bits(self.tokens, vocab_size)
-        self._disallowed = ~token_bits(p.allowed_token_ids, vocab_size) if p.allowed_token_ids else None
-        self._penalized = bool(p.frequency_penalty or p.presence_penalty)
-        bans = p.allowed_token_ids, p.bad_words_token_ids, p.min_tokens
-        self.has_adjustments = any((self._penalized, self._seen is not None, p.logit_bias, *bans))
-
-    def add_pages(self, pages: list[int]) -> None:
-        self.table[self._pages : self._pages + len(pages)] = pages
-        self._pages += len(pages)
+        seed = spare_seed if params.seed is None else params.seed
+        self.packed_params = pack_sampling_params(
+            params.temperature, params.top_k, params.top_p, early_min_p=params.min_p, seed=seed
+        )
+        self._vocab_size = vocab_size
+        self._counts = Counter(self.tokens[self.prompt_length :])
+        self._seen = None if params.repetition_penalty == 1 else token_bits(self.tokens, vocab_size)
+        self._disallowed = ~token_bits(params.allowed_token_ids, vocab_size) if params.allowed_token_ids else None
+        self._penalized = bool(params.frequency_penalty or params.presence_penalty)
+        bans = params.allowed_token_ids, params.bad_words_token_ids, params.min_tokens
+        self.has_adjustments = any((self._penalized, self._seen is not None, params.logit_bias, *bans))
 
     def append(self, token: int) -> None:
         """The runner calls this only for sequences whose later steps read their tokens."""
@@ -60,15 +63,17 @@ class RequestState:
     def adjustments_along(self, drafts: list[int], grammar: np.ndarray | None) -> Iterator[LogitsAdjustments]:
         """For its next token, and then for the one after each of `drafts`. `grammar` has a row for each."""
         future = copy.copy(self)
-        future.tokens, future._counts = self.tokens.copy(), self._counts.copy()
+        future.tokens = self.tokens.copy()
+        future._counts = self._counts.copy()
         for at, token in enumerate([*drafts, 0]):
             yield future.adjustments(None if grammar is None else grammar[at])
             future._seen = copy.copy(future._seen)
             future.append(max(token, 0))
 
     def adjustments(self, grammar: np.ndarray | None) -> LogitsAdjustments:
-        """`grammar` is this request's row of vLLM's bitmask."""
-        p, counts = self.params, self._counts.items() if self._penalized else ()
+        """Those of its next token's logits. `grammar` is this request's row of vLLM's bitmask."""
+        p = self.params
+        counts = self._counts.items() if self._penalized else ()
         penalties = {token: -p.frequency_penalty * n - p.presence_penalty for token, n in counts}
         return LogitsAdjustments(p.logit_bias or {}, self._banned(grammar), self._seen, p.repetition_penalty, penalties)
 

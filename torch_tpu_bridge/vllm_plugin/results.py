@@ -38,9 +38,9 @@ class AsyncStepResult(AsyncModelRunnerOutput):
     `tokens` are the sampler's checked ones, so a fault reaches the host in the transfer that brings the others.
     """
 
-    work: ScheduledRequests
+    scheduled: ScheduledRequests
     ready: np.ndarray
-    checks: np.ndarray  # the rows that fail on a fault
+    checked: np.ndarray  # the rows that fail on a fault
     sequences: np.ndarray  # each row's, since the runner forgets one that is preempted before this is collected
     watched: dict[int, RequestState]
     last_tokens: np.ndarray
@@ -59,10 +59,10 @@ class AsyncStepResult(AsyncModelRunnerOutput):
     def collect(self) -> ModelRunnerOutput:
         """The one place where the host waits for the devices."""
         report = self.logprobs and jax.device_get(self.logprobs)
-        checked = np.asarray(self.tokens)[: len(self.ready)]
-        for row in ((checked < 0) & self.checks).nonzero()[0]:
-            self.failures.setdefault(self.work.names[row], sampling_failure(checked[row], self.sequences[row]))
-        self.last_tokens[self.work.slots] = tokens = np.maximum(checked, 0)
+        tokens = np.asarray(self.tokens)[: len(self.ready)]
+        for row in ((tokens < 0) & self.checked).nonzero()[0]:
+            self.failures.setdefault(self.scheduled.names[row], sampling_failure(tokens[row], self.sequences[row]))
+        self.last_tokens[self.scheduled.slots] = tokens = np.maximum(tokens, 0)
         sampled = tokens[:, None].tolist()
         for row in (~self.ready).nonzero()[0]:
             sampled[row] = []
@@ -70,7 +70,7 @@ class AsyncStepResult(AsyncModelRunnerOutput):
             sequence.append(*sampled[row])
         self.watched = {}
         lists = None if report is None else LogprobsLists(report.token_ids, report.logprobs, report.ranks)
-        return StepResult(self.work.names, sampled, lists, self.prompt_logprobs, failures=self.failures)
+        return StepResult(self.scheduled.names, sampled, lists, self.prompt_logprobs, failures=self.failures)
 
     def get_kv_connector_output(self) -> None:
         return None
@@ -78,14 +78,15 @@ class AsyncStepResult(AsyncModelRunnerOutput):
 
 def logprobs_wanted(sequences: Mapping[int, RequestState]) -> dict[int, int]:
     """For each row that wants its tokens' log-probabilities, how many of the likeliest tokens it wants too."""
-    return {row: s.params.logprobs for row, s in sequences.items() if s.params.logprobs is not None}
+    wanted = ((row, request.params.logprobs) for row, request in sequences.items())
+    return {row: count for row, count in wanted if count is not None}
 
 
 def score_prompts(
     step: Step,
     params: Params,
     most: int,
-    work: ScheduledRequests,
+    scheduled: ScheduledRequests,
     sequences: dict[int, RequestState],
     output: StepOutput,
 ) -> tuple[dict[str, Any], dict[str, Failure]]:
@@ -93,19 +94,23 @@ def score_prompts(
 
     vLLM takes a prompt's all at once, with its last chunk.
     """
-    finished, failures = {}, {}
-    for row, s in sequences.items():
-        if s.prompt_reports is not None and s.params.prompt_logprobs is not None:
-            first, num_computed, count = int(work.counts[:row].sum()), work.computed_lens[row], work.counts[row]
-            if targets := s.tokens[num_computed + 1 : num_computed + 1 + count]:
-                report = step.score(params, output, first, targets, top_bucket([s.params.prompt_logprobs], most))
-                s.prompt_reports.append(report)
+    finished = {}
+    failures = {}
+    for row, request in sequences.items():
+        if request.prompt_logprobs is not None and request.params.prompt_logprobs is not None:
+            first = int(scheduled.counts[:row].sum())
+            num_computed = scheduled.computed_lens[row]
+            count = scheduled.counts[row]
+            if targets := request.tokens[num_computed + 1 : num_computed + 1 + count]:
+                top = top_bucket([request.params.prompt_logprobs], most)
+                report = step.score(params, output, first, targets, top)
+                request.prompt_logprobs.append(report)
                 if np.isnan(report.logprobs[:, 0]).any():
-                    failures[s.id] = not_finite("prompt_logprobs", s)
-            if num_computed + count >= s.prompt_length:
-                if s.prompt_reports:
-                    finished[s.id] = _joined(s.prompt_reports, s.params.prompt_logprobs)
-                s.prompt_reports = None
+                    failures[request.id] = not_finite("prompt_logprobs", request)
+            if num_computed + count >= request.prompt_length:
+                if request.prompt_logprobs:
+                    finished[request.id] = _joined(request.prompt_logprobs, request.params.prompt_logprobs)
+                request.prompt_logprobs = None
     return finished, failures
 
 

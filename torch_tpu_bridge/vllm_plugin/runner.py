@@ -7,6 +7,7 @@ costs no Python of its own.
 
 from collections.abc import Collection
 from itertools import compress
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,94 +15,91 @@ from jax import Array
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from ..runtime.batch import Batch, Chunk
+from ..runtime.batch import Batch, Chunk, PageTableRow
 from ..runtime.cache import make_cache
+from ..runtime.model_runner import ModelRunner
 from ..runtime.sampler import top_bucket
 from ..runtime.step import Step, StepOutput
 from ..weights.store import Params
+from .failures import Failure
 from .features.enabled import Features
+from .features.protocol import RunningStep, SamplingRows
 from .request_state import RequestState, ScheduledRequests
 from .results import AsyncStepResult, StepResult, logprobs_wanted, score_prompts
 
 
 class Runner:
-    """A sequence has a slot, which is its entry in the arrays here and in the model's recurrent state."""
+    """The worker's state between steps. A sequence's slot is its entry in these arrays and any recurrent state.
 
-    def __init__(self, step: Step, params: Params, pages: int, top: int, seed: int, features: Features) -> None:
-        """`top` is how many of the likeliest tokens a request may ask to be told of."""
-        self.step, self.params, self.sequences, self._top = step, params, dict[str, RequestState](), top
-        self.features, self._revises = features, bool(step.restart or (step.pictures and step.pictures.bidirectional))
-        self._seeds, limits = np.random.default_rng(seed), step.limits
-        self._cache = make_cache(step.model, pages, limits.page_size)
-        self._slots, self._free_slots = dict[str, int](), list(range(limits.max_num_seqs))
-        self._watched = set[str]()  # the requests that need more than the arrays hold
-        self._tables = np.zeros((limits.max_num_seqs, limits.pages_for(limits.max_model_len)), np.int32)
-        self._draws = np.zeros(limits.max_num_seqs, object)
-        self._owners = np.zeros(limits.max_num_seqs, object)  # each slot's sequence
-        # A length counts a token that is still on the device, and the last token is then `-1 - row`.
-        facts = np.zeros((5, limits.max_num_seqs), np.int32)
-        self._cached, self._lengths, self._given_lengths, self._horizons, self._last_tokens = facts
+    `most_logprobs` is how many of the likeliest tokens a request may ask for.
+    """
+
+    def __init__(
+        self, step: Step, params: Params, pages: int, most_logprobs: int, seed: int, features: Features
+    ) -> None:
+        self.step = step
+        self.params = params
+        self.features = features
+        self.sequences: dict[str, RequestState] = {}
+        self._model = ModelRunner(step, params, features.enabled)
+        self._cache = make_cache(step.model, pages, step.limits.page_size)
+        self._most_logprobs = most_logprobs
+        self._seeds = np.random.default_rng(seed)
+
+        slots = step.limits.max_num_seqs
+        self._slots: dict[str, int] = {}
+        self._free_slots = list(range(slots))
+        self._owners = np.zeros(slots, object)
+        self._tables = np.zeros((slots, sum(step.limits.table_widths)), np.int32)
+        self._packed_params = np.zeros(slots, object)
+        self._num_computed = np.zeros(slots, np.int32)
+        self._lengths = np.zeros(slots, np.int32)  # with any token that is still on the device
+        self._known_lengths = np.zeros(slots, np.int32)  # how many tokens a batch takes from the request's own list
+        self._horizons = np.zeros(slots, np.int32)
+        self._last_tokens = np.zeros(slots, np.int32)  # `-1 - row` while it is on the device
+
+        self._watched: set[str] = set()  # the requests that need more than the arrays hold
+        self._watches_all = bool(self._model.restart_length) or any(each.samples_on_host for each in features)
         self._newest: Array | None = None
-        self._running: tuple[ScheduledRequests, Batch, StepOutput, np.ndarray] | None = None
+        self._running: RunningStep | None = None
         self._sampled: AsyncStepResult | None = None
 
     def execute(self, schedule: SchedulerOutput) -> ModelRunnerOutput | None:
-        """Start the step. vLLM then calls `sample`, unless there was nothing to run or the model pools."""
+        """Start the step. vLLM then calls `sample`, unless this returns a result."""
         self._update(schedule)
-        self.features.tidy(schedule)
-        if not (counts := schedule.num_scheduled_tokens):
+        if not schedule.num_scheduled_tokens:
             return ModelRunnerOutput([])
-        slots = self._slots_of(counts)
-        work = ScheduledRequests(
-            list(counts), slots, self._cached[slots], np.fromiter(counts.values(), np.int32, len(counts))
-        )
-        sound = self.features.prepare(work, schedule)
-        batch = self._pack(work)
-        if speculation := self.features.speculation:
-            speculation.insert(batch, work, schedule.scheduled_spec_decode_tokens)
-        output = self._forward(batch)
-        if pooling := self.features.pooling:
-            return pooling.pool(work, [self.sequences[name] for name in work.names], output)
-        self._running = work, batch, output, sound
+        scheduled = self._scheduled(schedule.num_scheduled_tokens)
+        failures = self.features.prepare(scheduled, schedule)
+        batch = self._pack(scheduled)
+        for feature in self.features:
+            feature.edit_batch(batch, scheduled, schedule)
+        running = RunningStep(scheduled, batch, self._forward(batch), failures)
+        for feature in self.features:
+            if result := feature.after_step(running, self.sequences):
+                return result
+        self._running = running
         return None
 
     def sample(self, grammar: GrammarOutput | None) -> AsyncStepResult | ModelRunnerOutput:
-        assert self._running
-        (work, batch, output, sound), self._running = self._running, None
+        running = self._running
+        assert running
+        self._running = None
         if self._sampled:
             self._sampled.get_output()  # penalties and bad words need the last step's tokens
-        each = 1 + self.step.limits.drafts
-        guided = enumerate(grammar.structured_output_request_ids) if grammar else ()
-        masks = {name: grammar.grammar_bitmask[at * each : (at + 1) * each] for at, name in guided if grammar}
-        ready = sound & (work.computed_lens + work.counts >= self._lengths[work.slots])
-        checks = sound if self.step.loses_nan else ready
-        watched = self._among(work, self._watched | masks.keys())
-        scores, failures = score_prompts(self.step, self.params, self._top, work, watched, output)
-        failures |= self.features.failures
-        if speculation := self.features.speculation:
-            sampled, lists, faults = speculation.verify(watched, ready, checks, output, masks, self._top)
-            self._lengths[work.slots] = self._given_lengths[work.slots] = [len(s.tokens) for s in watched.values()]
-            speculation.propose(work, watched, np.array([bool(new) for new in sampled]), batch, output)
-            return StepResult(work.names, sampled, lists, scores, failures=faults | failures)
-        watched = {row: s for row, s in watched.items() if ready[row]}
-        adjustments = {
-            row: s.adjustments(masks[s.id][0] if s.id in masks else None)
-            for row, s in watched.items()
-            if s.has_adjustments or s.id in masks
-        }
-        sampler = self.step.sampler
-        rows, slots = checks.nonzero()[0], work.slots[checks]
-        self._newest, checked = sampler.pick(output.logits, rows, self._draws[slots], self._lengths[slots], adjustments)
-        logprobs = None
-        if wanted := logprobs_wanted(watched):
-            top = top_bucket(wanted.values(), self._top)
-            logprobs = sampler.report(output.logits, self._newest, max(wanted) + 1, top)
-        self._last_tokens[slots] = -1 - rows
-        self._lengths[slots] += ready[rows]
-        owners = self._owners[work.slots]
-        self._sampled = AsyncStepResult(
-            work, ready, checks, owners, watched, self._last_tokens, checked, logprobs, scores, failures
+        scheduled = running.scheduled
+        rows = self._sampling_rows(running, grammar)
+        scores, failures = score_prompts(
+            self.step, self.params, self._most_logprobs, scheduled, rows.requests, running.output
         )
+        failures |= running.failures
+        for feature in self.features:
+            if samples := feature.sample(running, rows):
+                lengths = [len(self.sequences[name].tokens) for name in scheduled.names]
+                self._lengths[scheduled.slots] = self._known_lengths[scheduled.slots] = lengths
+                failures = samples.failures | failures
+                return StepResult(scheduled.names, samples.token_ids, samples.logprobs, scores, failures=failures)
+        self._sampled = self._sample_on_device(running, rows, scores, failures)
         return self._sampled
 
     def probe(self) -> None:
@@ -109,61 +107,123 @@ class Runner:
         jax.block_until_ready(self._forward(self.step.limits.pack([])))
 
     def settle(self) -> None:
+        """Wait for the devices."""
         jax.block_until_ready((self._cache, self._newest))
 
-    def _slots_of(self, names: Collection[str]) -> np.ndarray:
-        return np.fromiter(map(self._slots.__getitem__, names), int, len(names))
-
-    def _among(self, work: ScheduledRequests, names: set[str]) -> dict[int, RequestState]:
-        return {row: self.sequences[name] for row, name in enumerate(work.names) if name in names} if names else {}
-
     def _update(self, schedule: SchedulerOutput) -> None:
+        """Drop the requests that have ended or were preempted, admit the new ones, and extend the rest."""
         assert not schedule.kv_cache_block_copies
-        new, old = schedule.scheduled_new_reqs, schedule.scheduled_cached_reqs
+        new = schedule.scheduled_new_reqs
+        old = schedule.scheduled_cached_reqs
         for name in (*schedule.finished_req_ids, *(schedule.preempted_req_ids or ()), *(data.req_id for data in new)):
             if self.sequences.pop(name, None):
-                self._free_slots.append(slot := self._slots.pop(name))
+                slot = self._slots.pop(name)
+                self._free_slots.append(slot)
                 self._owners[slot] = None
                 self._watched.discard(name)
         for data in new:
             self._admit(data)
-        self._cached[self._slots_of(old.req_ids)] = old.num_computed_tokens
+        self._num_computed[self._slots_of(old.req_ids)] = old.num_computed_tokens
         for name, pages in zip(compress(old.req_ids, old.new_block_ids), filter(None, old.new_block_ids), strict=True):
-            self.sequences[name].add_pages(pages[0])
+            self.sequences[name].pages.extend(pages)
+        for feature in self.features:
+            feature.release(schedule)
 
     def _admit(self, data: NewRequestData) -> None:
-        slot, seed = self._free_slots.pop(), int(self._seeds.integers(2**63))
-        s = RequestState(data, self.step.model.vocab_size, seed, self._tables[slot])
-        self.sequences[s.id], self._slots[s.id], self._draws[slot] = s, slot, s.draw
-        self._owners[slot] = s
-        self._cached[slot], self._horizons[slot] = data.num_computed_tokens, s.prompt_length
-        self._lengths[slot] = self._given_lengths[slot] = len(s.tokens)
-        self.features.admit(slot, data)
-        reported = s.params.logprobs is not None or s.prompt_reports is not None
-        if s.has_adjustments or reported or self.step.restart or self.features.speculation:
-            self._watched.add(s.id)
+        slot = self._free_slots.pop()
+        pages = PageTableRow(self._tables[slot], self.step.limits.table_widths)
+        request = RequestState(data, self.step.model.vocab_size, int(self._seeds.integers(2**63)), pages)
+        self.sequences[request.id] = self._owners[slot] = request
+        self._slots[request.id] = slot
+        self._packed_params[slot] = request.packed_params
+        self._num_computed[slot] = data.num_computed_tokens
+        self._horizons[slot] = request.prompt_length
+        self._lengths[slot] = self._known_lengths[slot] = len(request.tokens)
+        for feature in self.features:
+            feature.admit(slot, data)
+        wants_logprobs = request.params.logprobs is not None or request.prompt_logprobs is not None
+        if request.has_adjustments or wants_logprobs or self._watches_all:
+            self._watched.add(request.id)
         if data.num_computed_tokens and self.step.model.why_prefixes_differ(self.step.limits.max_model_len):
             # A stream of inputs goes on. vLLM has kept its pages, but cannot keep or roll back its state.
-            chunk = Chunk((), data.num_computed_tokens, s.table, s.prompt_length, slot)
-            self.features.prepare(ScheduledRequests([s.id], *np.array([[slot], [0], [chunk.num_computed]])), None)
-            self._cache = self.step.replay(self.params, self._cache, chunk, s.tokens)
+            chunk = Chunk((), data.num_computed_tokens, pages.row, request.prompt_length, slot)
+            self.features.prepare(ScheduledRequests([request.id], *np.array([[slot], [0], [chunk.num_computed]])), None)
+            self._cache = self._model.replay(self._cache, chunk, request.tokens)
 
-    def _pack(self, work: ScheduledRequests) -> Batch:
-        names, slots, computed_lens, counts = work
-        token_ids, horizons = self._last_tokens[slots].repeat(counts), self._horizons[slots]
-        for row in (computed_lens < self._given_lengths[slots]).nonzero()[0]:
-            first, num_computed, count = counts[:row].sum(), computed_lens[row], counts[row]
-            known = self.sequences[names[row]].tokens[num_computed : num_computed + count]
+    def _slots_of(self, names: Collection[str]) -> np.ndarray:
+        return np.fromiter(map(self._slots.__getitem__, names), int, len(names))
+
+    def _scheduled(self, counts: dict[str, int]) -> ScheduledRequests:
+        slots = self._slots_of(counts)
+        sizes = np.fromiter(counts.values(), np.int32, len(counts))
+        return ScheduledRequests(list(counts), slots, self._num_computed[slots], sizes)
+
+    def _pack(self, scheduled: ScheduledRequests) -> Batch:
+        names, slots, computed_lens, counts = scheduled
+        token_ids = self._last_tokens[slots].repeat(counts)
+        for row in (computed_lens < self._known_lengths[slots]).nonzero()[0]:
+            first = counts[:row].sum()
+            known = self.sequences[names[row]].tokens[computed_lens[row] : computed_lens[row] + counts[row]]
             token_ids[first : first + len(known)] = known
-        for row, name in enumerate(names) if self._revises else ():
-            s, slot = self.sequences[name], slots[row]
-            chunk = Chunk(range(counts[row]), computed_lens[row], s.table, horizons[row], slot)
-            chunk, self._cache = self.step.prepare(self.params, self._cache, chunk, s.tokens, self._lengths[slot])
+        horizons = self._horizons[slots]
+        for row, slot in enumerate(slots) if self._model.recomputes else ():
+            request = self._owners[slot]
+            chunk = Chunk(range(counts[row]), computed_lens[row], request.pages.row, horizons[row], slot)
+            chunk, self._cache = self._model.prepare(self._cache, chunk, request.tokens, self._lengths[slot])
             horizons[row] = chunk.horizon
-        return self.step.limits.lay_out(
-            token_ids, (counts, computed_lens, horizons, slots), self._tables.take(slots, 0)
-        )
+        return self.step.limits.lay_out(token_ids, counts, computed_lens, horizons, slots, self._tables.take(slots, 0))
 
     def _forward(self, batch: Batch) -> StepOutput:
-        output, self._cache = self.step.run(self.params, self._cache, batch, self._newest)
+        output, self._cache = self._model.run(self._cache, batch, self._newest)
         return output
+
+    def _sampling_rows(self, running: RunningStep, grammar: GrammarOutput | None) -> SamplingRows:
+        names, slots, computed_lens, counts = running.scheduled
+        grammars = {}
+        if grammar:
+            each = 1 + self.step.limits.drafts
+            for at, name in enumerate(grammar.structured_output_request_ids):
+                grammars[name] = grammar.grammar_bitmask[at * each : (at + 1) * each]
+        sound = np.ones(len(names), bool)
+        for name in running.failures:
+            sound[names.index(name)] = False
+        ready = sound & (computed_lens + counts >= self._lengths[slots])
+        watched = self._watched | grammars.keys()
+        requests = {row: self.sequences[name] for row, name in enumerate(names) if name in watched} if watched else {}
+        return SamplingRows(requests, ready, sound if self.step.loses_nan else ready, grammars, self._most_logprobs)
+
+    def _sample_on_device(
+        self, running: RunningStep, rows: SamplingRows, scores: dict[str, Any], failures: dict[str, Failure]
+    ) -> AsyncStepResult:
+        logits = running.output.logits
+        requests = {row: request for row, request in rows.requests.items() if rows.ready[row]}
+        adjustments = {}
+        for row, request in requests.items():
+            grammar = rows.grammars.get(request.id)
+            if request.has_adjustments or grammar is not None:
+                adjustments[row] = request.adjustments(None if grammar is None else grammar[0])
+
+        sampler = self.step.sampler
+        sampled = rows.checked.nonzero()[0]
+        slots = running.scheduled.slots[sampled]
+        self._newest, checked_tokens = sampler.pick(
+            logits, sampled, self._packed_params[slots], self._lengths[slots], adjustments
+        )
+        logprobs = None
+        if wanted := logprobs_wanted(requests):
+            top = top_bucket(wanted.values(), self._most_logprobs)
+            logprobs = sampler.report(logits, self._newest, max(wanted) + 1, top)
+        self._last_tokens[slots] = -1 - sampled
+        self._lengths[slots] += rows.ready[sampled]
+        return AsyncStepResult(
+            scheduled=running.scheduled,
+            ready=rows.ready,
+            checked=rows.checked,
+            sequences=self._owners[running.scheduled.slots],
+            watched=requests,
+            last_tokens=self._last_tokens,
+            tokens=checked_tokens,
+            logprobs=logprobs,
+            prompt_logprobs=scores,
+            failures=failures,
+        )

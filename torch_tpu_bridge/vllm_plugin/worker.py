@@ -20,25 +20,39 @@ from vllm.distributed import (
 from vllm.lora.request import LoRARequest
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from .. import machine
-from ..compile_cache.jit import XlaCompiler, compile_all
+from ..compile_cache.jit import Call, XlaCompiler, compile_all
 from ..compile_cache.store import DiskCache
+from ..errors import InputError
 from ..parallel.joining import join
 from ..parallel.mesh import make_mesh
 from ..runtime.batch import BatchLimits
-from ..runtime.cache import DeviceMemory, cache_calls, check_cache_fit, device_memory, page_bytes, serving_pages
+from ..runtime.cache import (
+    DeviceMemory,
+    cache_calls,
+    check_cache_fit,
+    device_memory,
+    page_bytes,
+    paged_groups,
+    serving_pages,
+)
 from ..runtime.routes import make_step
 from ..weights.conversion import Conversion
 from ..weights.faults import naming_damage
 from ..weights.updates import NameMap, WeightUpdate
-from ..wrappers.base import CompileOptions
-from ..wrappers.paged import choose_attention
+from ..wrappers.cache_groups import SlidingWindowGroup, WindowLimits
+from ..wrappers.options import CompileOptions, choose_attention
 from .features.enabled import Features
+from .features.images import Images
+from .features.lora import Adapters
+from .features.pooling import Pooling
+from .features.protocol import LoadedModel
+from .features.speculation import Speculation
 from .models.native import VllmForCausalLM
 from .models.selection import load_model, logger, transformers_config
 from .parallel_config import KEY, ParallelConfig, claim_chips, show_as_single_device
@@ -49,6 +63,8 @@ _SETTINGS = "attention", "compile_cache", "layer_loop"  # of --additional-config
 
 
 class BridgeWorker(WorkerBase):
+    """One process's share of a model. vLLM calls its methods in about the order in which they stand here."""
+
     runner: Runner
     _loads = True
 
@@ -57,18 +73,21 @@ class BridgeWorker(WorkerBase):
             torch.set_num_threads(1)
         own: Any = self.vllm_config.additional_config
         show_as_single_device(self.parallel_config)
-        compiler = self._compiler(
-            parallel_config := ParallelConfig.of(self.vllm_config), DiskCache.at(own.get("compile_cache", True))
-        )
-        self.device, self._mesh = torch.device("cpu"), compiler.mesh
-        attention = choose_attention(own.get("attention", "auto"), self._mesh)
-        self._target = CompileOptions(
-            compiler, attention, own.get("layer_loop", True), expert_parallel=parallel_config.expert_parallel
+        parallel = ParallelConfig.of(self.vllm_config)
+        compiler = self._compiler(parallel, DiskCache.at(own.get("compile_cache", True)))
+        self.device = torch.device("cpu")
+        self._mesh = compiler.mesh
+        self._options = CompileOptions(
+            compiler,
+            attention=choose_attention(own.get("attention", "auto"), self._mesh),
+            layer_loop=own.get("layer_loop", True),
+            expert_parallel=parallel.expert_parallel,
+            window_limits=self._window_limits(),
         )
         self._features = Features(self.vllm_config)
         self._profiler = Profiler(self.vllm_config.profiler_config, lambda: self.runner.settle())
-        ids, kind = self._mesh.device_ids.tolist(), self._mesh.devices.flat[0].device_kind
-        logger.info("Running on %d %s device(s): %s.", self._mesh.size, kind, ids)
+        kind = self._mesh.devices.flat[0].device_kind
+        logger.info("Running on %d %s device(s): %s.", self._mesh.size, kind, self._mesh.device_ids.tolist())
         if backend := self.vllm_config.attention_config.backend:  # vLLM itself sets this for some models
             logger.warning("Attention runs in torch-tpu-bridge's own kernel, and not in %s.", backend.name)
         if unknown := sorted(own.keys() - {KEY, *_SETTINGS}):  # another plugin's, perhaps
@@ -84,9 +103,14 @@ class BridgeWorker(WorkerBase):
             set_current_vllm_config(self.vllm_config),
             naming_damage(self.model_config.model, "*.safetensors", "*.bin"),
         ):
-            options = self._features.needs(self._target)
+            options = self._options
+            for feature in self._features:
+                options = feature.compile_options(options)
             self._model, self._params = load_model(self.vllm_config, options, self._limits(), self._room(), self._loads)
-            self._features.load(self._model, self._params, self._limits(), self._room())
+            for feature in self._features:
+                feature.load(
+                    LoadedModel(self._model, self._params, self._limits(), self._room(), self._features.invalidate)
+                )
         reason = self._model.why_prefixes_differ(self.model_config.max_model_len)
         if reason and self.cache_config.enable_prefix_caching:  # the scheduler is made after this, from the same config
             logger.info("Prefix caching is off for this model, since %s.", reason)
@@ -103,13 +127,14 @@ class BridgeWorker(WorkerBase):
             return fn(module)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return self._features.tasks()
+        pooling = self._features.find(Pooling)
+        return pooling.tasks() if pooling else ("generate",)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBHNC"]
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        """All our layers share one page table, so to vLLM they are one layer with large pages."""
+        """To vLLM, each of our cache groups is one layer with large pages."""
         spec = AttentionSpec(
             block_size=self.cache_config.block_size,
             num_kv_heads=1,
@@ -117,31 +142,40 @@ class BridgeWorker(WorkerBase):
             dtype=torch.uint8,
             state_content_bytes=self._page_bytes() // self.cache_config.block_size,
         )
-        return {"layers.0.all": FullAttentionManager.layer_config(spec)}
+        layers = {}
+        for index, group in enumerate(paged_groups(self._model)):
+            layer = FullAttentionManager.layer_config(spec)
+            if isinstance(group, SlidingWindowGroup):
+                layer = SlidingWindowManager.layer_config(spec, sliding_window=group.window)
+            layers[f"layers.{index}.group"] = layer
+        return layers
 
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes:
             return self.cache_config.kv_cache_memory_bytes
-        share = max(page_bytes(self._model, size := self.cache_config.block_size), size) / self._page_bytes()
+        size = self.cache_config.block_size
+        share = max(page_bytes(self._model, size), size) / self._page_bytes()
         return serving_pages(self._room(), self._model, self._limits(), share) * self._page_bytes()
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        pages, most, vocab_size = kv_cache_config.num_blocks, self.model_config.max_logprobs, self._model.vocab_size
+        groups = [list(group.kv_cache_specs) for group in kv_cache_config.kv_cache_groups]
+        assert groups == [[name] for name in self.get_kv_cache_layer_configs()], f"vLLM regrouped the cache: {groups}"
+        self._pages = pages = kv_cache_config.num_blocks
         check_cache_fit(self._model, pages, self.cache_config.block_size, self._memory().free)
-        step, top = make_step(self._model, self._limits()), vocab_size if most < 0 else min(most, vocab_size)
-        setting_up = [*cache_calls(self._model, pages, step.limits.page_size), *self._model.loading_calls()]
-        self._features.start(step, pages)
-        self._calls = lambda: self._features.calls(step, pages, top) + ([] if self._loads else setting_up)
+        self._step = step = make_step(self._model, self._limits())
+        for feature in self._features:
+            feature.start(step, pages)
         if self._loads:
-            self.runner = Runner(step, self._params, pages, top, self.model_config.seed, self._features)
+            seed = self.model_config.seed
+            self.runner = Runner(step, self._params, pages, self._most_logprobs(), seed, self._features)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         start = time.perf_counter()
         if not self.model_config.enforce_eager:
-            self.compiled = compile_all(self._calls())
+            self.compiled = compile_all(self._warm_up_calls())
             logger.info("Compiled %d program(s). Any others were in the compile cache.", self.compiled)
         return CompilationTimes(time.perf_counter() - start, 0.0)
 
@@ -160,30 +194,33 @@ class BridgeWorker(WorkerBase):
         return None
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
-        return self._features.speculation.proposed if self._features.speculation else None
+        speculation = self._features.find(Speculation)  # type: ignore[type-abstract]
+        return speculation.proposed if speculation else None
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        return self._features.need_adapters().add(lora_request)
+        return self._adapters().add(lora_request)
 
     def remove_lora(self, lora_id: int) -> bool:
-        return self._features.need_adapters().remove(lora_id)
+        return self._adapters().remove(lora_id)
 
     def pin_lora(self, lora_id: int) -> bool:
-        return self._features.need_adapters().pin(lora_id)
+        return self._adapters().pin(lora_id)
 
     def list_loras(self) -> set[int]:
-        return {*self._features.need_adapters().loaded}
+        return {*self._adapters().loaded}
 
     def sync_weights(self, weights: Any, mapping: NameMap = None) -> None:
         """As `Model.sync_weights`. Requests that are under way compute their tokens again."""
-        update, model = WeightUpdate(weights, mapping), self._model
+        update = WeightUpdate(weights, mapping)
+        model = self._model
         native = isinstance(model, VllmForCausalLM)
         update.check(model.module, transformers_config(self.vllm_config) if native else model.module.config)
         model.update_weights(self._params, lambda: update if native else Conversion(model.module)(update, strict=True))
-        self._features.forget()
+        self._features.invalidate()
 
     def take_stale(self) -> bool:
-        stale, self._features.stale = self._features.stale, False
+        stale = self._features.stale
+        self._features.stale = False
         return stale
 
     def scheduling(self) -> tuple[Any, Any]:
@@ -193,19 +230,20 @@ class BridgeWorker(WorkerBase):
         self._profiler.switch(is_start, profile_prefix, **options)
 
     def reset_encoder_cache(self) -> None:
-        if self._features.images:
-            self._features.images.clear()
+        if images := self._features.find(Images):
+            images.forget()
 
     def shutdown(self) -> None:
         if hasattr(self, "_profiler"):
             self._profiler.stop()
-        for name in "runner", "_model", "_params", "_calls", "_target", "_features":
+        for name in "runner", "_model", "_params", "_step", "_options", "_features":
             vars(self).pop(name, None)
         destroy_model_parallel()
         destroy_distributed_environment()
 
     def _compiler(self, parallel_config: ParallelConfig, store: DiskCache) -> XlaCompiler:
-        replica, devices = self.parallel_config.data_parallel_rank_local or 0, None
+        replica = self.parallel_config.data_parallel_rank_local or 0
+        devices = None
         if parallel_config.hosts > 1:
             join(parallel_config.coordinator, parallel_config.hosts, self.rank)
         elif parallel_config.replicas > 1 and not parallel_config.coordinator and machine.expects_tpu():
@@ -216,21 +254,46 @@ class BridgeWorker(WorkerBase):
                 devices = None  # each process simulates its own
         return XlaCompiler.of(make_mesh(parallel_config.tensor_parallel, devices, parallel_config.stages), store)
 
+    def _adapters(self) -> Adapters:
+        if not (adapters := self._features.find(Adapters)):
+            raise InputError("Adapters need --enable-lora.")
+        return adapters
+
+    def _window_limits(self) -> WindowLimits | None:
+        if self.scheduler_config.disable_hybrid_kv_cache_manager:
+            return None
+        return WindowLimits(self.model_config.max_model_len, self.vllm_config.max_in_flight_tokens)
+
+    def _most_logprobs(self) -> int:
+        most = self.model_config.max_logprobs
+        return self._model.vocab_size if most < 0 else min(most, self._model.vocab_size)
+
+    def _warm_up_calls(self) -> list[Call]:
+        calls = self._step.calls(self._pages, self._most_logprobs())
+        for feature in self._features:
+            calls = feature.warm_up(calls, self._step, self._pages)
+        if not self._loads:  # a start with weights has run these by now
+            calls += [*cache_calls(self._model, self._pages, self._step.limits.page_size), *self._model.loading_calls()]
+        return calls
+
     def _memory(self) -> DeviceMemory:
         return device_memory(self._mesh)
 
     def _room(self) -> int:
         """The bytes still to be had on each device. On a CPU, the share is of what other programs have left."""
-        (total, free), share = self._memory(), self.cache_config.resolved_gpu_memory_utilization
+        total, free = self._memory()
+        share = self.cache_config.resolved_gpu_memory_utilization
         return int(free * share if self._mesh.devices.flat[0].platform == "cpu" else free - total * (1 - share))
 
     def _page_bytes(self) -> int:
-        """vLLM divides by this, and a recurrent model's pages hold nothing."""
-        size, draft = self.cache_config.block_size, self._features.draft
+        """A page's bytes on each device, and never 0: vLLM divides by it, and a recurrent model's pages are empty."""
+        size = self.cache_config.block_size
+        draft = self._features.draft
         return max(page_bytes(self._model, size), size) + (page_bytes(draft, size) if draft else 0)
 
     def _limits(self) -> BatchLimits:
-        scheduler, length = self.scheduler_config, self.model_config.max_model_len
+        scheduler = self.scheduler_config
+        length = self.model_config.max_model_len
         tokens = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * length)
         limits = BatchLimits.on(self._mesh, length, scheduler.max_num_seqs, tokens, self.cache_config.block_size)
         return replace(limits, drafts=self.vllm_config.num_speculative_tokens)

@@ -1,119 +1,100 @@
 """The paged route: a causal language model whose tokens meet only in attention that the kernel can express."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 from jax import Array
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jaxtyping import Float, Int32
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from ..blame import delegates
 from ..compile_cache.jit import Call
-from ..compiler.compiled import KERNELS, CompiledGraph, cache_spec
-from ..compiler.ir import Program, Value
-from ..compiler.passes.lora import ADAPTERS
-from ..compiler.passes.token_axes import mark_token_axes, number_by_position, prime_token_count, token_indices
-from ..errors import InputError, UnsupportedError
+from ..compiler.graph import CompiledGraph, HiddenStates, ModelSpec, cache_spec
+from ..compiler.ir import Program
+from ..compiler.passes import run_passes
+from ..compiler.passes.options import PassOptions
+from ..compiler.passes.token_axes import POSITIONS
+from ..compiler.sharding_roles import role_of
 from ..kernels.attention.paged import Cache, RaggedMetadata
-from ..ops.dispatch import traced, value_of
-from ..ops.hooks.rope import use_horizons
+from ..parallel.mesh import AXIS, stages_of
 from ..tracing.named_weights import NamedWeights
 from ..weights.store import Params
-from .base import CausalModel, CompileOptions, TokenInput
-from .cache_scales import measure, needs_measuring, scale_placements, scale_tables
-
-_MOST_PICKS = 8  # a model may look at its first and last tokens, and do nothing with them
-_TORCH_TYPES = {"int32": torch.int64, "bfloat16": torch.bfloat16, "float32": torch.float32}
-
-
-def choose_attention(name: str, mesh: Mesh) -> str:
-    if name == "auto":
-        return "pallas" if mesh.devices.flat[0].platform == "tpu" else "xla"
-    if name not in KERNELS:
-        raise InputError(f"attention is {name!r}, but it must be auto, pallas or xla.")
-    return name
+from .base import CausalModel
+from .cache_groups import CacheLayout, plan_cache
+from .cache_scales import CacheScales
+from .options import CompileOptions, choose_attention
+from .paged_trace import HORIZONS, IDS, STANDARD_INPUTS, trace_model
+from .placing import place_weights
+from .trace_cache import TraceCache
 
 
 class PagedModel(CausalModel):
-    """`trace` makes a program of `weights`, and then of so many tokens' `token_inputs`, ids, positions and horizons.
+    """A model whose step is one compiled graph over a flat batch and a paged KV cache.
 
-    It gives logits, and then any other hidden states that a step is to return.
-
-    If the compile cache knows the model, it is traced only when a program is found to be missing. `settings` are
-    whatever the trace depends on that the module does not hold.
+    Args:
+        trace_at: Traces it for a number of tokens, as `trace_module` does.
+        tp_plan: Transformers' sharding styles, by the pattern of a module's name.
+        settings: Whatever the trace depends on that the module does not hold.
+        cacheable: False if even those do not cover all that it depends on.
     """
 
     route = "paged"
 
     def __init__(
         self,
-        trace: Callable[[int], Program],
+        trace_at: Callable[[int], Program],
         weights: NamedWeights,
         tp_plan: Mapping[str, str],
         options: CompileOptions,
         *settings: Any,
+        cacheable: bool = True,
     ) -> None:
         self.attention = choose_attention(options.attention, options.compiler.mesh)
-        self._trace, self._tp_plan, options = trace, tp_plan, options._replace(attention=self.attention)
-        self._traced_extras = list(self.token_inputs)
-        settings_key = (
-            self.attention,
-            options.layer_loop,
-            options.adapters,
-            options.aux_layers,
-            options.expert_parallel,
-            self.token_inputs,
-        )
-        super().__init__(weights, options, *settings_key, sorted(tp_plan.items()), settings)
-        self.token_inputs = {**self.token_inputs, ADAPTERS: TokenInput()} if options.adapters else self.token_inputs
-        self.model_spec = model_spec = self._recall(lambda: self.staged.model_spec)
-        self.vocab_size, self.hidden = model_spec.vocab_size, model_spec.hidden
-        self.compiler = self.compiler.within(model_spec.digest)
-        self._place(model_spec.layouts, model_spec.encodings, model_spec.stacks, model_spec.factors)
-        self._measuring = None
-        if needs_measuring(model_spec, options.quantization.cache_scales):
-            self._measuring = Call(
-                self.compiler.jit(measure, self.forward, model_spec), (dict(self.param_store.shapes),)
-            )
-        self._scales = scale_placements(model_spec, self.mesh) if options.quantization.cache else {}
-        self.param_store.shapes |= {name: placement.abstract for name, placement in self._scales.items()}
+        super().__init__(weights, options._replace(attention=self.attention))
+        self._trace_at = trace_at
+        self._traced_inputs = list(self.token_inputs)
+        self._tp_plan = tp_plan
+        self._graph: CompiledGraph | None = None
 
-    @cached_property
-    def staged(self) -> CompiledGraph:
+        # Trace and compile, unless the compile cache has the result's summary.
+        self.trace_cache = TraceCache(options.compiler, weights, (self._key(), settings), cacheable)
+        self.model_spec = spec = self.trace_cache.recall(self._compile)
+        self.vocab_size = spec.vocab_size
+        self.hidden = spec.hidden
+        self.token_inputs = {name: row for name, row in spec.token_inputs.items() if name not in STANDARD_INPUTS}
+
+        # Place the weights and the KV cache. `load_weights` is the last stage.
+        self.param_store = place_weights(spec.weights, spec.stacks, weights, options)
+        self._cache_layout = self._plan_cache()
+        self.cache_groups = self._cache_layout.groups
+        self.compiler = self.trace_cache.compiler.within(spec.digest, self.cache_groups)
+        self._scales = CacheScales(self, spec, self._forward_ungrouped) if options.quantization.cache else None
+
+    def trace(self) -> Program:
         with jax.core.eval_context():  # a step that is being traced may be the first to ask
-            program = trace_model(self._trace, self.weights)
-        self._check_recalled(not hasattr(self, "model_spec") or program.digest() == self.model_spec.digest)
-        return CompiledGraph(program, self.weights, self._traced_extras, self._tp_plan, self.options, self._encodings)
+            return trace_model(self._trace_at, self.weights, self._traced_inputs)
 
-    def loading_calls(self) -> list[Call]:
-        return super().loading_calls() + ([self._measuring] if self._measuring else [])
+    def _compile(self) -> ModelSpec:
+        """Trace the module, run the passes, keep the graph, and return its summary."""
+        program = self.trace()
+        digest = program.digest()
+        options = self._pass_options()
+        self._graph = CompiledGraph(run_passes(program, options), options, self.mesh)
+        return self._graph.describe(digest)
 
-    def _completed(self, params: Params) -> Params:
-        if not self._scales:
-            return params
-        weights = {name: array for name, array in params.items() if name not in self._scales}
-        measured = self._measuring.function(weights) if self._measuring else None
-        tables = scale_tables(self.model_spec, self.options.quantization.cache_scales, measured)
-        return params | {name: at.put(table) for (name, at), table in zip(self._scales.items(), tables, strict=True)}
+    def graph(self) -> CompiledGraph:
+        """The compiled graph. After a warm start it is made only here, when an executable turns out to be missing."""
+        if not self._graph:
+            same = self._compile().digest == self.model_spec.digest
+            self._graph = self._graph if same else None
+            self.trace_cache.confirm(same)
+        assert self._graph
+        return self._graph
 
-    def _specs(self, params: Params) -> Any:
-        return jax.tree.map(lambda like: like.sharding.spec, {name: self.param_store.shapes[name] for name in params})
-
-    def token_program(self) -> tuple[Program, Mapping[Value, str]]:
-        return self.staged.program, self.staged.names
-
-    def cache_shapes(self, pages: int, page_size: int) -> list[jax.ShapeDtypeStruct]:
-        sharding = NamedSharding(self.mesh, cache_spec(self.mesh))
-        return [
-            jax.ShapeDtypeStruct((layers, pages, kv_heads, page_size, width), dtype, sharding=sharding)
-            for (kv_heads, width, dtype), layers in self.model_spec.pools.items()
-        ]
+    def ir(self, after: str | None = None) -> Program:
+        return run_passes(self.trace(), self._pass_options(), after) if after else self.graph().program
 
     def forward(
         self,
@@ -124,61 +105,75 @@ class PagedModel(CausalModel):
         sequences: RaggedMetadata,
         horizons: Int32[Array, " tokens"] | None = None,
         token_inputs: Mapping[str, Array] = {},
-    ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
-        """Return each token's hidden states, and the cache with the tokens' keys and values.
+    ) -> tuple[HiddenStates, list[Cache]]:
+        """Each token's hidden states, and the cache with the tokens' keys and values.
 
-        A row of hidden states is what the head takes, then any others that the trace gave, and then its adapter.
+        The page table has those of the cache groups side by side, each as wide as the longest sequence.
         """
-        horizons = positions + 1 if horizons is None else horizons
-        tokens = {
-            name: jnp.zeros((len(token_ids), *shape), dtype) for name, (shape, dtype) in self.token_inputs.items()
-        }
-        tokens |= {**token_inputs, "ids": token_ids, "positions": positions, "horizons": horizons}
-        return self.staged.forward(self._specs(params), params, cache, tokens, sequences)
+        inputs = self._inputs(token_ids, positions, horizons) | dict(token_inputs)
+        layout = self._cache_layout
+        specs = self._specs(params)
+        return self.graph().forward(specs, params, cache, inputs, sequences, layout.addresses, len(layout.groups))
 
-    def compute_logits(self, params: Params, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
-        return self.staged.compute_logits(self._specs(params), params, hidden)
+    def compute_logits(self, params: Params, hidden: HiddenStates) -> Float[Array, "rows vocab"]:
+        return self.graph().compute_logits(self._specs(params), params, hidden)
 
+    def cache_shapes(self, pages: int, page_size: int) -> list[jax.ShapeDtypeStruct]:
+        sharding = NamedSharding(self.mesh, cache_spec(self.mesh))
+        return [
+            jax.ShapeDtypeStruct((layers, pages, kv_heads, page_size, width), dtype, sharding=sharding)
+            for layers, kv_heads, width, dtype in self._cache_layout.arrays
+        ]
 
-class _NoLoopOver(TorchFunctionMode):
-    """A Python loop over the tokens would fail the proof, but only after a very long trace. This ends it at once."""
+    def loading_calls(self) -> list[Call]:
+        return super().loading_calls() + (self._scales.calls() if self._scales else [])
 
-    def __init__(self, tokens: int) -> None:
-        super().__init__()
-        self._tokens, self._picks = tokens, set[tuple[int, ...]]()
+    def lookback(self) -> int:
+        """How many of a sequence's last tokens the runtime may compute again."""
+        return 0
 
-    @delegates
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        if function is torch.Tensor.__getitem__ and self._tokens in {*args[0].shape} - {*result.shape}:
-            self._picks.add(tuple(i for i in tree_leaves(args[1]) if isinstance(i, int)))
-            if len(self._picks) > _MOST_PICKS:
-                raise UnsupportedError("The model takes its tokens one at a time")
-        return result
+    def _after_loading(self, params: Params) -> Params:
+        return params | self._scales.arrays(params) if self._scales else params
 
+    def _key(self) -> tuple[Any, ...]:
+        """All that the passes' result depends on, beside the module and the mesh."""
+        options = self.options._replace(compiler=None, window_limits=None)  # type: ignore[arg-type]
+        return self.route, options, self.formats.saved, self.token_inputs, sorted(self._tp_plan.items())
 
-def trace_module(
-    call: Callable[..., Any], weights: NamedWeights, token_inputs: Mapping[str, TokenInput], count: int
-) -> Program:
-    """`call` maps token ids, positions and named `token_inputs`, each `[1, count, ...]`, to logits and any others."""
+    def _pass_options(self) -> PassOptions:
+        options = self.options
+        trained = [name for name, tensor in self.weights.tensors.items() if isinstance(tensor, torch.nn.Parameter)]
+        lora = options.adapters
+        return PassOptions(
+            devices=self.mesh.shape[AXIS],
+            stages=stages_of(self.mesh),
+            kernel=self.attention,
+            roles={name: role_of(name, self._tp_plan) for name in trained},
+            expert_parallel=options.expert_parallel,
+            quantize=self.formats.encoding if options.quantization.weights else None,
+            cache_dtype=options.quantization.cache,
+            lora=lora,
+            lora_targets=frozenset(name for alias, name in self.weights.names.items() if lora and lora.covers(alias)),
+            layer_loop=options.layer_loop,
+        )
 
-    def results(arrays: Sequence[Array], _: Any) -> list[Array]:
-        *others, token_ids, positions = (traced(x[None], _TORCH_TYPES[x.dtype.name]) for x in arrays[:-1])
-        with use_horizons(weights.module, arrays[-1]), _NoLoopOver(count):
-            return [
-                *map(value_of, tree_leaves(call(token_ids, positions, **dict(zip(token_inputs, others, strict=True)))))
-            ]
+    def _plan_cache(self) -> CacheLayout:
+        limits = self.options.window_limits
+        if limits and self.why_prefixes_differ(limits.max_model_len):
+            limits = None  # such a model may compute a sequence again from its first token, in the same pages
+        spec = self.model_spec
+        return plan_cache(spec.cache_arrays, spec.cache_layers, stages_of(self.mesh), limits, self.lookback())
 
-    inputs = [*token_inputs.values(), *[TokenInput()] * 3]
-    return weights.trace(results, [jax.ShapeDtypeStruct((count, *shape), dtype) for shape, dtype in inputs])
+    def _forward_ungrouped(
+        self, params: Params, cache: list[Cache], token_ids: Array, positions: Array, sequences: RaggedMetadata
+    ) -> tuple[HiddenStates, list[Cache]]:
+        """As `forward`, on a cache that has an entry for every layer, and one page table."""
+        return self.graph().forward(self._specs(params), params, cache, self._inputs(token_ids, positions), sequences)
 
+    def _inputs(self, token_ids: Array, positions: Array, horizons: Array | None = None) -> dict[str, Array]:
+        """The program's inputs for plain tokens."""
+        zeros = {name: jnp.zeros((len(token_ids), *row.shape), row.dtype) for name, row in self.token_inputs.items()}
+        return zeros | {IDS: token_ids, POSITIONS: positions, HORIZONS: positions + 1 if horizons is None else horizons}
 
-def trace_model(traced_at: Callable[[int], Program], weights: NamedWeights) -> Program:
-    shapes: list[Any] = [tensor.shape for tensor in weights.tensors.values()]
-    program = traced_at(count := prime_token_count(shapes))
-    if indices := token_indices(program, count):
-        if not program.same_constants(traced_at(prime_token_count([*shapes, (count,)]))):
-            raise UnsupportedError("The model computes with the number of tokens in a call")
-        number_by_position(indices, program.inputs[-2])
-    mark_token_axes(program, count)
-    return program
+    def _specs(self, params: Params) -> Any:
+        return jax.tree.map(lambda like: like.sharding.spec, {name: self.param_store.shapes[name] for name in params})

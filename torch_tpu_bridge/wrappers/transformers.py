@@ -25,9 +25,10 @@ from ..ops.hooks import experts as experts_hook
 from ..ops.hooks.mla import watching_expansions
 from ..tracing.empty import build_empty
 from ..tracing.named_weights import NamedWeights
-from .base import CompileOptions
 from .calling import call, numbers_its_own_positions
-from .paged import PagedModel, trace_module
+from .options import CompileOptions
+from .paged import PagedModel
+from .paged_trace import trace_module
 
 
 def build_module(
@@ -44,11 +45,12 @@ def build_module(
 
     Its class is `kind`, or else the one that the `auto` class finds. Its `experts` are ours by default.
     """
-    sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    multimodal = multimodal and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
     own_code = (getattr(config, "auto_map", None) or {}) if trust_remote_code else {}
-    sees = sees and "AutoModelForCausalLM" not in own_code and not config.is_encoder_decoder
+    multimodal = multimodal and "AutoModelForCausalLM" not in own_code and not config.is_encoder_decoder
     kind_of_model = "a pooling model" if auto and auto is not AutoModelForImageTextToText else "a causal language model"
-    auto = auto or (AutoModelForImageTextToText if sees else AutoModelForCausalLM)
+    auto = auto or (AutoModelForImageTextToText if multimodal else AutoModelForCausalLM)
     if not (kind or auto.__name__ in own_code or type(config) in auto._model_mapping):
         raise UnsupportedError(
             f"{config.model_type} cannot be built as {kind_of_model}. Transformers has no {auto.__name__} for "
@@ -87,7 +89,7 @@ def build_module(
 
 
 class TransformersForCausalLM(PagedModel):
-    """Holds a module from `build_module`, and offers `forward`, `compute_logits` and `load_weights`."""
+    """The generic wrapper: a module from `build_module`, with `forward`, `compute_logits` and `load_weights`."""
 
     def __init__(self, module: PreTrainedModel, options: CompileOptions) -> None:
         self.module = module
@@ -95,25 +97,34 @@ class TransformersForCausalLM(PagedModel):
             if numbers_its_own_positions(module):
                 raise UnsupportedError("It numbers its positions from the padding token, and skips those that are one")
             weights = NamedWeights(module, module.all_tied_weights_keys)
-            super().__init__(
-                partial(trace_module, self._call, weights, self.token_inputs), weights, module.tp_plan or {}, options
-            )
+            trace_at = partial(trace_module, self._call, weights, self.token_inputs)
+            super().__init__(trace_at, weights, module.tp_plan or {}, options)
         except UnsupportedError as error:
             raise UnsupportedError(f"{type(module).__name__} cannot be paged. {cause_of(error)}.") from error
 
     def _call(self, token_ids: torch.Tensor, positions: torch.Tensor, **given: Any) -> Any:
-        aux_layers = dict[int, torch.Tensor]()
+        aux: dict[str, torch.Tensor] = {}
+
+        def keep_input(name: str, layer: torch.nn.Module, args: tuple[Any, ...]) -> None:
+            aux[name] = args[0]
+
         with ExitStack() as hooks:
-            if not self.options.adapters:  # they may change the expansion for each token
+            if not self.options.adapters:  # they may change MLA's expansion for each token
                 hooks.enter_context(watching_expansions(self.module))
-            for number in self.options.aux_layers:  # the one after the last layer is the final norm
-                with model_code():
-                    decoder = self.module.get_decoder()
-                    layer = decoder.layers[number] if number < len(decoder.layers) else decoder.norm
-                note = partial(lambda number, _, args: aux_layers.update({number: args[0]}), number)
-                hooks.enter_context(layer.register_forward_pre_hook(note))
+            for number in self.options.aux_layers:
+                hook = self._layer(number).register_forward_pre_hook(partial(keep_input, aux_output_name(number)))
+                hooks.enter_context(hook)
             # With no mask, Transformers would look in the positions for packed sequences, which is the kernel's job.
             given |= {"position_ids": positions, "attention_mask": torch.ones_like(token_ids), "use_cache": False}
-            return call(self.module, token_ids, **given)["logits"], [
-                aux_layers[number] for number in self.options.aux_layers
-            ]
+            return call(self.module, token_ids, **given)["logits"], aux
+
+    def _layer(self, number: int) -> torch.nn.Module:
+        """The one after the last layer is the final norm."""
+        with model_code():
+            decoder = self.module.get_decoder()
+            return decoder.layers[number] if number < len(decoder.layers) else decoder.norm
+
+
+def aux_output_name(layer: int) -> str:
+    """The name of the output that has a layer's input."""
+    return f"input_of_layer_{layer}"

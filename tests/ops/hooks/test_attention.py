@@ -7,7 +7,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers import masking_utils as masks
 
 from torch_tpu_bridge import UnsupportedError
-from torch_tpu_bridge.compiler.ir import trace
+from torch_tpu_bridge.compiler.jaxprs import trace
 from torch_tpu_bridge.kernels.attention.paged import AttentionConfig
 from torch_tpu_bridge.ops.dispatch import traced, tracing, value_of
 from torch_tpu_bridge.ops.hooks.attention import register

@@ -14,7 +14,7 @@ from torch_tpu_bridge.runtime.config import EngineConfig
 from torch_tpu_bridge.tools.serving import vllm_class_if_installed
 from torch_tpu_bridge.vllm_plugin.models import agreement, attention
 from torch_tpu_bridge.weights.source import Source
-from torch_tpu_bridge.wrappers.base import CompileOptions
+from torch_tpu_bridge.wrappers.options import CompileOptions
 
 
 def save(folder, family, architecture, layers=2, **changes):

@@ -20,7 +20,7 @@ from torch_tpu_bridge.weights.checkpoint import Checkpoint
 from torch_tpu_bridge.weights.quantization.formats import format_of
 from torch_tpu_bridge.weights.quantization.host import HostQuantized
 from torch_tpu_bridge.weights.source import Source
-from torch_tpu_bridge.wrappers.base import CompileOptions
+from torch_tpu_bridge.wrappers.options import CompileOptions
 
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 OSS = EXPERTS | tiny.ALTERNATING | {"intermediate_size": 64}  # square, so that a missed transpose is no error

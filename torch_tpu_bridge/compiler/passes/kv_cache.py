@@ -1,84 +1,165 @@
-"""Where each attention keeps its keys and values."""
+"""Gives each token mixer its place in the KV cache."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from ...errors import UnsupportedError
-from ...kernels.attention.paged import row_width
+from ...errors import InputError, UnsupportedError
 from ...parallel.pipeline import share
 from ..ir import Node, Program, Value
-from ..matmuls import MATMULS, layer_number
-from .loops import Loop
-from .sharding import ShardingPlan
+from ..matmuls import is_matmul, layer_number
+from ..primitives.record import TokenMixer, token_mixers
+from .options import PassOptions
 
 
-class KVCacheGroup(NamedTuple):
-    """Layers whose rows are alike share one array, so that a loop over layers need never slice a cache."""
+class CacheArraySpec(NamedTuple):
+    """One array of the KV cache. Layers with like rows share one, so that a loop over them never slices it."""
 
+    layers: int
     kv_heads: int
     width: int
     dtype: Any
 
 
 class AttentionLayerSpec(NamedTuple):
-    """Where an attention keeps its rows. `number` is its layer's in the model, and `heads` are the pool's KV heads."""
+    """One layer of the KV cache, which several token mixers may share.
 
-    pool: int
+    Attributes:
+        array: The index of its cache array.
+        layer: Its index there, over all the pipeline's stages.
+        number: Its number in the model.
+        heads: The KV head in each place of the array's second axis.
+        dtype: That of its keys before any quantization.
+        window: How far back its mixers read. None is to the start.
+        in_every_stage: Whether each pipeline stage has a copy.
+    """
+
+    array: int
     layer: int
     number: int
     heads: tuple[int, ...]
     key_size: int
     dtype: Any
+    window: int | None
+    in_every_stage: bool
 
 
-def assign_pools(
-    program: Program, plan: ShardingPlan, names: Mapping[Value, str], dtype: str | None
-) -> tuple[Counter[KVCacheGroup], list[AttentionLayerSpec]]:
-    """Give each attention its pool, and its layer there as a last operand. Count each pool's layers."""
-    pools, origins, sites, number = Counter[KVCacheGroup](), program.origins(), dict[Hashable, AttentionLayerSpec](), -1
+def assign_kv_cache(program: Program, options: PassOptions) -> Program:
+    """Give each token mixer the parameter `cache_array`, and its layer in that array as a last operand.
+
+    Mixers that read the same keys and values, as in cross-layer KV sharing, get the same layer.
+    """
+    origins = _origins(program)
+    arrays: dict[Hashable, int] = {}
+    layers: dict[Hashable, int] = {}
+    depths = Counter[int]()
+    for node, mixer in token_mixers(program):
+        row = mixer.cache_row(node)
+        array = arrays.setdefault((len(row.heads), row.width, jnp.dtype(options.cache_dtype or row.dtype)), len(arrays))
+        sources = tuple(origins.get(value, value) for value in row.sources)
+        if sources not in layers:
+            layers[sources] = depths[array]
+            depths[array] += 1
+        node.params = node.params | {"cache_array": array}
+        if _is_kept_as_bytes(options):
+            node.params["bytes_of"] = options.cache_dtype
+        node.inputs = [*node.inputs, Value((), np.dtype(np.int32), np.int32(layers[sources]))]
+        if node.sharding:
+            node.sharding = replace(node.sharding, operands=(*node.sharding.operands, None))
+    return program
+
+
+def assign_stages(program: Program, options: PassOptions) -> Program:
+    """Renumber the cache's layers for pipeline parallelism, so that each stage holds an equal run of each array.
+
+    A stage runs a share of each loop's rounds. A mixer outside any loop runs in every stage, and has a layer in each.
+    """
+    if options.stages == 1:
+        return program
+    rolled = _rolled(program)
+    stacked = {value for loop in program.loops for column in loop.weights.values() for value in column}
+    if not rolled or any(value in stacked for node in program.nodes if node not in rolled for value in node.inputs):
+        raise InputError("Pipeline parallelism needs the layer loop, and layers that repeat with their own weights.")
+    mixers = [node for node, _ in token_mixers(program)]
+    if len({_address(node) for node in mixers}) < len(mixers):
+        raise UnsupportedError("Its layers share their keys, so they cannot be partitioned into a pipeline's stages")
+    places, depths = _places_in_stages(program, options.stages)
+    for node in mixers:
+        stage, layer = places[node]
+        node.inputs[-1].constant = np.int32(stage * depths[node.params["cache_array"]] + layer)
+    return program
+
+
+def describe_kv_cache(program: Program, options: PassOptions) -> tuple[list[CacheArraySpec], list[AttentionLayerSpec]]:
+    """The cache that a compiled program needs."""
+    rolled = _rolled(program)
+    layers: dict[tuple[int, int], AttentionLayerSpec] = {}
+    widths = {}
+    number = -1
     for node in program.nodes:
-        numbers = (layer_number(names[value]) for value in node.inputs if value in names and node.name in MATMULS)
+        numbers = (layer_number(value.name) for value in node.inputs if value.is_weight and is_matmul(node))
         number = next((each for each in numbers if each is not None), number)
-        if node.name == "attention":
-            (_, k, v), split = node.inputs[:3], plan.splits[node]
-            heads = tuple(split.operands[1].index.ravel().tolist() if split.operands[1] else range(k.shape[1]))
-            width = row_width(k.shape[2], 0 if node.params["attention_config"].latent else v.shape[2])
-            pool = KVCacheGroup(len(heads), width, jnp.dtype(dtype or k.dtype))
-            if (origin := (origins.get(k, k), origins.get(v, v))) not in sites:  # else layers share their keys
-                pools[pool] += 1
-                sites[origin] = AttentionLayerSpec(
-                    list(pools).index(pool), pools[pool] - 1, number, heads, k.shape[2], k.dtype
-                )
-            node.params = node.params | {"pool": sites[origin].pool}
-            node.inputs = [*node.inputs, Value((), np.dtype(np.int32), np.int32(sites[origin].layer))]
-            plan.splits[node] = replace(split, operands=[*split.operands, None])
-    return pools, list(sites.values())
+        if isinstance(node.primitive, TokenMixer):
+            row = node.primitive.cache_row(node)
+            address = _address(node)
+            spec = AttentionLayerSpec(
+                *address, number, row.heads, row.key_size, row.dtype, row.window, node not in rolled
+            )
+            first = layers.setdefault(address, spec)
+            layers[address] = first._replace(window=first.window and row.window and max(first.window, row.window))
+            widths[spec.array] = row.width
+
+    depths = Counter(spec.array for spec in layers.values())
+    if options.stages > 1:
+        depths = _places_in_stages(program, options.stages)[1]
+    arrays = {}
+    for spec in layers.values():
+        dtype = jnp.dtype("uint8" if _is_kept_as_bytes(options) else options.cache_dtype or spec.dtype)
+        arrays[spec.array] = CacheArraySpec(
+            depths[spec.array] * options.stages, len(spec.heads), widths[spec.array], dtype
+        )
+    return list(arrays.values()), list(layers.values())
 
 
-def deal_to_stages(
-    program: Program, loops: Sequence[Loop], pools: Counter[KVCacheGroup], sites: list[AttentionLayerSpec], stages: int
-) -> tuple[Counter[KVCacheGroup], list[AttentionLayerSpec]]:
-    """Renumber the layers, so that equal runs of each pool are the stages'. One outside any loop has a place in all."""
-    attentions = [node for node in program.nodes if node.name == "attention"]
-    if len(attentions) > len(sites):
-        raise UnsupportedError("Its layers share their keys, so they cannot be dealt out to a pipeline's stages")
-    held, places = Counter[int](), dict[Node, tuple[int, int]]()
-    for loop in loops:
+def _is_kept_as_bytes(options: PassOptions) -> bool:
+    """The XLA implementation holds an fp8 cache as bytes."""
+    return options.kernel == "xla" and (options.cache_dtype or "").startswith("float")
+
+
+def _address(node: Node) -> tuple[int, int]:
+    return node.params["cache_array"], int(node.inputs[-1].constant)
+
+
+def _rolled(program: Program) -> set[Node]:
+    return {node for loop in program.loops for nodes in loop.rounds for node in nodes}
+
+
+def _places_in_stages(program: Program, stages: int) -> tuple[dict[Node, tuple[int, int]], Counter[int]]:
+    """Each mixer's stage and its layer there, and how many layers a stage has in each cache array."""
+    places: dict[Node, tuple[int, int]] = {}
+    depths = Counter[int]()
+    for loop in program.loops:
         each = share(len(loop.rounds), stages)
-        for peers in (peers for peers in zip(*loop.rounds, strict=True) if peers[0].name == "attention"):
-            pool = peers[0].params["pool"]
-            places |= {node: (at // each, held[pool] + at % each) for at, node in enumerate(peers)}
-            held[pool] += each
-    for node in (node for node in attentions if node not in places):
-        places[node] = 0, held[node.params["pool"]]
-        held[node.params["pool"]] += 1
-    dealt = []
-    for node, site in zip(attentions, sites, strict=True):
-        dealt.append(site._replace(layer=places[node][0] * held[site.pool] + places[node][1]))
-        node.inputs[-1].constant = np.int32(dealt[-1].layer)
-    return Counter({pool: held[index] * stages for index, pool in enumerate(pools)}), dealt
+        for peers in zip(*loop.rounds, strict=True):
+            if isinstance(peers[0].primitive, TokenMixer):
+                array = peers[0].params["cache_array"]
+                places |= {node: (at // each, depths[array] + at % each) for at, node in enumerate(peers)}
+                depths[array] += each
+    for node, _ in token_mixers(program):
+        if node not in places:
+            places[node] = 0, depths[node.params["cache_array"]]
+            depths[node.params["cache_array"]] += 1
+    return places, depths
+
+
+def _origins(program: Program) -> dict[Value, Hashable]:
+    """For each value that only rearranges another, a key that is equal for the same rearrangements of it."""
+    found: dict[Value, Hashable] = {}
+    for node in program.nodes:
+        if node.name in ("convert_element_type", "reshape", "squeeze", "transpose"):
+            found[node.outputs[0]] = found.get(node.inputs[0], node.inputs[0]), node.name, repr(node.params)
+    return found

@@ -4,57 +4,45 @@ Nothing is assumed of layers. Rounds must apply the same primitives to values th
 computes exactly what the stretch does, and whatever a model does between its layers, or in only some, is kept.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator
 from itertools import pairwise
 
 import numpy as np
 
-from ..ir import Node, Program, Value, same_constant
-
-type Column = tuple[Value, ...]  # the values that play one part, in each round
+from ..ir import Column, Loop, Node, Program, Value, same_constant
+from ..primitives.record import TokenMixer
+from .head import head_input
+from .options import PassOptions
 
 _MOST_TRIMMED = 2
 
 
-@dataclass(eq=False)
-class Loop:
-    """The second round stands for them all, since one value may play several parts in the first.
-
-    Of the values that it reads, those `carried` come from the round before, and map to what the first round reads and
-    to what the next will. `weights` and `constants` differ in each round. `results` map values of the last round that
-    are read later to their counterparts.
-    """
-
-    rounds: list[list[Node]]
-    carried: dict[Value, tuple[Value, Value]] = field(default_factory=dict)
-    weights: dict[Value, Column] = field(default_factory=dict)
-    constants: dict[Value, Column] = field(default_factory=dict)
-    results: dict[Value, Value] = field(default_factory=dict)
-
-    @property
-    def body(self) -> list[Node]:
-        return self.rounds[1]
+def roll_loops(program: Program, options: PassOptions) -> Program:
+    """Set the program's `loops`: the repeats before its head that hold a token mixer, the longest first."""
+    if options.layer_loop:
+        outputs = [head_input(program), *program.outputs[1:]]
+        program.loops = _find_loops(program.between([], outputs))
+    return program
 
 
-def find_loops(program: Program, weights: Collection[Value], trait: Callable[[Node | Value], Hashable]) -> list[Loop]:
-    """The loops that save the most come first. Nodes or weights play the same part only if they agree in `trait`."""
-    nodes, numbers = program.nodes, dict[Hashable, int]()
-    kinds = np.array([numbers.setdefault((_kind(node), trait(node)), len(numbers)) for node in nodes])
+def _find_loops(body: Program) -> list[Loop]:
+    nodes = body.nodes
+    numbers: dict[Hashable, int] = {}
+    kinds = np.array([numbers.setdefault(_kind(node), len(numbers)) for node in nodes])
     last_read = {value: index for index, node in enumerate(nodes) for value in node.inputs}
-    last_read |= dict.fromkeys(program.outputs, len(nodes))
-    anchors = np.flatnonzero([node.name == "attention" for node in nodes])
+    last_read |= dict.fromkeys(body.outputs, len(nodes))
+    anchors = np.flatnonzero([isinstance(node.primitive, TokenMixer) for node in nodes])
     stacks: dict[Value, Column] = {}
 
     def can_stack(column: Column, taken: dict[Value, Column]) -> bool:
-        distinct = len({*column}) == len(column) and all(value in weights for value in column)
-        return (
-            distinct and len({*map(trait, column)}) == 1 and all(taken.setdefault(v, column) == column for v in column)
-        )
+        distinct = len({*column}) == len(column) and all(value.is_weight for value in column)
+        alike = len({(value.layout, value.quantization) for value in column}) == 1
+        return distinct and alike and all(taken.setdefault(value, column) == column for value in column)
 
     def within(low: int, high: int) -> list[Loop]:
         for start, period, count in _repeats(kinds, anchors, low, high):
-            end, taken = start + period * count, dict(stacks)
+            end = start + period * count
+            taken = dict(stacks)
             loop = _as_loop([nodes[at : at + period] for at in range(start, end, period)], last_read, end)
             if loop and all(can_stack(column, taken) for column in loop.weights.values()):
                 stacks.update(taken)
@@ -62,20 +50,22 @@ def find_loops(program: Program, weights: Collection[Value], trait: Callable[[No
         return []
 
     # A value that is output from between two layers must not lie inside a loop.
-    cuts = {0, len(nodes), *(at + 1 for at, node in enumerate(nodes) if {*node.outputs} & {*program.outputs})}
+    cuts = {0, len(nodes), *(at + 1 for at, node in enumerate(nodes) if {*node.outputs} & {*body.outputs})}
     return [loop for low, high in pairwise(sorted(cuts)) for loop in within(low, high)]
 
 
 def _kind(node: Node) -> Hashable:
+    """A key that is equal for nodes that can play the same part in two rounds."""
     values = tuple((value.shape, value.dtype, value.token_axis) for value in node.inputs + node.outputs)
     # The text of a body, such as a scatter's, leaves out the constants that it holds.
     opaque = any(getattr(param, "consts", None) for param in node.params.values())
-    return node if opaque else (node.primitive, repr(node.params), values)
+    return node if opaque else (node.primitive, repr(node.params), values, node.sharding)
 
 
 def _repeats(kinds: np.ndarray, anchors: np.ndarray, low: int, high: int) -> Iterator[tuple[int, int, int]]:
     """The start, period and count of each way to cut rounds of like kinds. A round holds at least one anchor."""
-    anchors, found = anchors[(anchors >= low) & (anchors < high)], []
+    anchors = anchors[(anchors >= low) & (anchors < high)]
+    found = []
     for period in np.unique(anchors[:, None] - anchors).tolist():
         if 0 < period <= (high - low) // 2:
             alike = kinds[low : high - period] == kinds[low + period : high]
@@ -91,7 +81,9 @@ def _repeats(kinds: np.ndarray, anchors: np.ndarray, low: int, high: int) -> Ite
 
 
 def _as_loop(rounds: list[list[Node]], last_read: dict[Value, int], end: int) -> Loop | None:
-    loop, peers = Loop(rounds), list(zip(*rounds, strict=True))
+    """The loop that computes what `rounds` do, or None if they are wired unlike."""
+    loop = Loop(rounds)
+    peers = list(zip(*rounds, strict=True))
     made = {c[1]: c for nodes in peers for c in zip(*(node.outputs for node in nodes), strict=True)}
     inside = {value: column for column in made.values() for value in column}
     for value, column in inside.items():
@@ -101,7 +93,8 @@ def _as_loop(rounds: list[list[Node]], last_read: dict[Value, int], end: int) ->
             loop.results[value] = column[1]
     parts = dict(made)
     for column in (c for nodes in peers for c in zip(*(node.inputs for node in nodes), strict=True)):
-        if parts.setdefault(value := column[1], column) != column:
+        value = column[1]
+        if parts.setdefault(value, column) != column:
             return None
         if value in made:
             continue

@@ -1,110 +1,105 @@
-"""Chooses a layout for every value of a program.
+"""Chooses a layout for every value of a program, for tensor and expert parallelism.
 
-Attention wants its operands by heads, and a ROW weight wants its input in parts. Those wishes travel back through
-reshapes, rotations, activations and slices until a COLUMN weight can grant them for free. That is how a fused weight
-comes to be split piece by piece, and a bias like its weight. A wish that cannot travel costs a collective, and never
-correctness.
+Attention needs its operands partitioned by heads, and a row-parallel weight needs its input partitioned. These sharding
+constraints propagate backward through reshapes, rotations, activations and slices, until a column-parallel weight meets
+them for free. That is how a fused weight comes to be sharded piece by piece, and a bias like its weight. A constraint
+that cannot propagate costs a collective, and never correctness.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import InputError
 from ...parallel.layout import Layout, even
 from .. import sharding_rules
 from ..axes import is_lookup, subscripts
-from ..ir import Node, Program, Value
-from ..matmuls import MATMULS, routers
+from ..ir import Node, NodeSharding, Program, Value
+from ..matmuls import head_matmuls, is_matmul, routers
+from ..primitives.moe import expert_parallel_shardings
+from ..primitives.record import record_of
 from ..sharding_roles import Role
-from ..sharding_rules import NodeSharding
-
-
-@dataclass(frozen=True)
-class ShardingPlan:
-    layouts: dict[Value, Layout | None]
-    splits: dict[Node, NodeSharding]
-
-    def trait(self, part: Node | Value) -> Hashable:
-        """Equal for nodes, or for values, that are split alike."""
-        if isinstance(part, Value):
-            return self.layouts.get(part)
-        return replace(self.splits[part], operands=tuple(self.splits[part].operands))
+from .options import PassOptions
 
 
 class _Piece(NamedTuple):
-    """A wish for some of the entries of an axis, in the form of a `Layout`'s index."""
+    """A constraint on some of the entries of an axis, in the form of a `Layout`'s index."""
 
     axis: int
     entries: np.ndarray
 
 
 type _Constraint = Layout | _Piece | None
+type _Constraints = dict[Value, list[_Constraint]]
 
 
-def make_plan(program: Program, roles: Mapping[Value, Role], devices: int, by_expert: bool = False) -> ShardingPlan:
-    """`roles` covers the weights. The last product is the head, and no layer follows that could want its result.
-
-    If `by_expert`, each device holds whole experts, and not a part of every one.
-    """
-    if by_expert and not any(node.name == "grouped_matmul" for node in program.nodes):
-        raise InputError("Expert parallelism needs a mixture of experts, and this model has none.")
+def shard(program: Program, options: PassOptions) -> Program:
+    """Set each node's `sharding` and each value's `layout`. On one device, all stay None."""
+    devices = options.devices
+    fixed = expert_parallel_shardings(program, devices) if options.expert_parallel else {}
     if devices == 1:
-        return ShardingPlan({}, {node: sharding_rules.unsplit(node) for node in program.nodes})
-    roles, offers = _look_ahead(program, roles, devices)
-    constraints: dict[Value, list[_Constraint]] = defaultdict(list)
-    special = dict.fromkeys(routers(program), Role.REPLICATED) | {program.last_matmul(): Role.COLUMN}
+        return program
+    for node in program.nodes:
+        if (record := record_of(node)) and (sharding := record.sharding(node, devices)):
+            fixed[node] = sharding
+    roles = {value: options.roles.get(name, Role.REPLICATED) for name, value in program.weights.items()}
 
-    splits = sharding_rules.by_expert(program, devices) if by_expert else {}
+    chosen, constraints = _propagate_backward(program, fixed, roles, devices)
+    layouts = {weight: _settle(weight, constraints[weight], devices) for weight in roles}
+    for node in program.nodes:
+        node.sharding = chosen.get(node) or _follow(node, layouts) or sharding_rules.replicated(node)
+        layouts.update(dict.fromkeys(node.outputs, node.sharding.result))
+    for value, layout in layouts.items():
+        value.layout = layout
+    return program
+
+
+def _propagate_backward(
+    program: Program, fixed: Mapping[Node, NodeSharding], roles: Mapping[Value, Role], devices: int
+) -> tuple[dict[Node, NodeSharding], _Constraints]:
+    """The shardings that the nodes' readers call for, and the constraints on each value."""
+    roles, offers = _look_ahead(program, fixed, roles)
+    # No layer follows the head that could constrain its result.
+    special = dict.fromkeys(routers(program), Role.REPLICATED) | dict.fromkeys(head_matmuls(program), Role.COLUMN)
+    chosen = dict(fixed)
+    constraints: _Constraints = defaultdict(list)
     for node in reversed(program.nodes):
         constrained = any(constraints[value] for value in node.outputs)
-        want = _settle(node.outputs[0], constraints[node.outputs[0]], devices)
-        if node in splits:
+        wanted = _settle(node.outputs[0], constraints[node.outputs[0]], devices)
+        if node in fixed:
             pass
-        elif node.name == "attention":
-            splits[node] = sharding_rules.by_attention_heads(node, devices)
-        elif split := _for_weight(node, want, roles, offers, devices, special.get(node)):
-            splits[node] = split
-        elif want and (taken := sharding_rules.cut(node, want.axis)):
-            constraints[node.inputs[0]].append(_Piece(want.axis, taken.start + want.index * taken.step))
-        elif want or (constrained and node.name != "reduce_sum"):  # a sum takes its operand as it comes
-            splits[node] = (want and sharding_rules.giving(node, want)) or sharding_rules.unsplit(node)
-        if node in splits:
-            for value, layout in zip(node.inputs, splits[node].operands, strict=True):
+        elif sharding := _for_weight(node, wanted, roles, offers, devices, special.get(node)):
+            chosen[node] = sharding
+        elif wanted and (taken := sharding_rules.cut(node, wanted.axis)):
+            constraints[node.inputs[0]].append(_Piece(wanted.axis, taken.start + wanted.index * taken.step))
+        elif wanted or (constrained and node.name != "reduce_sum"):  # a sum takes its operand as it comes
+            chosen[node] = (wanted and sharding_rules.giving(node, wanted)) or sharding_rules.replicated(node)
+        if node in chosen:
+            for value, layout in zip(node.inputs, chosen[node].operands, strict=True):
                 constraints[value].append(layout)
-
-    layouts = {value: _settle(value, constraints[value], devices) for value in program.inputs if value in roles}
-    for node in program.nodes:
-        splits[node] = splits.get(node) or _follow(node, layouts) or sharding_rules.unsplit(node)
-        layouts.update(dict.fromkeys(node.outputs, splits[node].result))
-    return ShardingPlan(layouts, splits)
+    return chosen, constraints
 
 
 def _follow(node: Node, layouts: Mapping[Value, Layout | None]) -> NodeSharding | None:
-    options = (
-        sharding_rules.taking(node, i, layout) for i, value in enumerate(node.inputs) if (layout := layouts.get(value))
-    )
-    return next(filter(None, options), None)
+    """The first sharding that takes one of the node's operands as it lies."""
+    for side, value in enumerate(node.inputs):
+        if (layout := layouts.get(value)) and (sharding := sharding_rules.taking(node, side, layout)):
+            return sharding
+    return None
 
 
 def _look_ahead(
-    program: Program, roles: Mapping[Value, Role], devices: int
+    program: Program, fixed: Mapping[Node, NodeSharding], roles: Mapping[Value, Role]
 ) -> tuple[dict[Value, Role], dict[Value, Layout | None]]:
-    """Carry roles through casts and transposes of weights, and attention's layout on to the product that sums it."""
+    """Carry roles through casts and transposes of weights, and attention's layout on to the matmul that sums it."""
     known = dict(roles)
     offers: dict[Value, Layout | None] = {}
     for node in program.nodes:
         if len(node.inputs) == 1 and node.inputs[0] in known:
             known[node.outputs[0]] = known[node.inputs[0]]
-        if (
-            split := sharding_rules.by_attention_heads(node, devices)
-            if node.name == "attention"
-            else _follow(node, offers)
-        ):
-            offers[node.outputs[0]] = split.result
+        if sharding := fixed.get(node) or _follow(node, offers):
+            offers[node.outputs[0]] = sharding.result
     return known, offers
 
 
@@ -116,21 +111,24 @@ def _for_weight(
     devices: int,
     by_use: Role | None,
 ) -> NodeSharding | None:
-    """The split of a product with a weight, or of a lookup in one. `by_use` overrules the general rule."""
+    """The sharding of a matmul with a weight, or of a lookup in one. `by_use` overrules the general rule."""
     sides = [side for side, value in enumerate(node.inputs[:2]) if value in roles]
-    if len(sides) != 1 or not (node.name in MATMULS or (is_lookup(node) and sides == [0])):
+    if len(sides) != 1 or not (is_matmul(node) or (is_lookup(node) and sides == [0])):
         return None
-    rule, weight, data = subscripts(node), node.inputs[sides[0]], node.inputs[1 - sides[0]]
-    role, labels = roles[weight], rule.operands[sides[0]]
+    rule = subscripts(node)
+    weight = node.inputs[sides[0]]
+    data = node.inputs[1 - sides[0]]
+    role = roles[weight]
+    labels = rule.operands[sides[0]]
     columns = [label for label in labels if label in rule.result and not is_lookup(node)]
-    if node.name == "grouped_matmul":  # a `tp_plan` may deal out whole experts, and we split each
+    if record_of(node):  # a `tp_plan` may give each device whole experts, and we shard each expert
         role = Role.BY_USE
     elif by_use and role is Role.BY_USE:
         role = by_use
     if role is not Role.ROW and want and rule.result[want.axis] in columns:
         return sharding_rules.giving(node, want)
     if role is Role.REPLICATED or not (columns or rule.summed):
-        return sharding_rules.unsplit(node)
+        return sharding_rules.replicated(node)
     label = columns[0] if (role is Role.COLUMN and columns) or not rule.summed else rule.summed[0]
     offer = offers.get(data)
     if offer and rule.operands[1 - sides[0]][offer.axis] == label:
@@ -139,12 +137,13 @@ def _for_weight(
 
 
 def _settle(value: Value, constraints: list[_Constraint], devices: int) -> Layout | None:
-    """The layout that pleases every user of `value`, if there is one."""
+    """The layout that meets every constraint on `value`, if there is one."""
     pieces = [constraint for constraint in constraints if isinstance(constraint, _Piece)]
     if not pieces:
         agreed = constraints and all(constraint == constraints[0] for constraint in constraints)
         return constraints[0] if agreed and isinstance(constraints[0], Layout) else None
-    axis, size = pieces[0].axis, value.shape[pieces[0].axis]
+    axis = pieces[0].axis
+    size = value.shape[axis]
     if len(pieces) < len(constraints) or any(piece.axis != axis for piece in pieces):
         return None
     wanted = np.concatenate([np.unique(piece.entries) for piece in pieces])

@@ -1,54 +1,96 @@
-"""The LoRA adapters that a server knows, and those of them that are on the devices."""
+"""LoRA: the adapters that a server knows, and those of them that are in its slots on the devices."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
-from vllm.config import LoRAConfig
+from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
-from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
-from ...compiler.passes.lora import ADAPTERS, LoRASlots, factor_names
+from ...compiler.passes.lora import ADAPTERS, lora_names
+from ...compiler.passes.options import LoRASlots
 from ...errors import InputError, UnsupportedError
 from ...ops.tensor import to_numpy
 from ...runtime.batch import Batch
 from ...weights.adapter import Adapter, LoRAWeights
-from ...weights.store import Params
+from ...wrappers.options import CompileOptions
+from ..request_state import ScheduledRequests
+from .protocol import LoadedModel, ServingFeature
 
 
-def room_for(config: LoRAConfig | None) -> LoRASlots | None:
-    modules = config and config.target_modules and tuple(config.target_modules)
-    return LoRASlots(config.max_loras, config.max_lora_rank, modules or None) if config else None
-
-
-class _Loaded(NamedTuple):
-    """`changes` are by the names of their factors."""
+class _HostAdapter(NamedTuple):
+    """An adapter on the host. Its `matrices` are by the names of their A and B, and `version` is a hash of them."""
 
     request: LoRARequest
-    changes: dict[tuple[str, str], LoRAWeights]
+    matrices: dict[tuple[str, str], LoRAWeights]
     version: int
 
 
-class Adapters:
-    """The host keeps those used last. One goes to its place on the devices when a step first needs it."""
+class Adapters(ServingFeature):
+    """The LoRA feature. The host keeps the adapters used last, and one goes to a slot when a step first needs it."""
 
-    def __init__(self, model: Any, params: Params, config: LoRAConfig, forget_prefixes: Callable[[], None]) -> None:
-        self._model, self._params, self._forget_prefixes = model, params, forget_prefixes
-        self._rank, self._most = config.max_lora_rank, config.max_cpu_loras or config.max_loras
-        self.loaded, self._pinned, self._versions = dict[int, _Loaded](), set[int](), dict[Any, int]()
-        self._placed: list[_Loaded | None] = [None] * config.max_loras
-        self._requests = dict[int, LoRARequest]()  # by the slots of the sequences that have one
-        self._numbers = dict[int, int]()
+    @staticmethod
+    def is_enabled(config: VllmConfig) -> bool:
+        return config.lora_config is not None
+
+    def __init__(self, config: VllmConfig) -> None:
+        super().__init__(config)
+        lora = config.lora_config
+        assert lora
+        self._lora = LoRASlots(lora.max_loras, lora.max_lora_rank, tuple(lora.target_modules or ()) or None)
+        self._most_on_host = lora.max_cpu_loras or lora.max_loras
+        self.loaded: dict[int, _HostAdapter] = {}  # by id, the least recently used first
+        self._pinned: set[int] = set()
+        self._versions: dict[Any, int] = {}
+        self._in_slots: list[_HostAdapter | None] = [None] * lora.max_loras
+        # These two are by the state slots of the sequences that have an adapter.
+        self._requests: dict[int, LoRARequest] = {}
+        self._adapter_slots: dict[int, int] = {}
+
+    def compile_options(self, options: CompileOptions) -> CompileOptions:
+        return options._replace(adapters=self._lora)
+
+    def load(self, loaded: LoadedModel) -> None:
+        self._model = loaded.model
+        self._params = loaded.params
+        self._invalidate = loaded.invalidate
+
+    def admit(self, slot: int, request: NewRequestData) -> None:
+        self._requests.pop(slot, None)
+        if request.lora_request:
+            self._requests[slot] = request.lora_request
+
+    def prepare(self, scheduled: ScheduledRequests, schedule: SchedulerOutput | None) -> dict[int, Exception]:
+        """Put these sequences' adapters on the devices. One whose files cannot be read now fails its requests."""
+        wanted = {slot: self._requests[slot] for slot in scheduled.slots.tolist() if slot in self._requests}
+        needed = {request.lora_int_id: request for request in wanted.values()}
+        errors = {}
+        for number, request in needed.items():
+            try:
+                self._keep(self._current(request), needed)
+            except Exception as error:  # one adapter's files must not end the server
+                errors[number] = error
+        slots = self._fill_slots([self.loaded[number] for number in needed.keys() - errors])
+        ids = {slot: request.lora_int_id for slot, request in wanted.items()}
+        self._adapter_slots = {slot: slots[number] for slot, number in ids.items() if number not in errors}
+        return {slot: errors[number] for slot, number in ids.items() if number in errors}
+
+    def feed(self, batch: Batch) -> dict[str, np.ndarray]:
+        slots = np.zeros(len(batch.token_ids), np.int32)
+        for state_slot, _, rows in batch.chunks() if self._adapter_slots else ():
+            slots[rows] = self._adapter_slots.get(state_slot, 0)
+        return {ADAPTERS: slots}
 
     def add(self, request: LoRARequest) -> bool:
         known = self.loaded.get(request.lora_int_id)
         if known and not request.load_inplace and known.request.lora_path == request.lora_path:
             return False
-        loaded = self._load(request)
-        if self._has_changed(loaded):
-            self._forget_prefixes()
-            self._versions[request.lora_name, request.lora_path] = loaded.version
-        self._keep(loaded, ())
+        adapter = self._read(request)
+        if self._has_changed(adapter):
+            self._invalidate()
+            self._versions[request.lora_name, request.lora_path] = adapter.version
+        self._keep(adapter, ())
         return True
 
     def remove(self, number: int) -> bool:
@@ -61,85 +103,74 @@ class Adapters:
         self._pinned.add(number)
         return True
 
-    def admit(self, slot: int, data: NewRequestData) -> None:
-        self._requests.pop(slot, None)
-        if data.lora_request:
-            self._requests[slot] = data.lora_request
+    def _current(self, request: LoRARequest) -> _HostAdapter:
+        known = self.loaded.get(request.lora_int_id)
+        adapter = known if known and known.request == request else self._read(request)
+        if self._has_changed(adapter):
+            raise InputError(f"The files of the adapter {request.lora_name} have changed. Add it again.")
+        return adapter
 
-    def place(self, slots: Collection[int]) -> dict[int, Exception]:
-        """Put these sequences' adapters on the devices. Return the error for each whose files cannot be read now."""
-        wanted = {slot: self._requests[slot] for slot in slots if slot in self._requests}
-        needed, failed = {request.lora_int_id: request for request in wanted.values()}, {}
-        for number, request in needed.items():
-            try:
-                known = self.loaded.get(number)
-                if self._has_changed(current := known if known and known.request == request else self._load(request)):
-                    raise InputError(f"The files of the adapter {request.lora_name} have changed. Add it again.")
-                self._keep(current, needed)
-            except Exception as error:
-                failed[number] = error
-        present = [self.loaded[number] for number in needed.keys() - failed]
-        for loaded in present:
-            if not any(loaded is each for each in self._placed):
-                free = [at for at, old in enumerate(self._placed) if not any(old is each for each in present)]
-                self._write(min(free, key=lambda at: self._placed[at] is not None), loaded)
-        places = {id(each): at + 1 for at, each in enumerate(self._placed)}
-        self._numbers = {
-            s: places[id(self.loaded[r.lora_int_id])] for s, r in wanted.items() if r.lora_int_id not in failed
-        }
-        return {slot: failed[wanted[slot].lora_int_id] for slot in wanted.keys() - self._numbers}
-
-    def feed(self, batch: Batch) -> dict[str, np.ndarray]:
-        numbers = np.zeros(len(batch.token_ids), np.int32)
-        for slot, _, rows in batch.runs() if self._numbers else ():
-            numbers[rows] = self._numbers.get(slot, 0)
-        return {ADAPTERS: numbers}
-
-    def _has_changed(self, loaded: _Loaded) -> bool:
+    def _has_changed(self, adapter: _HostAdapter) -> bool:
         """vLLM knows a prefix by its adapter's name and path, whatever the files there now hold."""
-        key = loaded.request.lora_name, loaded.request.lora_path
-        return self._versions.setdefault(key, loaded.version) != loaded.version
+        key = adapter.request.lora_name, adapter.request.lora_path
+        return self._versions.setdefault(key, adapter.version) != adapter.version
 
-    def _keep(self, loaded: _Loaded, needed: Collection[int]) -> None:
-        self.loaded.pop(number := loaded.request.lora_int_id, None)
+    def _keep(self, adapter: _HostAdapter, needed: Collection[int]) -> None:
+        """Make it the most recently used, and evict others to stay within the limit."""
+        number = adapter.request.lora_int_id
+        self.loaded.pop(number, None)
         spare = [each for each in self.loaded if each not in self._pinned and each not in needed]
-        for each in spare[: max(len(self.loaded) + 1 - self._most, 0)]:
+        for each in spare[: max(len(self.loaded) + 1 - self._most_on_host, 0)]:
             del self.loaded[each]
-        self.loaded[number] = loaded
+        self.loaded[number] = adapter
 
-    def _load(self, request: LoRARequest) -> _Loaded:
-        model, changes = self._model, {}
+    def _fill_slots(self, adapters: list[_HostAdapter]) -> dict[int, int]:
+        """See that each is in a slot. Return the slots, counted from 1, by the adapters' ids."""
+        wanted = set(map(id, adapters))
+        for adapter in adapters:
+            if not any(adapter is each for each in self._in_slots):
+                free = [slot for slot, old in enumerate(self._in_slots) if id(old) not in wanted]
+                self._write(min(free, key=lambda slot: self._in_slots[slot] is not None), adapter)
+        held = enumerate(self._in_slots, 1)
+        return {each.request.lora_int_id: slot for slot, each in held if each and id(each) in wanted}
+
+    def _read(self, request: LoRARequest) -> _HostAdapter:
+        model = self._model
         adapter = Adapter(request.lora_path).read(model.module)
+        matrices = {}
         for name, change in adapter.changes.items():
-            pair = factor_names(model.weights.names[name], change.lookup)
-            if len(change.down) > self._rank:
+            names = lora_names(model.weights.names[name], change.lookup)
+            rank = len(change.down)
+            if rank > self._lora.rank:
                 raise InputError(
-                    f"The adapter {adapter.name} has rank {len(change.down)}, but --max-lora-rank is {self._rank}."
+                    f"The adapter {adapter.name} has rank {rank}, but --max-lora-rank is {self._lora.rank}."
                 )
             if change.magnitude is not None:
                 raise UnsupportedError(f"The adapter {adapter.name} uses DoRA, which cannot share a batch. Merge it.")
-            if pair[0] not in model.model_spec.factors or not model.options.adapters.covers(name):
+            if names[0] not in model.param_store.placements or not self._lora.covers(name):
                 where = "--lora-target-modules or the language model's matrices"
                 raise UnsupportedError(f"The adapter {adapter.name} changes {name}, which is not among {where}.")
-            changes[pair] = change
+            matrices[names] = change
         for name, tensor in adapter.replacements.items():  # PEFT saves the embeddings beside an adapter for them
             own = model.param_store.get(self._params, model.weights.names[name])
             if not np.array_equal(own, to_numpy(tensor).astype(own.dtype)):
                 raise UnsupportedError(
                     f"The adapter {adapter.name} replaces {name}, so it cannot share a batch. Merge it."
                 )
-        return _Loaded(
-            request, changes, hash(tuple(hash(x.numpy().tobytes()) for c in changes.values() for x in c[:2]))
-        )
+        version = hash(tuple(hash(x.numpy().tobytes()) for each in matrices.values() for x in (each.down, each.up)))
+        return _HostAdapter(request, matrices, version)
 
-    def _write(self, place: int, loaded: _Loaded) -> None:
-        """Only the factors that the old adapter or the new one has are sent again."""
-        old, self._placed[place], param_store = self._placed[place], loaded, self._model.param_store
-        for pair in loaded.changes.keys() | (old.changes if old else ()):
-            down, up = (np.zeros(param_store.shape_of(name), np.float32) for name in pair)
-            for at, each in enumerate(self._placed):
-                if change := each and each.changes.get(pair):
-                    ranks = slice(at * self._rank, at * self._rank + len(change.down))
-                    (down.T if change.transposed else down)[ranks], up[ranks] = change.down.numpy(), change.up.numpy().T
-            param_store.put(self._params, pair[0], down)
-            param_store.put(self._params, pair[1], up)
+    def _write(self, slot: int, adapter: _HostAdapter) -> None:
+        """Put an adapter in a slot. Only the matrices that it or the slot's old adapter has are sent again."""
+        old = self._in_slots[slot]
+        self._in_slots[slot] = adapter
+        store = self._model.param_store
+        for names in adapter.matrices.keys() | (old.matrices if old else ()):
+            a, b = (np.zeros(store.shape_of(name), np.float32) for name in names)
+            for at, each in enumerate(self._in_slots):
+                if change := each and each.matrices.get(names):
+                    ranks = slice(at * self._lora.rank, at * self._lora.rank + len(change.down))
+                    (a.T if change.transposed else a)[ranks] = change.down.numpy()
+                    b[ranks] = change.up.numpy().T
+            store.put(self._params, names[0], a)
+            store.put(self._params, names[1], b)

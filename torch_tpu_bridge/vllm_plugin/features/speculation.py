@@ -1,147 +1,152 @@
-"""Speculative decoding: a step also runs guesses at the next tokens, and keeps those that the model would have drawn.
+"""Speculative decoding: a step also runs draft tokens, and accepts those that the model would have sampled.
 
-A guess is certain, and not drawn. Rejection sampling then comes to drawing each token from the model, and keeping the
-draws up to the first that differs from its guess. Since a draw depends only on its seed and position, the tokens are
-those that the model gives with no speculation.
+A draft token is proposed with certainty. Rejection sampling then comes to sampling each token from the model, and
+accepting the samples up to the first that differs from its draft. Since a sample depends only on its seed and position,
+the tokens are those that the model gives with no speculation.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, LogprobsLists
 
 from ...compile_cache.jit import Call
+from ...errors import UnsupportedError
 from ...runtime.batch import Batch
 from ...runtime.sampler import LogitsAdjustments, top_bucket
+from ...runtime.sampling import Logprobs
 from ...runtime.step import Step, StepOutput
-from ..failures import Failure, sampling_failure
+from ..failures import sampling_failure
 from ..request_state import RequestState, ScheduledRequests
 from ..results import logprobs_wanted
+from .protocol import HostSamples, LoadedModel, RunningStep, SamplingRows, ServingFeature
 
 
-class Proposer(Protocol):
-    def propose_drafts(
-        self,
-        work: ScheduledRequests,
-        sequences: Mapping[int, RequestState],
-        ready: np.ndarray,
-        batch: Batch,
-        output: StepOutput,
-    ) -> list[list[int]]:
-        """For each row of the step that has just run."""
+class Speculation(ServingFeature, ABC):
+    """Verifies draft tokens. A subclass proposes them, and the scheduler collects them from `proposed`."""
 
-    def calls(self) -> list[Call]: ...
+    samples_on_host = True
+    proposed: DraftTokenIds | None = None
 
+    @abstractmethod
+    def propose(self, running: RunningStep, requests: Mapping[int, RequestState], ready: np.ndarray) -> list[list[int]]:
+        """The next draft tokens for each row of the step that has just run. Only the `ready` rows get any."""
 
-class NgramProposer:
-    """Guesses that a sequence's last tokens go on as they did before."""
+    def load(self, loaded: LoadedModel) -> None:
+        restart = loaded.model.restart_length()
+        if restart and restart < self.config.model_config.max_model_len:
+            raise UnsupportedError("Speculation is not supported where LongRoPE computes a sequence again.")
 
-    def __init__(self, shortest: int, longest: int, count: int) -> None:
-        self._lengths, self._count = range(longest, shortest - 1, -1), count
-        self._texts = dict[int, tuple[RequestState, str]]()  # a character for each token, since strings search quickly
+    def start(self, step: Step, pages: int) -> None:
+        self._step = step
+        self._accept = step.model.options.compiler.jit(_accept)
+        self._drafts: list[list[int]] = []  # those in the current step, by row
 
-    def propose_drafts(
-        self,
-        work: ScheduledRequests,
-        sequences: Mapping[int, RequestState],
-        ready: np.ndarray,
-        batch: Batch,
-        output: StepOutput,
-    ) -> list[list[int]]:
-        return [self._after(work.slots[row], s) if ready[row] else [] for row, s in sequences.items()]
+    def warm_up(self, calls: list[Call], step: Step, pages: int) -> list[Call]:
+        return [*calls, Call(self._accept, (np.zeros(step.rows, np.int32),) * 3)]
 
-    def calls(self) -> list[Call]:
-        return []
-
-    def _after(self, slot: int, s: RequestState) -> list[int]:
-        owner, text = self._texts.get(slot, (None, ""))
-        text = text if owner is s else ""
-        text += "".join(map(chr, s.tokens[len(text) :]))
-        self._texts[slot] = s, text
-        ends = (at + n for n in self._lengths if (at := text.find(text[-n:], 0, -1)) >= 0)
-        return next((s.tokens[end : end + self._count] for end in ends), [])
-
-
-class Speculation:
-    def __init__(self, step: Step, proposer: Proposer) -> None:
-        self._step, self._proposer, self._keep = step, proposer, step.model.options.compiler.jit(_keep)
-        self._drafts: list[list[int]] = []
-        self.proposed: DraftTokenIds | None = None
-
-    def calls(self) -> list[Call]:
-        return [*self._proposer.calls(), Call(self._keep, (np.zeros(self._step.rows, np.int32),) * 3)]
-
-    def insert(self, batch: Batch, work: ScheduledRequests, drafts: Mapping[str, list[int]]) -> None:
-        """Put the guesses in their places, and ask for logits before and after each. One of -1 is only padding."""
-        self._drafts, rows = [drafts.get(name, []) for name in work.names], list[int]()
+    def edit_batch(self, batch: Batch, scheduled: ScheduledRequests, schedule: SchedulerOutput) -> None:
+        """Put the draft tokens in their places, and ask for logits before and after each. One of -1 is padding."""
+        self._drafts = [schedule.scheduled_spec_decode_tokens.get(name, []) for name in scheduled.names]
         token_ids = np.asarray(batch.token_ids)
-        for end, draft_tokens in zip(work.counts.cumsum(), self._drafts, strict=True):
-            last = end - len(draft_tokens) - 1
+        rows: list[int] = []
+        for end, drafts in zip(scheduled.counts.cumsum(), self._drafts, strict=True):
+            last = end - len(drafts) - 1
             # Padding repeats the sequence's own token, since NaN from any other would reach the rows before it.
-            token_ids[last + 1 : end] = [token if token >= 0 else token_ids[last] for token in draft_tokens]
+            token_ids[last + 1 : end] = [token if token >= 0 else token_ids[last] for token in drafts]
             rows += range(last, end)
         np.asarray(batch.logit_rows)[: len(rows)] = rows
 
-    def verify(
-        self,
-        sequences: Mapping[int, RequestState],
-        ready: np.ndarray,
-        checks: np.ndarray,
-        output: StepOutput,
-        masks: Mapping[str, np.ndarray],
-        most: int,
-    ) -> tuple[list[list[int]], LogprobsLists | None, dict[str, Failure]]:
-        """Add to each sequence the tokens that it keeps, and return them.
+    def sample(self, running: RunningStep, rows: SamplingRows) -> HostSamples:
+        samples = self._verify(running.output, rows)
+        ready = np.array([bool(new) for new in samples.token_ids])
+        self.proposed = DraftTokenIds(running.scheduled.names, self.propose(running, rows.requests, ready))
+        return samples
 
-        One of `checks` fails on a fault in its first row. A later one only ends its run, as it may stop sooner.
+    def _verify(self, output: StepOutput, rows: SamplingRows) -> HostSamples:
+        """Append to each request the tokens that are accepted.
+
+        A checked row fails on a fault in its first logits. A later fault only ends its run, as it may stop sooner.
         """
-        sampler, starts = (
-            self._step.sampler,
-            np.cumsum([0, *(len(draft_tokens) + 1 for draft_tokens in self._drafts)]).tolist(),
-        )
-        drafted_tokens, firsts = np.zeros((2, self._step.rows), np.int32)
-        draws, positions, adjustments = dict[int, bytes](), list[int](), dict[int, LogitsAdjustments]()
-        for row in checks.nonzero()[0]:
-            s, draft_tokens, own = sequences[row], self._drafts[row], range(starts[row], starts[row + 1])
-            drafted_tokens[own[:-1]], firsts[own] = draft_tokens, own[0]
-            draws |= dict.fromkeys(own, s.draw)
-            positions += range(len(s.tokens), len(s.tokens) + len(own))
-            if ready[row] and (s.has_adjustments or s.id in masks):
-                adjustments |= zip(own, s.adjustments_along(draft_tokens, masks.get(s.id)), strict=True)
-        tokens, checked = sampler.pick(output.logits, [*draws], draws.values(), positions, adjustments)
-        report = None
-        if wanted := logprobs_wanted(sequences):
-            report = sampler.report(output.logits, tokens, starts[max(wanted) + 1], top_bucket(wanted.values(), most))
-        kept, report = jax.device_get((self._keep(checked, drafted_tokens, firsts), report))
-        sampled = [
-            [t for t in kept[starts[row] : starts[row + 1]].tolist() if t >= 0 and ready[row]] for row in sequences
-        ]
+        starts = np.cumsum([0, *(len(drafts) + 1 for drafts in self._drafts)]).tolist()
+        accepted, logprobs = jax.device_get(self._sample_on_device(output, rows, starts))
+        token_ids = []
         failures = {}
-        for (row, s), new in zip(sequences.items(), sampled, strict=True):
-            for token in new:
-                s.append(token)
-            if checks[row] and kept[starts[row]] < 0:
+        for row, request in rows.requests.items():
+            own = accepted[starts[row] : starts[row + 1]].tolist()
+            token_ids.append([token for token in own if token >= 0] if rows.ready[row] else [])
+            for token in token_ids[-1]:
+                request.append(token)
+            if rows.checked[row] and own[0] < 0:
                 drafted = any(token >= 0 for token in self._drafts[row])
-                failures[s.id] = sampling_failure(kept[starts[row]], s, drafted)
-        return sampled, LogprobsLists._make([*report, starts]) if report else None, failures
+                failures[request.id] = sampling_failure(own[0], request, drafted)
+        return HostSamples(token_ids, LogprobsLists._make([*logprobs, starts]) if logprobs else None, failures)
 
-    def propose(
-        self,
-        work: ScheduledRequests,
-        sequences: Mapping[int, RequestState],
-        ready: np.ndarray,
-        batch: Batch,
-        output: StepOutput,
-    ) -> None:
-        self.proposed = DraftTokenIds(work.names, self._proposer.propose_drafts(work, sequences, ready, batch, output))
+    def _sample_on_device(
+        self, output: StepOutput, rows: SamplingRows, starts: list[int]
+    ) -> tuple[Array, Logprobs | None]:
+        """`starts` has each sequence's first row of logits."""
+        drafted, firsts = np.zeros((2, self._step.rows), np.int32)
+        params: dict[int, bytes] = {}
+        positions: list[int] = []
+        adjustments: dict[int, LogitsAdjustments] = {}
+        for row in rows.checked.nonzero()[0]:
+            request = rows.requests[row]
+            own = range(starts[row], starts[row + 1])
+            drafted[own[:-1]] = self._drafts[row]
+            firsts[own] = own[0]
+            params |= dict.fromkeys(own, request.packed_params)
+            positions += range(len(request.tokens), len(request.tokens) + len(own))
+            if rows.ready[row] and (request.has_adjustments or request.id in rows.grammars):
+                along = request.adjustments_along(self._drafts[row], rows.grammars.get(request.id))
+                adjustments |= zip(own, along, strict=True)
+        sampler = self._step.sampler
+        tokens, checked = sampler.pick(output.logits, [*params], params.values(), positions, adjustments)
+        logprobs = None
+        if wanted := logprobs_wanted(rows.requests):
+            top = top_bucket(wanted.values(), rows.most_logprobs)
+            logprobs = sampler.report(output.logits, tokens, starts[max(wanted) + 1], top)
+        return self._accept(checked, drafted, firsts), logprobs
 
 
-def _keep(tokens: Int32[Array, " rows"], drafted_tokens: Int32[Array, " rows"], firsts: Int32[Array, " rows"]) -> Array:
-    """The tokens, with -1 after each sequence's first wrong guess. `firsts` has each row's sequence's first row."""
-    wrong = tokens != drafted_tokens
-    before = jnp.cumsum(wrong) - wrong
+class NgramSpeculation(Speculation):
+    """Prompt lookup: proposes that a sequence's last tokens go on as they did before."""
+
+    @staticmethod
+    def is_enabled(config: VllmConfig) -> bool:
+        return config.speculative_config is not None and config.speculative_config.method != "eagle3"
+
+    def start(self, step: Step, pages: int) -> None:
+        super().start(step, pages)
+        settings: Any = self.config.speculative_config
+        self._lengths = range(settings.prompt_lookup_max, settings.prompt_lookup_min - 1, -1)
+        # By state slot, a request and a character for each of its tokens, since strings search quickly.
+        self._texts: dict[int, tuple[RequestState, str]] = {}
+
+    def propose(self, running: RunningStep, requests: Mapping[int, RequestState], ready: np.ndarray) -> list[list[int]]:
+        slots = running.scheduled.slots
+        return [self._look_up(slots[row], request) if ready[row] else [] for row, request in requests.items()]
+
+    def _look_up(self, slot: int, request: RequestState) -> list[int]:
+        owner, text = self._texts.get(slot, (None, ""))
+        text = text if owner is request else ""
+        text += "".join(map(chr, request.tokens[len(text) :]))
+        self._texts[slot] = request, text
+        for length in self._lengths:
+            if (start := text.find(text[-length:], 0, -1)) >= 0:
+                return request.tokens[start + length : start + length + self._step.limits.drafts]
+        return []
+
+
+def _accept(tokens: Int32[Array, " rows"], drafted: Int32[Array, " rows"], firsts: Int32[Array, " rows"]) -> Array:
+    """The tokens, with -1 after each sequence's first rejected draft. `firsts` has each row's sequence's first row."""
+    rejected = tokens != drafted
+    before = jnp.cumsum(rejected) - rejected
     return jnp.where(before == before[firsts], tokens, -1)

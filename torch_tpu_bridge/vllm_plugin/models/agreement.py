@@ -54,7 +54,7 @@ def check_agreement(model: VllmForCausalLM, config: VllmConfig, hf_config: Any, 
                 check_agreement(model, config, hf_config, standard)
             return
     else:
-        entry = model.findings("agreement", factory.config.to_json_string(), config.model_config.max_model_len)
+        entry = model.trace_cache.entry("agreement", factory.config.to_json_string(), config.model_config.max_model_len)
         try:
             disagreement = entry.remember(partial(_disagreement, model, config, hf_config, factory))
         except _NoReference:

@@ -26,8 +26,9 @@ from ...tracing.fingerprint import fingerprint
 from ...tracing.named_weights import NamedWeights
 from ...weights.conversion import OBSOLETE
 from ...weights.store import Params
-from ...wrappers.base import CompileOptions
-from ...wrappers.paged import PagedModel, trace_model, trace_module
+from ...wrappers.options import CompileOptions
+from ...wrappers.paged import PagedModel
+from ...wrappers.paged_trace import trace_module
 from .attention import BridgeAttentionImpl
 from .experts import lower_experts
 from .streaming import WeightStreamer, give_back
@@ -85,7 +86,8 @@ class VllmForCausalLM(PagedModel):
     """One of vLLM's classes. It is loaded on the host, where only the weights that are on their way take memory."""
 
     def __init__(self, config: VllmConfig, options: CompileOptions, own: ModelConfig | None = None) -> None:
-        self._config, self._dtype = config, cast(torch.dtype, config.model_config.dtype)
+        self._config = config
+        self._dtype = cast(torch.dtype, config.model_config.dtype)
         self._own = own = own or config.model_config
         self.module = build_vllm_module(config, own)
         tp_plan = {}
@@ -95,16 +97,15 @@ class VllmForCausalLM(PagedModel):
                     tp_plan[re.sub(r"\.\d+\.", ".*.", name)] = style
         settings = vllm.__version__, own.hf_config.to_json_string(), config.cache_config.sliding_window
         weights = NamedWeights(self.module, {})
-        super().__init__(
-            partial(trace_module, self._call, weights, self.token_inputs), weights, tp_plan, options, *settings
-        )
+        trace_at = partial(trace_module, self._call, weights, self.token_inputs)
+        super().__init__(trace_at, weights, tp_plan, options, *settings)
 
     @property
     def implementation(self) -> str:
         return f"vLLM's {type(self.module).__module__}.{type(self.module).__name__}"
 
-    def _call(self, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return call_vllm_module(self.module, self._config, token_ids, positions)
+    def _call(self, token_ids: torch.Tensor, positions: torch.Tensor) -> Any:
+        return call_vllm_module(self.module, self._config, token_ids, positions), {}
 
     def check_weights_are_used(self) -> None:
         """Raise if a parameter of the language model cannot affect the logits, as when a GPU kernel is skipped."""
@@ -118,7 +119,9 @@ class VllmForCausalLM(PagedModel):
                 raise UnsupportedError(f"Its weight {name} has no effect on the logits")
 
     def load_checkpoint(self) -> Params:
-        tensors, places, params, placed = self.weights.tensors, self.param_store.placements, dict[str, Any](), set()
+        """Let vLLM's loader fill the module, and send each weight to the devices as soon as it is complete."""
+        params: Params = {}
+        placed = set()
 
         def send(name: str, tensor: torch.Tensor) -> None:
             self.param_store.put(params, name, tensor.clone())  # NumPy would pin its memory
@@ -128,16 +131,17 @@ class VllmForCausalLM(PagedModel):
         with WeightStreamer(self._parameters(), send) as streamer, set_default_torch_dtype(self._dtype), model_code():
             self._fill(streamer)
             finalize_model_weights(self.module, torch.device("cpu"))
-        now = NamedWeights(self.module, {})
-        replaced = any(now.tensors.get(name) is not tensors[name] for name in places)
-        loaded = self.findings("loaded", fingerprint(now).digest)
-        if (
-            replaced
-            or loaded.remember(lambda: trace_model(self._trace, self.weights).digest()) != self.model_spec.digest
-        ):
+        if self._loading_changed_it():
             raise UnsupportedError("Loading changes what it computes, so its weights cannot be sharded as they come")
         streamer.finish()
-        return self._completed(self.weights.with_computed(params, self.param_store, placed))
+        return self._after_loading(self.loader.with_computed(params, placed))
+
+    def _loading_changed_it(self) -> bool:
+        now = NamedWeights(self.module, {})
+        if any(now.tensors.get(name) is not self.weights.tensors[name] for name in self.param_store.placements):
+            return True
+        entry = self.trace_cache.entry("loaded", fingerprint(now).digest)
+        return entry.remember(lambda: self.trace().digest()) != self.model_spec.digest
 
     @delegates
     def _fill(self, streamer: WeightStreamer) -> None:
@@ -147,7 +151,8 @@ class VllmForCausalLM(PagedModel):
         loader.get_all_weights = lambda *args: streamer.noting_unread(saved(*args), lambda key, _: skipped.append(key))
         loader.load_weights(self.module, self._own)
         if skipped := [key for key in skipped if not re.search("|".join(OBSOLETE), key)]:
-            model, some = type(self.module).__name__, ", ".join(skipped[:5])
+            model = type(self.module).__name__
+            some = ", ".join(skipped[:5])
             warnings.warn(f"{model} has no use for {len(skipped)} saved weights: {some}", stacklevel=2)
 
     def _parameters(self) -> dict[str, torch.Tensor]:
@@ -159,7 +164,9 @@ class VllmForCausalLM(PagedModel):
     def update_weights(self, params: Params, weights: Callable[[], Iterable[Any]]) -> None:
         """The names are a checkpoint's. Where only part of a fused weight is new, the rest is read back."""
         _allocate_all(self.module)
-        parameters, unread = self._parameters(), dict[str, torch.Tensor]()
+        parameters = self._parameters()
+        unread: dict[str, torch.Tensor] = {}
+        last: list[str] = []  # describes the weight that is being loaded
 
         def run(send: Callable[[str, torch.Tensor], None]) -> dict[str, bool]:
             streamer = WeightStreamer(parameters, send)
@@ -177,7 +184,6 @@ class VllmForCausalLM(PagedModel):
         def send(name: str, tensor: torch.Tensor) -> None:
             self.param_store.put(params, name, tensor.clone())
 
-        last: list[str] = []
         try:
             unsent = run(lambda name, tensor: None)
         except (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, ValueError) as error:
@@ -194,4 +200,4 @@ class VllmForCausalLM(PagedModel):
         for name in run(send):
             send(name, parameters[name])
             give_back(parameters[name])
-        params |= self._completed(params)
+        params |= self._after_loading(params)

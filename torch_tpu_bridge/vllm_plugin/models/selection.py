@@ -22,7 +22,8 @@ from ...weights.own_code import has_own_code, transformers_name
 from ...weights.quantization.formats import format_of
 from ...weights.source import Source
 from ...weights.store import Params
-from ...wrappers.base import CausalModel, CompileOptions
+from ...wrappers.base import CausalModel
+from ...wrappers.options import CompileOptions
 from ...wrappers.pooling import auto_class
 from ..hf_overrides import complete_vllms_rope, overridden
 from ..support import quantization_of, takes_images

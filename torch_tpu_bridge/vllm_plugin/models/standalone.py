@@ -21,7 +21,8 @@ from vllm.utils.network_utils import get_file_store_init_method
 from ...blame import model_code
 from ...errors import UnsupportedError, cause_of
 from ...runtime.factory import ModelFactory, VllmClass
-from ...wrappers.base import CausalModel, CompileOptions
+from ...wrappers.base import CausalModel
+from ...wrappers.options import CompileOptions
 from ..platform import BridgePlatform
 from .selection import vllm_class
 

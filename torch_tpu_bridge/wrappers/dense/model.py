@@ -1,28 +1,37 @@
 """The dense route: a model that mixes tokens in its own way, run with its own cache or state in fixed shapes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import torch
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ...blame import ModelCodeError
-from ...compile_cache.jit import Call, Jitted
-from ...compiler.ir import Program, Value
+from ...compile_cache.jit import Call
+from ...compiler.graph import HiddenStates, RowSpec, WeightSpec
+from ...compiler.ir import Program
+from ...compiler.passes import TRACE, check_pass_name
+from ...compiler.passes.fit_shapes import fit_dynamic_shapes
+from ...compiler.passes.head import mark_head
+from ...compiler.passes.options import PassOptions
+from ...compiler.passes.quantize import quantize_weights
 from ...compiler.weight_sharding import dividing, weight_layouts
 from ...errors import UnsupportedError, cause_of
-from ...parallel.layout import Layout, partition_spec
+from ...parallel.layout import partition_spec
 from ...parallel.mesh import AXIS
 from ...tracing.named_weights import NamedWeights
-from ...weights.quantization.host import HostQuantized
+from ...weights.conversion import Named
 from ...weights.store import Params
-from ..base import CausalModel, CompileOptions, Encodings
+from ..base import CausalModel
+from ..options import CompileOptions
+from ..placing import place_weights
+from ..trace_cache import TraceCache
+from .cache_groups import DenseKVGroup, RecurrentStateGroup
 from .forward import by_rerunning, cache_argument, with_own_cache
 from .page_layout import PageLayout
 from .step_program import DenseStepProgram, DenseTracer, StateSpec, StepKey, cover
@@ -32,37 +41,56 @@ _CHUNKS = 16, 128, 1024
 
 
 class _TraceSummary(NamedTuple):
+    """What tracing found, which the compile cache keeps."""
+
     why_it_reruns: str | None
     cache_failure: str | None
-    parts: list[StateSpec]
+    state_specs: list[StateSpec]
     vocab_size: int
-    hidden: tuple[int, Any]
+    hidden: RowSpec
     recurrent: bool
-    layouts: dict[str, Layout | None]
-    encodings: Encodings
+    weights: dict[str, WeightSpec]
     step_keys: list[StepKey]  # of one token: the first of a sequence, and then those that follow
 
 
 class DenseModel(CausalModel):
-    """Each of `slots` sequences has its own copy of the state of fixed size. What grows is kept in pages.
+    """A model that is run one sequence at a time, under `vmap`, with the state that its own code keeps.
 
-    If the compile cache knows the model, it is traced only when a program is found to be missing.
+    Each of `slots` sequences has a copy of the state of fixed size. What grows is kept in pages.
     """
 
     route = "dense"
 
     def __init__(self, module: Any, options: CompileOptions, max_model_len: int, slots: int) -> None:
-        self.module, self.slots, self._length = module, slots, max(max_model_len, 8)
-        super().__init__(NamedWeights(module, module.all_tied_weights_keys), options, self._length)
+        super().__init__(NamedWeights(module, module.all_tied_weights_keys), options)
+        self.module = module
+        self.slots = slots
+        self._length = max(max_model_len, 8)
         self._tracer_for = cache(partial(DenseTracer, module, self.weights, mesh=self.mesh))
         self._traced: dict[StepKey, DenseStepProgram] = {}
-        found = self._recall(self._summarize)
-        self.why_it_reruns = found.why_it_reruns
-        self.cache_failure = found.cache_failure
-        self.parts, self.vocab_size, self.hidden, self._recurrent = found[2:6]
-        self.first, self._by_tokens = found.step_keys[0], {1: found.step_keys[1:]}
-        self.compiler = self.compiler.within(found.step_keys)
-        self._place(found.layouts, found.encodings)
+
+        # Trace and compile, unless the compile cache has the result's summary.
+        settings = self.route, self._length, options.quantization, self.formats.saved
+        self.trace_cache = TraceCache(options.compiler, self.weights, settings)
+        summary = self.trace_cache.recall(self._summarize)
+        self.why_it_reruns = summary.why_it_reruns
+        self.cache_failure = summary.cache_failure
+        self.state_specs = summary.state_specs
+        self.vocab_size = summary.vocab_size
+        self.hidden = HiddenStates(summary.hidden, {})
+        self._recurrent = summary.recurrent
+        self.first = summary.step_keys[0]
+        self._by_tokens = {1: summary.step_keys[1:]}
+        self.compiler = self.trace_cache.compiler.within(summary.step_keys)
+        self._trial_program = self.compiler.jit(self._in_two_calls, static=1)
+
+        # Place the weights and the state. `load_weights` is the last stage.
+        self.param_store = place_weights(summary.weights, (), self.weights, options)
+        specs = dict(enumerate(self.state_specs))
+        paged = {at: PageLayout.of(spec.shape, self.mesh.size) for at, spec in specs.items() if spec.axis is not None}
+        self.cache_groups = [DenseKVGroup(paged)]
+        if len(paged) < len(specs):
+            self.cache_groups.append(RecurrentStateGroup(tuple(at for at in specs if at not in paged)))
 
     @property
     def _tracer(self) -> DenseTracer:
@@ -78,26 +106,29 @@ class DenseModel(CausalModel):
                 singles = self._singles()
             except UnsupportedError as other:
                 raise error if cache_argument(self.module) else other from None
-        parts, decode = self._tracer.parts, singles[1]
+        specs = self._tracer.state_specs
+        decode = singles[1]
         used = {name for each in singles for name in each.weights_read()}
-        layouts = weight_layouts(decode.program, decode.weights.values(), self.mesh.size)
+        layouts = weight_layouts(decode.program, self.mesh.size)
+        quantize = self.formats.encoding if self.options.quantization.weights else None
+        weights = quantize_weights(decode.program, PassOptions(quantize=quantize)).weights
         return _TraceSummary(
             self.why_it_reruns,
             self.cache_failure,
-            parts,
+            specs,
             decode.program.outputs[0].shape[-1],
-            (decode.hidden.shape[-1], decode.hidden.dtype),
-            any(parts[index].axis is None for each in singles for index in each.remembers()),
-            {name: layouts[value] for name, value in decode.weights.items() if name in used},
-            self._encodings(decode.program, {value: name for name, value in decode.weights.items()}),
+            RowSpec(decode.hidden.shape[-1:], decode.hidden.dtype),
+            any(specs[index].axis is None for each in singles for index in each.state_read()),
+            {n: WeightSpec(x.shape, x.dtype, layouts[n], x.quantization) for n, x in weights.items() if n in used},
             self._keys_of(singles),
         )
 
     def _singles(self) -> list[DenseStepProgram]:
+        """The programs for one token: the first of a sequence, and then those that follow."""
         if not self.why_it_reruns and not cache_argument(self.module):
             raise UnsupportedError("It takes no cache")
         singles = [DenseStepProgram(self._tracer, 1, range(1)), *cover(self._tracer, 1, self._length - 1)]
-        if not singles[1].remembers():
+        if not singles[1].state_read():
             raise UnsupportedError("It does not read the cache that it is given")
         if not all(each.has_head_of(singles[1]) for each in singles):
             for each in singles:
@@ -115,7 +146,7 @@ class DenseModel(CausalModel):
                 step_program = DenseStepProgram(self._tracer, *step_key[:3])
             if step_key.keeps_head:
                 step_program.keep_head()
-            self._check_recalled(self._keys_of([step_program]) == [step_key])
+            self.trace_cache.confirm(self._keys_of([step_program]) == [step_key])
         return self._traced[step_key]
 
     def step_keys(self, most_tokens: int) -> list[StepKey]:
@@ -123,7 +154,7 @@ class DenseModel(CausalModel):
         found = [self.first, *self._by_tokens[1]]
         for tokens in _CHUNKS:
             if tokens <= most_tokens and tokens not in self._by_tokens:
-                entry = self.findings("chunks", tokens)
+                entry = self.trace_cache.entry("chunks", tokens)
                 self._by_tokens[tokens] = entry.remember(partial(self._chunks, tokens, found[-1]))
             if tokens > most_tokens or not self._by_tokens[tokens]:
                 break
@@ -135,26 +166,27 @@ class DenseModel(CausalModel):
         return next(each for each in reversed(self.step_keys(wanted)) if num_computed in each.computed_lens)
 
     def _chunks(self, tokens: int, smaller: StepKey) -> list[StepKey]:
-        """A model may loop over a chunk's tokens in Python, or take any call with several to begin a sequence."""
-        decode, size = self.traced(self._by_tokens[1][0]), len(self.traced(smaller).program.nodes)
+        """The programs for chunks of so many tokens, if the model can take them.
+
+        It may loop over a chunk's tokens in Python, or take any call with several to begin a sequence.
+        """
+        decode = self.traced(self._by_tokens[1][0])
+        size = len(self.traced(smaller).program.nodes)
         with suppress(UnsupportedError):  # single tokens still serve
             if smaller.tokens > 1 and len(self._tracer.trace(2 * smaller.tokens, 3).nodes) > 1.5 * size:
                 return []
             chunks = cover(self._tracer, tokens, self._length - tokens)
             for chunk in chunks if not decode.head.nodes else ():
                 chunk.keep_head()
-            return self._keys_of(
-                [
-                    chunk
-                    for chunk in chunks
-                    if chunk.has_head_of(decode)
-                    and chunk.weights_read() <= self.param_store.placements.keys()
-                    and chunk.remembers() >= decode.remembers()
-                ]
-            )
+            return self._keys_of(list(filter(partial(self._can_replace, decode), chunks)))
         return []
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor | HostQuantized]]) -> Params:
+    def _can_replace(self, decode: DenseStepProgram, chunk: DenseStepProgram) -> bool:
+        """Whether a chunk's program has the decode step's head and weights, and reads all the state that it does."""
+        has_weights = chunk.weights_read() <= self.param_store.placements.keys()
+        return chunk.has_head_of(decode) and has_weights and chunk.state_read() >= decode.state_read()
+
+    def load_weights(self, weights: Iterable[Named]) -> Params:
         params = super().load_weights(weights)
         run = partial(self._trial, params=params)
         if not self._recurrent:
@@ -169,19 +201,16 @@ class DenseModel(CausalModel):
 
     @property
     def _unproven(self) -> bool:
-        """Transformers' own classes are known to take chunks rightly, or to show in a trace that they do not."""
-        return not self._known and not self.why_it_reruns
+        """Whether chunks need a trial. Transformers' own classes take them rightly, or show in a trace that not."""
+        return not self.trace_cache.enabled and not self.why_it_reruns
 
     def _trial(self, cut: int, ids: np.ndarray, params: Params) -> np.ndarray:
         return np.asarray(self._trial_program(cut, params, ids))
 
-    @cached_property
-    def _trial_program(self) -> Jitted:
-        return self.compiler.jit(self._in_two_calls, static=1)
-
     def _in_two_calls(self, cut: int, params: Params, ids: Array) -> Array:
         """The logits of the tokens from `cut` on, after a call with those before."""
-        horizons, state = np.full(len(ids), len(ids), np.int32), list[Array]()
+        horizons = np.full(len(ids), len(ids), np.int32)
+        state: list[Array] = []
         for start, stop in pairwise(sorted({0, cut, len(ids)})):
             with jax.core.eval_context():
                 piece = DenseStepProgram(self._tracer, stop - start, range(start, start + 1), [start])
@@ -189,27 +218,31 @@ class DenseModel(CausalModel):
             logits, state = piece.run(params, start, ids[start:stop], horizons[start:stop], state, start)
         return logits
 
-    def token_program(self) -> tuple[Program, Mapping[Value, str]]:
-        decode = self.traced(self._by_tokens[1][0])
-        return decode.program.between([], decode.program.outputs[:1]), {v: name for name, v in decode.weights.items()}
+    def ir(self, after: str | None = None) -> Program:
+        """The program of a decode step."""
+        check_pass_name(after, [TRACE, mark_head.__name__, fit_dynamic_shapes.__name__])
+        key = self._by_tokens[1][0]
+        if after in (None, fit_dynamic_shapes.__name__):
+            return self.traced(key).program
+        program = self._tracer.trace(1, key.samples[0]).copy()
+        return program if after == TRACE else mark_head(program)
 
     def cache_shapes(self, pages: int, page_size: int) -> list[jax.ShapeDtypeStruct]:
-        def shape_of(part: StateSpec) -> jax.ShapeDtypeStruct:
-            if part.axis is None:
-                layout = dividing(part.shape, self.mesh.size, range(len(part.shape) - 1))
-                shape, spec = (self.slots, *part.shape), partition_spec(layout and layout.on(layout.axis + 1))
+        def shape_of(state: StateSpec) -> jax.ShapeDtypeStruct:
+            if state.axis is None:
+                layout = dividing(state.shape, self.mesh.size, range(len(state.shape) - 1))
+                shape = (self.slots, *state.shape)
+                spec = partition_spec(layout and layout.on(layout.axis + 1))
             else:
-                form = PageLayout.of(part.shape, self.mesh.size)
-                shape, spec = (
-                    (pages, page_size, form.width),
-                    PartitionSpec(None, None, AXIS if form.shares > 1 else None),
-                )
-            return jax.ShapeDtypeStruct(shape, part.dtype, sharding=NamedSharding(self.mesh, spec))
+                page = PageLayout.of(state.shape, self.mesh.size)
+                shape = (pages, page_size, page.width)
+                spec = PartitionSpec(None, None, AXIS if page.shares > 1 else None)
+            return jax.ShapeDtypeStruct(shape, state.dtype, sharding=NamedSharding(self.mesh, spec))
 
-        return [shape_of(part) for part in self.parts]
+        return [shape_of(state) for state in self.state_specs]
 
-    def compute_logits(self, params: Params, hidden: Array) -> Array:
-        return jax.vmap(partial(self.traced(self._by_tokens[1][0]).logits, params))(hidden)[:, 0]
+    def compute_logits(self, params: Params, hidden: HiddenStates) -> Array:
+        return jax.vmap(partial(self.traced(self._by_tokens[1][0]).logits, params))(hidden.last)[:, 0]
 
     def why_prefixes_differ(self, max_model_len: int) -> str | None:
         return "it has a recurrent state" if self._recurrent else super().why_prefixes_differ(max_model_len)

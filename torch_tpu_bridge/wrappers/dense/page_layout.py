@@ -14,7 +14,7 @@ from ...kernels.arrays import LANES, pad_axis, round_up
 
 
 class PageLayout(NamedTuple):
-    """For entries of `shape`, cut along `axis` into `shares`. Arrays have two axes before their entries or rows."""
+    """The row for entries of `shape`, partitioned along `axis` into `shares`. Two axes come before each entry."""
 
     shape: tuple[int, ...]
     axis: int

@@ -11,8 +11,11 @@ from jax import Array
 from jax.sharding import Mesh
 
 from ...compiler.affine import Affine, NotAffine, at, fit
-from ...compiler.dynamic_shapes import DynamicShapeProgram
+from ...compiler.interpreter import evaluate
 from ...compiler.ir import Program, Value
+from ...compiler.passes.fit_shapes import fit_dynamic_shapes
+from ...compiler.passes.head import can_cut_at_head, head_input, mark_head
+from ...compiler.primitives.record import Context
 from ...errors import UnsupportedError
 from ...ops.dispatch import traced, value_of
 from ...ops.hooks.rope import use_horizons
@@ -36,10 +39,13 @@ class StateSpec(NamedTuple):
 
 
 class DenseTracer:
-    """Learns the form of the state at every length from the model's first two steps."""
+    """Traces a model's step at any context length. It learns the form of the state from the first two steps."""
 
-    def __init__(self, module: Any, weights: NamedWeights, carry: ForwardFn, mesh: Mesh) -> None:
-        self.module, self.weights, self._carry, self.mesh = module, weights, carry, mesh
+    def __init__(self, module: Any, weights: NamedWeights, forward: ForwardFn, mesh: Mesh) -> None:
+        self.module = module
+        self.weights = weights
+        self.mesh = mesh
+        self._forward = forward
         self._trace = lru_cache(8)(self._trace_afresh)
         first = self._trace(1, 0, None)[1]
         try:
@@ -47,7 +53,7 @@ class DenseTracer:
         except NotAffine:
             raise UnsupportedError("Its state changes form from one token to the next") from None
         tensors = {leaf.number: leaf for leaf in leaves(self._state)}  # a cache may hold one as its keys and its values
-        self.parts = [_part(leaf.shape, jax_dtype(leaf.dtype)) for leaf in tensors.values()]
+        self.state_specs = [_state_spec(leaf.shape, jax_dtype(leaf.dtype)) for leaf in tensors.values()]
 
     def trace(self, tokens: int, num_computed: int) -> Program:
         """From weights, token ids, horizons and the state's tensors, to logits and the new state's tensors."""
@@ -59,7 +65,9 @@ class DenseTracer:
         return program
 
     def _trace_afresh(self, tokens: int, num_computed: int, state: Any) -> tuple[Program, Any]:
-        paths, found = {part: path for path, part in self.module.named_modules()}, []
+        """The program, and the skeleton of the state that it leaves."""
+        paths = {part: path for path, part in self.module.named_modules()}
+        found = []
 
         def is_state(part: torch.nn.Module, name: str, value: Any) -> bool:
             held = type(value) is int or leaves(Objects().describe(value))
@@ -71,18 +79,20 @@ class DenseTracer:
             for (path, name), value in attributes.items():  # some models keep their state on their layers
                 setattr(self.module.get_submodule(path), name, value)
             with use_horizons(self.module, horizons):
-                logits, cache = self._carry(self.module, traced(token_ids[None], torch.int64), num_computed, cache)
+                logits, cache = self._forward(self.module, traced(token_ids[None], torch.int64), num_computed, cache)
             attributes = {(paths[part], name): value for (part, name), value in before.claim(is_state).items()}
             objects = Objects()
             found.append(objects.describe((cache, attributes)))
             return [value_of(logits)[0], *(value_of(objects.known[leaf.number]) for leaf in leaves(found[-1]))]
 
         ids = jax.ShapeDtypeStruct((tokens,), "int32")
-        return self.weights.trace(call, [ids, ids, *shapes_of(leaves(state))]), found[0]
+        program = self.weights.trace(call, [ids, ids, *shapes_of(leaves(state))])
+        program.tokens = tokens
+        return program, found[0]
 
 
 class StepKey(NamedTuple):
-    """Names an `DenseStepProgram`, and is enough to make it again."""
+    """Key of one dense-route program: its chunk length, and the context lengths that it covers."""
 
     tokens: int
     computed_lens: range
@@ -92,28 +102,22 @@ class StepKey(NamedTuple):
 
 
 class DenseStepProgram:
-    """Takes `tokens` more tokens, after any of `computed_lens`. It is traced at the `samples` among them."""
+    """The program for `tokens` more tokens after any of `computed_lens`. It is traced at the `samples` among those."""
 
     def __init__(self, tracer: DenseTracer, tokens: int, computed_lens: range, samples: Sequence[int] = (0,)) -> None:
-        self.tokens, self.computed_lens, self._samples, self._parts = (
-            tokens,
-            computed_lens,
-            tuple(samples),
-            tracer.parts,
-        )
-        self._elastic = DynamicShapeProgram(
-            {num_computed: tracer.trace(tokens, num_computed) for num_computed in samples}, tracer.mesh
-        )
-        self.program = program = self._elastic.program
-        count = len(tracer.weights.tensors)
-        self.weights = dict(zip(tracer.weights.tensors, program.inputs, strict=False))
-        self._data, self._state = program.inputs[count : count + 2], program.inputs[count + 2 :]
+        self.tokens = tokens
+        self.computed_lens = computed_lens
+        self._samples = tuple(samples)
+        self._mesh = tracer.mesh
+        traces = {length: mark_head(tracer.trace(tokens, length).copy()) for length in samples}
+        self.program = program = fit_dynamic_shapes(traces)
+        self._state = program.arguments[2:]
         logits, *after = program.outputs
         self._kept = [
-            _appended(program, self._state[i], value) if self._state and part.axis is not None else value
-            for i, (part, value) in enumerate(zip(self._parts, after, strict=True))
+            _appended(program, self._state[index], value) if self._state and spec.axis is not None else value
+            for index, (spec, value) in enumerate(zip(tracer.state_specs, after, strict=True))
         ]
-        self.hidden = _before_head(program, {*self.weights.values()}, tokens)
+        self.hidden = head_input(program) if can_cut_at_head(program) else logits
         self.head = program.between([self.hidden], [logits])
 
     def step_key(self) -> StepKey:
@@ -121,10 +125,7 @@ class DenseStepProgram:
 
     def has_head_of(self, other: "DenseStepProgram") -> bool:
         """Whether the other's head can make our logits from our hidden states."""
-        ours, theirs = (
-            ({name for name, value in a.weights.items() if value in a.head.inputs}, a.hidden.shape[-1], a.hidden.dtype)
-            for a in (self, other)
-        )
+        ours, theirs = ((x.head.weights.keys(), x.hidden.shape[-1], x.hidden.dtype) for x in (self, other))
         return ours == theirs
 
     def keep_head(self) -> None:
@@ -133,40 +134,41 @@ class DenseStepProgram:
         self.head = self.program.between([self.hidden], [self.hidden])
 
     def weights_read(self) -> set[str]:
-        read = {*self.program.between([], self.program.outputs).inputs}
-        return {name for name, value in self.weights.items() if value in read}
+        return set(self.program.used().weights)
 
-    def remembers(self) -> set[int]:
-        """The parts of the state that the logits depend on."""
+    def state_read(self) -> set[int]:
+        """The tensors of the state that the logits depend on."""
         read = {*self.program.between([], self.program.outputs[:1]).inputs}
         return {index for index, value in enumerate(self._state) if value in read}
 
     def run(
         self, params: Params, capacity: int, token_ids: Any, horizons: Any, state: list[Array], num_computed: Any
     ) -> tuple[Array, list[Array]]:
-        """Return the hidden states and the new state. Of a part that grows, that is only the new tokens' entries."""
-        arrays = self._named(params) | dict(zip(self._data + self._state, [token_ids, horizons, *state], strict=True))
+        """Return the hidden states and the new state. Of a tensor that grows, that is only the new tokens' entries."""
+        inputs = dict(zip(self.program.arguments, [token_ids, horizons, *state], strict=True))
         body = self.program.between([], [self.hidden, *self._kept])
-        hidden, *kept = self._elastic.run(arrays, num_computed, capacity, body)
+        context = Context(auto_mesh=self._mesh, length=num_computed, capacity=capacity)
+        hidden, *kept = evaluate(body, self._weights(params) | inputs, context)
         return hidden.reshape(self.tokens, -1), kept
 
     def logits(self, params: Params, hidden: Array) -> Array:
-        arrays = self._named(params) | {self.hidden: hidden.reshape(self.hidden.shape)}
-        return self._elastic.run(arrays, self.computed_lens[0], self.computed_lens[-1], self.head)[0]
+        inputs = self._weights(params) | {self.hidden: hidden.reshape(self.hidden.shape)}
+        context = Context(auto_mesh=self._mesh, length=self.computed_lens[0], capacity=self.computed_lens[-1])
+        return evaluate(self.head, inputs, context)[0]
 
-    def _named(self, params: Params) -> dict[Value, Array]:
-        return {self.weights[name]: array for name, array in params.items()}
+    def _weights(self, params: Params) -> dict[Value, Array]:
+        values = self.program.weights
+        return {values[name]: array for name, array in params.items()}
 
 
 def cover(tracer: DenseTracer, tokens: int, longest: int) -> list[DenseStepProgram]:
-    """Programs for every past up to `longest`. It takes several if the code changes course, as a top-k of keys does."""
+    """Programs for every context up to `longest`. It takes several if the code changes course, as at a top-k."""
 
     def between(first: int, last: int) -> DenseStepProgram:
         # Very short axes and the very longest can make a broadcast or a slice vanish from the trace.
-        low, high = max(first, 3), min(last, longest - 1)
-        return DenseStepProgram(
-            tracer, tokens, range(first, last + 1), sorted({low, min(low + 1, max(high, low)), max(high, low)})
-        )
+        low = max(first, 3)
+        high = max(min(last, longest - 1), low)
+        return DenseStepProgram(tracer, tokens, range(first, last + 1), sorted({low, min(low + 1, high), high}))
 
     def fails(last: int) -> bool:
         try:
@@ -175,8 +177,9 @@ def cover(tracer: DenseTracer, tokens: int, longest: int) -> list[DenseStepProgr
             return True
         return False
 
-    first, found = 1, list[DenseStepProgram]()
-    between(1, min(5, longest))  # a loop over the whole past shows here, and would take very long to trace at length
+    first = 1
+    found: list[DenseStepProgram] = []
+    between(1, min(5, longest))  # a loop over the context shows here, and would take very long to trace at length
     while first <= longest:
         try:
             return [*found, between(first, longest)]
@@ -199,7 +202,8 @@ def _last_before_failure(first: int, end: int, fails: Callable[[int], bool], lik
     """
     guesses = sorted(length for length in likely if first < length < end)
     at = bisect_left(guesses, True, key=fails)
-    last, end = [first, *guesses][at], [*guesses, end][at]
+    last = [first, *guesses][at]
+    end = [*guesses, end][at]
     for _ in range(3):
         if last + 1 == end or fails(last + 1):
             return last
@@ -207,7 +211,7 @@ def _last_before_failure(first: int, end: int, fails: Callable[[int], bool], lik
     return last + bisect_left(range(last + 1, end), True, key=fails)
 
 
-def _part(shape: Sequence[Any], dtype: Any) -> StateSpec:
+def _state_spec(shape: Sequence[Any], dtype: Any) -> StateSpec:
     growing = [axis for axis, size in enumerate(shape) if isinstance(size, Affine)]
     if len(growing) > 1 or any((shape[axis].start, shape[axis].slope) != (1, 1) for axis in growing):
         raise UnsupportedError("Its state grows by other than one entry for each token")
@@ -227,13 +231,3 @@ def _appended(program: Program, old: Value, new: Value) -> Value:
     if not (node and node.name == "concatenate" and len(node.inputs) == 2 and source(node.inputs[0]) is old):
         raise UnsupportedError("It changes the entries of earlier tokens in its cache")
     return node.inputs[1]
-
-
-def _before_head(program: Program, weights: set[Value], tokens: int) -> Value:
-    """The input of the last matrix product, if the logits depend on nothing else. Otherwise the logits themselves."""
-    logits = program.outputs[0]
-    for hidden in program.between([], [logits]).last_matmul().inputs:
-        by_token = hidden.shape[:-1] in ((tokens,), (1, tokens)) and hidden not in weights
-        if by_token and {*program.between([hidden], [logits]).inputs} - weights == {hidden}:
-            return hidden
-    return logits

@@ -1,0 +1,39 @@
+"""Applies one of JAX's own primitives to arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from ..kernels.quantized import Quantized, widened
+from .ir import Node
+
+
+def resized_params(node: Node, operands: Sequence[Any], shape: tuple[int, ...]) -> dict[str, Any]:
+    """The node's parameters for operands whose labelled axes have changed in length, and a result of `shape`."""
+
+    def resized(sizes: Sequence[int]) -> tuple[int, ...]:
+        triples = zip(sizes, node.inputs[0].shape, operands[0].shape, strict=True)
+        return tuple(new if size == old else size for size, old, new in triples)
+
+    match node.name:
+        case "reshape":
+            return node.params | {"new_sizes": shape}
+        case "broadcast_in_dim" | "empty" | "iota":
+            return node.params | {"shape": shape}
+        case "dynamic_slice" | "gather":
+            return node.params | {"slice_sizes": resized(node.params["slice_sizes"])}
+        case "slice":
+            return node.params | {"limit_indices": resized(node.params["limit_indices"])}
+    return node.params
+
+
+def bind(node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """A quantized weight stays so for a plain matmul, and is dequantized for anything else."""
+    if node.name == "dot_general" and isinstance(matrix := operands[1], Quantized):
+        (left, right), batch = params["dimension_numbers"]
+        if len(matrix.shape) == 2 and not batch[0] and tuple(right) == (int(matrix.transposed),):
+            inputs = jnp.moveaxis(widened(operands[0]), left[0], -1)
+            return [matrix.multiply(inputs).astype(node.outputs[0].dtype)]
+    results = node.primitive.bind(*map(widened, operands), **node.primitive.get_bind_params(params))
+    return results if node.primitive.multiple_results else [results]

@@ -1,0 +1,190 @@
+"""A compiled program as two sharded functions: the body, over a flat batch and the KV cache, and the head."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Float
+
+from ..errors import UnsupportedError
+from ..kernels.attention.paged import Cache, RaggedMetadata
+from ..parallel.layout import Layout
+from ..parallel.mesh import AXIS, STAGE, stages_of
+from .interpreter import evaluate
+from .ir import Program, Value
+from .passes.head import head_input
+from .passes.kv_cache import AttentionLayerSpec, CacheArraySpec, describe_kv_cache
+from .passes.options import PassOptions
+from .primitives.record import CacheAddress, Context, Stacked, token_mixers
+
+_REPLICATED = PartitionSpec()
+
+
+class RowSpec(NamedTuple):
+    """The shape and dtype of one token's entry, in an array that has one for each token."""
+
+    shape: tuple[int, ...] = ()
+    dtype: Any = np.int32
+
+    def for_tokens(self, count: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count, *self.shape), self.dtype)
+
+
+class HiddenStates(NamedTuple):
+    """What a model's body gives for each token.
+
+    `last` goes into the head. `named` has the model's other outputs, and the token inputs that the head reads.
+    """
+
+    last: Any
+    named: dict[str, Any]
+
+
+class WeightSpec(NamedTuple):
+    """How a program wants one of its weights: its shape and dtype, its layout, and any `QuantizedAs`."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    layout: Layout | None
+    quantization: Any
+
+
+class ModelSpec(NamedTuple):
+    """All that loading and serving need to know of a compiled program. The compile cache keeps it.
+
+    Attributes:
+        digest: That of the traced program.
+        hidden: The `RowSpec` of each of the body's outputs.
+        token_inputs: What the program takes of each token.
+        stacks: The weights that a loop reads in turn, and that therefore share an array.
+        rounds: The length of each loop.
+    """
+
+    digest: str
+    vocab_size: int
+    hidden: HiddenStates
+    token_inputs: dict[str, RowSpec]
+    weights: dict[str, WeightSpec]
+    stacks: list[list[str]]
+    cache_arrays: list[CacheArraySpec]
+    cache_layers: list[AttentionLayerSpec]
+    rounds: list[int]
+    bidirectional: bool
+
+
+def cache_spec(mesh: Mesh) -> PartitionSpec:
+    """A cache array is partitioned by pipeline stage and by KV head."""
+    return PartitionSpec(STAGE if stages_of(mesh) > 1 else None, None, AXIS)
+
+
+def scales_name(array: int) -> str:
+    """The name, among the weights, of an 8-bit cache array's scales."""
+    return f"(scales of cache {array})"
+
+
+class CompiledGraph:
+    """Runs a program that has been through the passes, under `shard_map`."""
+
+    def __init__(self, program: Program, options: PassOptions, mesh: Mesh) -> None:
+        self.program = program
+        self._options = options
+        self._mesh = mesh
+        self._hidden = head_input(program)
+        self.head = program.between([self._hidden], program.outputs[:1])
+        self._named = dict(zip(program.output_names, program.outputs[1:], strict=True))
+        self._named |= {value.name: value for value in self.head.arguments if value is not self._hidden}
+        self.body = program.between([], [self._hidden, *self._named.values()])
+        self._stacks = list(dict.fromkeys(column for loop in program.loops for column in loop.weights.values()))
+
+    def describe(self, digest: str) -> ModelSpec:
+        program = self.program
+        cache_arrays, cache_layers = describe_kv_cache(program, self._options)
+        used = program.used().weights
+        return ModelSpec(
+            digest=digest,
+            vocab_size=program.outputs[0].shape[-1],
+            hidden=HiddenStates(_row(self._hidden), {name: _row(value) for name, value in self._named.items()}),
+            token_inputs={value.name: RowSpec(value.shape[1:], value.dtype) for value in program.arguments},
+            weights={name: WeightSpec(x.shape, x.dtype, x.layout, x.quantization) for name, x in used.items()},
+            stacks=[[value.name for value in stack] for stack in self._stacks],
+            cache_arrays=cache_arrays,
+            cache_layers=cache_layers,
+            rounds=[len(loop.rounds) for loop in program.loops],
+            bidirectional=any(mixer.is_bidirectional(node) for node, mixer in token_mixers(program)),
+        )
+
+    def forward(
+        self,
+        specs: Mapping[str, Any],
+        params: Mapping[str, Any],
+        cache: list[Cache],
+        token_inputs: Mapping[str, Array],
+        sequences: RaggedMetadata,
+        addresses: Sequence[CacheAddress] = (),
+        groups: int = 1,
+    ) -> tuple[HiddenStates, list[Cache]]:
+        """Run the body. `specs` say how `params` are partitioned, and the last two arguments are as in `Context`."""
+        mixers = token_mixers(self.body)
+
+        def run(params: Any, cache: list[Cache], token_inputs: Mapping[str, Array], sequences: RaggedMetadata) -> Any:
+            count = len(next(iter(token_inputs.values())))
+            batch = {
+                mixer: mixer.prepare([node for node, each in mixers if each is mixer], sequences, token_inputs)
+                for mixer in dict.fromkeys(mixer for _, mixer in mixers)
+            }
+            context = Context(
+                tokens=count,
+                stages=self._options.stages,
+                kernel=self._options.kernel,
+                batch=batch,
+                cache=list(cache),
+                scales={at: params[scales_name(at)] for at in range(len(cache)) if scales_name(at) in params},
+                addresses=addresses,
+                groups=groups,
+            )
+            inputs = {value: token_inputs[value.name] for value in self.body.arguments}
+            outputs = evaluate(self.body, self._weights(params) | inputs, context)
+            last, *named = (x.reshape(count, *_row(v).shape) for x, v in zip(outputs, self.body.outputs, strict=True))
+            return HiddenStates(last, dict(zip(self._named, named, strict=True))), context.cache
+
+        partitioned = cache_spec(self._mesh)
+        sharded = self._on_each_device(run, (specs, partitioned, _REPLICATED, _REPLICATED), (_REPLICATED, partitioned))
+        return sharded(params, cache, token_inputs, sequences)
+
+    def compute_logits(
+        self, specs: Mapping[str, Any], params: Mapping[str, Any], hidden: HiddenStates
+    ) -> Float[Array, "rows vocab"]:
+        """Run the head on any rows of what the body gave."""
+
+        def run(params: Any, hidden: HiddenStates) -> Array:
+            count = len(hidden.last)
+            shape = [count if axis == self._hidden.token_axis else size for axis, size in enumerate(self._hidden.shape)]
+            inputs = {value: hidden.named[value.name] for value in self.head.arguments if value is not self._hidden}
+            inputs[self._hidden] = hidden.last.reshape(shape)
+            (logits,) = evaluate(self.head, self._weights(params) | inputs, Context(tokens=count))
+            return logits.reshape(count, -1)
+
+        with jax.named_scope("head"):
+            return self._on_each_device(run, (specs, _REPLICATED), _REPLICATED)(params, hidden)
+
+    def _on_each_device(self, function: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Any:
+        return jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+    def _weights(self, params: Mapping[str, Any]) -> dict[Value, Any]:
+        """In `params`, a stack goes by the name of its first weight."""
+        weights = {value: params[name] for name, value in self.program.weights.items() if name in params}
+        for stack in self._stacks:
+            weights |= {value: Stacked(params[stack[0].name], at) for at, value in enumerate(stack)}
+        return weights
+
+
+def _row(value: Value) -> RowSpec:
+    """A token's entry in an output: a number, or a flat vector."""
+    if value.token_axis is None or math.prod(value.shape[: value.token_axis]) != 1:
+        raise UnsupportedError("One of the model's outputs does not have a row for each token")
+    rest = value.shape[value.token_axis + 1 :]
+    return RowSpec((math.prod(rest),) if rest else (), value.dtype)

@@ -1,0 +1,83 @@
+"""The attention primitive: ragged paged attention over the KV cache."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from jax import Array
+from jax.core import ShapedArray
+
+from ...kernels.attention import pallas_kernel, xla_reference
+from ...kernels.attention.paged import AttentionConfig, RaggedMetadata, cut_into_runs, row_width
+from ...parallel.layout import by_heads
+from ..ir import Node, NodeSharding, Subscripts
+from .record import CacheRow, Context, TokenMixer
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "pallas": pallas_kernel.ragged_paged_attention,
+    "xla": xla_reference.ragged_paged_attention,
+}
+# A token input. If a model has it, only the runs of tokens where it is 1 attend bidirectionally.
+SPANS = "spans"
+
+
+class _Attention(TokenMixer):
+    """Its operands are the queries, keys and values, and then any sinks or ALiBi slopes that `per_head` names."""
+
+    def result(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
+        q, _, v = operands[:3]
+        return q.update(shape=(*q.shape[:2], v.shape[2]))
+
+    def subscripts(self, node: Node) -> Subscripts:
+        by_token = "token", None, None
+        return Subscripts([by_token] * 3 + [(None,)] * (len(node.inputs) - 3), by_token)
+
+    def sharding(self, node: Node, devices: int) -> NodeSharding:
+        q, kv = by_heads(1, node.inputs[0].shape[1], node.inputs[1].shape[1], devices)
+        return NodeSharding((q, kv, kv, *[q.on(0)] * (len(node.inputs) - 3)), q)
+
+    def cache_row(self, node: Node) -> CacheRow:
+        config: AttentionConfig = node.params["attention_config"]
+        _, k, v = node.inputs[:3]
+        layout = node.sharding and node.sharding.operands[1]
+        heads = layout.index.ravel().tolist() if layout else range(k.shape[1])
+        width = row_width(k.shape[2], 0 if config.latent else v.shape[2])
+        window = min(filter(None, (config.window, config.chunk)), default=None)
+        return CacheRow((k, v), tuple(heads), width, k.shape[2], k.dtype, window)
+
+    def is_bidirectional(self, node: Node) -> bool:
+        return bool(node.params["attention_config"].right_window)
+
+    def prepare(
+        self, nodes: Sequence[Node], sequences: RaggedMetadata, token_inputs: Mapping[str, Array]
+    ) -> dict[bool, RaggedMetadata]:
+        """The metadata for causal layers, and for bidirectional ones."""
+        in_spans = SPANS in token_inputs and any(map(self.is_bidirectional, nodes))
+        return {False: sequences, True: cut_into_runs(sequences, token_inputs[SPANS]) if in_spans else sequences}
+
+    def run(self, node: Node, operands: Sequence[Any], context: Context) -> Array:
+        q, k, v, *per_head, layer = operands
+        index = node.params["cache_array"]
+        cache = context.cache[index]
+        sequences = context.batch[self][self.is_bidirectional(node)]
+
+        kernel = partial(KERNELS[context.kernel], attention_config=node.params["attention_config"])
+        options = dict(zip(node.params["per_head"], per_head, strict=True))
+        if index in context.scales:
+            options["scales"] = context.scales[index][layer]
+        if bytes_of := node.params.get("bytes_of"):
+            options["bytes_of"] = bytes_of
+
+        layer, page_table = context.locate(index, layer, sequences.page_table)
+        out, context.cache[index] = kernel(q, k, v, cache, layer, replace(sequences, page_table=page_table), **options)
+        return out
+
+
+attention_p = _Attention("attention")
+
+
+def attention(q: Array, k: Array, v: Array, attention_config: AttentionConfig, **per_head: Array | None) -> Array:
+    """`ragged_paged_attention`, for which the runtime supplies the KV cache. `per_head` are its sinks or slopes."""
+    given = {name: array for name, array in per_head.items() if array is not None}
+    return attention_p.bind(q, k, v, *given.values(), attention_config=attention_config, per_head=tuple(given))

@@ -1,0 +1,155 @@
+"""What the passes and the interpreter ask of a primitive of ours. None of them matches one by its name."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend import core
+from jax.sharding import Mesh
+
+from ...kernels.attention.paged import RaggedMetadata
+from ...kernels.quantized import Quantized
+from ..ir import Node, NodeSharding, Program, Subscripts, Value
+
+
+class Stacked(NamedTuple):
+    """A weight that is one entry of a stack."""
+
+    stack: Any
+    at: Array | int
+
+    def entry(self) -> Any:
+        if isinstance(self.stack, Quantized):
+            return self.stack[self.at]
+        return lax.dynamic_index_in_dim(self.stack, self.at, keepdims=False, allow_negative_indices=False)
+
+
+class CacheRow(NamedTuple):
+    """What a token mixer keeps of each token in the KV cache.
+
+    Attributes:
+        sources: The values that a row holds. Mixers with the same sources share their rows.
+        heads: The KV head in each place of the devices' shards, laid end to end.
+        key_size: How many of a row's `width` lanes are its key.
+        window: How many tokens back it reads, its own included. None is all.
+    """
+
+    sources: tuple[Value, ...]
+    heads: tuple[int, ...]
+    width: int
+    key_size: int
+    dtype: Any
+    window: int | None
+
+
+class CacheAddress(NamedTuple):
+    """Where a layer's pages are: its entry in a cache array, and the index of its cache group."""
+
+    layer: Any
+    group: Any
+
+
+@dataclass
+class Context:
+    """What a run of a program is given beside its inputs.
+
+    Attributes:
+        tokens: How many tokens the inputs have, if not as many as the trace's.
+        stages: How many pipeline stages share each loop.
+        auto_mesh: The mesh over which XLA partitions the program. None under `shard_map`, where the IR says how.
+        length: For dynamic shapes, the context length.
+        capacity: For dynamic shapes, the length that the arrays have room for.
+        kernel: "pallas" or "xla": which of its implementations a token mixer runs.
+        batch: What each token mixer made of this step's batch.
+        cache: The cache arrays. A token mixer replaces the one that it writes to.
+        scales: Those of the 8-bit cache arrays, by the array's index.
+        addresses: For each cache array, the `CacheAddress` of each of a stage's layers. Empty with one cache group.
+        groups: How many cache groups have their page tables side by side in the batch's.
+    """
+
+    tokens: int | None = None
+    stages: int = 1
+    auto_mesh: Mesh | None = None
+    length: Any = 0
+    capacity: int = 0
+    kernel: str = "xla"
+    batch: Mapping["TokenMixer", Any] = field(default_factory=dict)
+    cache: list[Array] = field(default_factory=list)
+    scales: Mapping[int, Array] = field(default_factory=dict)
+    addresses: Sequence[CacheAddress] = ()
+    groups: int = 1
+
+    def locate(self, array: int, layer: Array, page_table: Array) -> tuple[Array, Array]:
+        """From a mixer's last operand, its layer in this device's cache array, and its cache group's page table."""
+        if self.stages > 1:
+            layer = layer % (len(self.addresses[array].layer) if self.addresses else len(self.cache[array]))
+        if not self.addresses:
+            return layer, page_table
+        address = CacheAddress(*(jnp.asarray(column)[layer] for column in self.addresses[array]))
+        width = page_table.shape[1] // self.groups
+        return address.layer, lax.dynamic_slice_in_dim(page_table, address.group * width, width, axis=1)
+
+
+class Record(core.Primitive, ABC):
+    """A primitive with one result, and its shape, axes, sharding, cost and implementations."""
+
+    # Whether operand 1 is a matrix of weights, which is then sharded and quantized as a matmul's is.
+    is_matmul = False
+    # The operands that `run` can take as a `Stacked`, where XLA would copy a slice of the stack.
+    stacked_operands: tuple[int, ...] = ()
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.def_abstract_eval(self.result)
+
+    @abstractmethod
+    def result(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
+        """The result's shape and dtype."""
+
+    @abstractmethod
+    def run(self, node: Node, operands: Sequence[Any], context: Context) -> Array:
+        """Compute the result, or this device's shard of it."""
+
+    def subscripts(self, node: Node) -> Subscripts:
+        """Its axes. By default nothing is promised of any."""
+        return Subscripts([[None] * len(x.shape) for x in node.inputs], [None] * len(node.outputs[0].shape))
+
+    def sharding(self, node: Node, devices: int) -> NodeSharding | None:
+        """The sharding that it insists on. With None, one follows from its subscripts and its neighbours."""
+        return None
+
+    def weight_share(self, node: Node) -> float:
+        """Its cost as a matmul: the share of its weights that one token goes through."""
+        return 1.0
+
+
+class TokenMixer(Record):
+    """A primitive through which tokens see earlier ones. Its first operand has a row for each token.
+
+    The KV cache pass gives each node the parameter `cache_array`, and its layer in that array as a last operand.
+    """
+
+    @abstractmethod
+    def cache_row(self, node: Node) -> CacheRow:
+        """Its state."""
+
+    def is_bidirectional(self, node: Node) -> bool:
+        """Whether a token may also see later ones."""
+        return False
+
+    def prepare(self, nodes: Sequence[Node], sequences: RaggedMetadata, token_inputs: Mapping[str, Array]) -> Any:
+        """What all its `nodes` need of a step's batch. It runs once, and `run` finds it in `context.batch`."""
+        return sequences
+
+
+def token_mixers(program: Program) -> list[tuple[Node, TokenMixer]]:
+    return [(node, node.primitive) for node in program.nodes if isinstance(node.primitive, TokenMixer)]
+
+
+def record_of(node: Node) -> Record | None:
+    """None for JAX's own primitives."""
+    return node.primitive if isinstance(node.primitive, Record) else None

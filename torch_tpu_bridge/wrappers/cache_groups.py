@@ -1,0 +1,172 @@
+"""Cache groups: the layers of a KV cache that share a page table, typed by how long they need their pages.
+
+All groups draw from one pool of pages, and a page belongs to one group at a time. So the layers of different groups
+take turns in the same entries of a cache array, and a page that a sliding window gives back can serve any other.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from ..compiler.passes.kv_cache import AttentionLayerSpec, CacheArraySpec
+from ..compiler.primitives.record import CacheAddress
+
+_MOST_GROUPS = 8  # each has a page table for the scheduler and the runner to keep up
+_WORTHWHILE = 0.8  # several groups must need less than this share of what one does
+
+
+class WindowLimits(NamedTuple):
+    """What bounds the pages that a sequence holds: its length, and the tokens of all the steps under way at once."""
+
+    max_model_len: int
+    tokens_in_flight: int
+
+
+class CacheGroup(ABC):
+    """A part of the cache that a sequence holds by one rule.
+
+    `gather` and `scatter` are JAX functions. What one returns and the other takes does not depend on the sharding.
+    """
+
+    @abstractmethod
+    def pages_held(self, length: int, page_size: int) -> int:
+        """The most pages that a sequence holds on its way to `length` tokens."""
+
+    @abstractmethod
+    def gather(self, cache: Sequence[Array], pages: Array) -> list[Array]:
+        """The contents of `pages`, or of the state slots of a recurrent group, as an array for each layer."""
+
+    @abstractmethod
+    def scatter(self, cache: Sequence[Array], pages: Array, contents: Sequence[Array]) -> list[Array]:
+        """The cache with what `gather` gave written to `pages`."""
+
+
+class _Member(NamedTuple):
+    """A layer of a group, and its entry in its cache array. It has several if each pipeline stage keeps a copy."""
+
+    spec: AttentionLayerSpec
+    entries: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class FullAttentionGroup(CacheGroup):
+    """Attention layers that keep every token. A layer's contents are `[pages, kv_heads, page_size, width]`."""
+
+    members: tuple[_Member, ...]
+
+    def pages_held(self, length: int, page_size: int) -> int:
+        return -(-length // page_size)
+
+    def gather(self, cache: Sequence[Array], pages: Array) -> list[Array]:
+        contents = []
+        for spec, entries in self.members:
+            first_copies = np.unique(spec.heads, return_index=True)[1]
+            contents.append(cache[spec.array][entries[0], pages][:, first_copies])
+        return contents
+
+    def scatter(self, cache: Sequence[Array], pages: Array, contents: Sequence[Array]) -> list[Array]:
+        cache = list(cache)
+        for (spec, entries), rows in zip(self.members, contents, strict=True):
+            for entry in entries:
+                cache[spec.array] = cache[spec.array].at[entry, pages].set(rows[:, np.array(spec.heads)])
+        return cache
+
+
+@dataclass(frozen=True)
+class SlidingWindowGroup(FullAttentionGroup):
+    """Attention layers that read only the last `window` tokens, and give back the pages behind those."""
+
+    window: int
+    tokens_in_flight: int
+
+    def pages_held(self, length: int, page_size: int) -> int:
+        live = super().pages_held(self.window - 1 + self.tokens_in_flight, page_size)
+        return min(live + 1, super().pages_held(length, page_size))  # a window may begin in the middle of a page
+
+
+class CacheLayout(NamedTuple):
+    """The cache arrays, the groups that share them, and the `CacheAddress` of each array's layers in one stage."""
+
+    arrays: list[CacheArraySpec]
+    groups: list[CacheGroup]
+    addresses: list[CacheAddress]
+
+
+def plan_cache(
+    arrays: Sequence[CacheArraySpec],
+    layers: Sequence[AttentionLayerSpec],
+    stages: int,
+    limits: WindowLimits | None = None,
+    lookback: int = 0,
+) -> CacheLayout:
+    """The grouping in which a sequence of the greatest length takes the least memory. Without `limits`, one group.
+
+    `lookback` widens every window, for a model that may compute that many of its last tokens again.
+    """
+    single = _lay_out(arrays, layers, stages, [(None, 1)], lambda spec: None, 0)
+    if not limits:
+        return single
+
+    def window_of(spec: AttentionLayerSpec) -> int | None:
+        slides = spec.window and spec.window + lookback + limits.tokens_in_flight < limits.max_model_len
+        return spec.window + lookback if spec.window and slides else None
+
+    def cost(layout: CacheLayout) -> float:
+        page = sum(array.layers * array.kv_heads * array.width * array.dtype.itemsize for array in layout.arrays)
+        return page * sum(group.pages_held(limits.max_model_len, 1) for group in layout.groups)
+
+    places = {(spec.array, _in_stage(spec, arrays, stages)): window_of(spec) for spec in layers}
+    counts = Counter(places.values())
+    candidates = []
+    # The kind with the fewest layers is always one group. Otherwise vLLM would merge groups of one kind.
+    for size in range(min(counts.values(), default=1), len(places) + 1):
+        kinds = [(window, -(-count // size)) for window, count in counts.items()]
+        if sum(groups for _, groups in kinds) <= _MOST_GROUPS:
+            candidates.append(_lay_out(arrays, layers, stages, kinds, window_of, limits.tokens_in_flight))
+    best = min(candidates, key=lambda layout: (cost(layout), len(layout.groups)), default=single)
+    return best if cost(best) < _WORTHWHILE * cost(single) else single
+
+
+def _in_stage(spec: AttentionLayerSpec, arrays: Sequence[CacheArraySpec], stages: int) -> int:
+    return spec.layer % (arrays[spec.array].layers // stages)
+
+
+def _lay_out(
+    arrays: Sequence[CacheArraySpec],
+    layers: Sequence[AttentionLayerSpec],
+    stages: int,
+    kinds: Sequence[tuple[int | None, int]],
+    window_of: Callable[[AttentionLayerSpec], int | None],
+    tokens_in_flight: int,
+) -> CacheLayout:
+    """Partition each kind of layer among its groups. A kind is a window and a number of groups."""
+    windows = [window for window, count in kinds for _ in range(count)]
+    places = {(spec.array, _in_stage(spec, arrays, stages)): window_of(spec) for spec in layers}
+    addresses = [CacheAddress(*np.zeros((2, array.layers // stages), np.int32)) for array in arrays]
+    depths = np.zeros((len(arrays), len(windows)), int)
+    for (array, layer), window in sorted(places.items()):
+        own = [group for group, each in enumerate(windows) if each == window]
+        group = own[depths[array, own].argmin()]
+        addresses[array].layer[layer] = depths[array, group]
+        addresses[array].group[layer] = group
+        depths[array, group] += 1
+
+    members = defaultdict(list)
+    for spec in sorted(layers, key=lambda spec: spec.number):
+        stage, layer = divmod(spec.layer, arrays[spec.array].layers // stages)
+        own_stages = range(stages) if spec.in_every_stage else [stage]
+        entries = [each * depths[spec.array].max() + addresses[spec.array].layer[layer] for each in own_stages]
+        members[addresses[spec.array].group[layer]].append(_Member(spec, tuple(map(int, entries))))
+    groups: list[CacheGroup] = [
+        SlidingWindowGroup(tuple(members[group]), window, tokens_in_flight)
+        if window
+        else FullAttentionGroup(tuple(members[group]))
+        for group, window in enumerate(windows)
+    ]
+    shared = [array._replace(layers=int(depth.max()) * stages) for array, depth in zip(arrays, depths, strict=True)]
+    return CacheLayout(shared, groups, addresses if len(groups) > 1 else [])

@@ -1,0 +1,60 @@
+"""Decides how each of a model's weights is stored on the mesh. Nothing is allocated yet."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from ..compiler.graph import WeightSpec
+from ..compiler.matmuls import MatmulUse, layer_number
+from ..parallel.placement import Placement
+from ..tracing.named_weights import NamedWeights
+from ..weights.quantization.host import Encoding
+from ..weights.quantization.placement import QuantizedPlacement
+from ..weights.quantization.scheme import Quantization
+from ..weights.store import ParamStore
+from .options import CompileOptions
+
+
+class WeightFormats:
+    """Which of a module's matrices are quantized: those that its checkpoint has `saved` so, or else as was asked."""
+
+    def __init__(self, weights: NamedWeights, asked: Quantization) -> None:
+        self.saved = asked.saved(weights.module) if asked.saved else None
+        self._tensors = weights.tensors
+        self._asked = asked
+
+    def encoding(self, name: str, use: MatmulUse) -> Encoding | None:
+        if not self._asked.weights:
+            return None
+        if self.saved is not None:
+            return self.saved.get(name)
+        tensor = self._tensors[name]
+        trained = isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
+        return self._asked.encoding(name, tensor.ndim, use) if trained else None
+
+
+def place_weights(
+    specs: Mapping[str, WeightSpec], stacks: Sequence[Sequence[str]], weights: NamedWeights, options: CompileOptions
+) -> ParamStore:
+    """An empty store for the weights that a compiled program reads."""
+    placements: dict[str, Placement | QuantizedPlacement] = {}
+    for name, spec in specs.items():
+        placements[name] = plain = Placement(spec.shape, np.dtype(spec.dtype), spec.layout, options.compiler.mesh)
+        if spec.quantization:
+            encoding, axis = spec.quantization
+            int8_inputs = options.quantization.int8_inputs and encoding == Encoding("int8")
+            placements[name] = QuantizedPlacement(plain, encoding, axis, int8_inputs)
+    if options.quantization.weights:
+        _warn_if_mostly_unquantized(specs, weights)
+    return ParamStore(placements, stacks, options.compiler)
+
+
+def _warn_if_mostly_unquantized(specs: Mapping[str, WeightSpec], weights: NamedWeights) -> None:
+    in_layers = [name for name in specs if name in weights.tensors and layer_number(name) is not None]
+    sizes = {name: weights.tensors[name].numel() for name in in_layers}
+    plain = {name: size for name, size in sizes.items() if not specs[name].quantization}
+    if sum(plain.values()) > sum(sizes.values()) / 2:
+        largest = max(plain, key=plain.__getitem__)
+        warnings.warn(f"Most of the layers' weights, such as {largest}, are not held quantized.", stacklevel=2)
