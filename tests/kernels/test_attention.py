@@ -74,7 +74,10 @@ def plain_attention(q, k, v, attention_config, sinks, slopes):
 
 
 def check(kernel, case, seed=0, poisoned=None):
-    """Whatever a sequence must not read is NaN: free pages, rows past its end, pages before its window, padding."""
+    """Whatever a sequence must not read is NaN: free pages, rows past its end, rows behind its window, padding.
+
+    A page that lies wholly behind the window has a stale entry in the page table.
+    """
     rng = np.random.default_rng(seed)
     key_size, value_size, page_size = case.key_size, case.value_size or case.key_size, case.page_size
     width = row_width(key_size, value_size)
@@ -83,7 +86,8 @@ def check(kernel, case, seed=0, poisoned=None):
     sinks = rng.normal(size=case.heads).astype(np.float32) if case.sinks else None
     needed = [-(-total // page_size) for _, total in case.slots]
     free = list(rng.permutation(sum(needed) + 2))
-    table = np.full((len(needed), max(needed) + 1), free.pop(), np.int32)
+    stale_page = free.pop()
+    table = np.full((len(needed), max(needed) + 1), stale_page, np.int32)
     before = np.full((2, len(free) + 1, case.kv_heads, page_size, width), np.nan, np.float32)
     after = before.copy()
     starts = np.cumsum([0, *(new for new, _ in case.slots)], dtype=np.int32)
@@ -102,8 +106,10 @@ def check(kernel, case, seed=0, poisoned=None):
             v[:] = np.nan
         table[slot, : needed[slot]] = [free.pop() for _ in range(needed[slot])]
         rows = np.concatenate([k, np.zeros((total, case.kv_heads, width - key_size - value_size)), v], 2)
-        first = max(total - new - (case.window or total) + 1, 0) // page_size * page_size
-        for cache, at in (before, np.arange(first, total - new)), (after, np.arange(first, total)):
+        computed = total - new
+        first = max(computed - (case.window or total) + 1, computed - computed % (case.chunk or total), 0)
+        table[slot, : first // page_size] = stale_page
+        for cache, at in (before, np.arange(first, computed)), (after, np.arange(first, total)):
             cache[LAYER, table[slot, at // page_size], :, at % page_size] = rows[at]
         for array, part in zip(inputs, (q, k, v), strict=True):
             array[starts[slot] : starts[slot + 1]] = part[-new:]
@@ -187,6 +193,22 @@ def test_attends_both_ways(kernel, options):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_nan_in_one_sequence_stays_there(kernel):
     check(KERNELS[kernel], Case(), poisoned=2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"window": 300}, {"window": 20, "page_size": 256, "dtype": "bfloat16"}, {"chunk": 100}],
+    ids=["window over several chunks", "window within a long page", "chunked attention"],
+)
+@pytest.mark.parametrize(
+    "slots", [((1, 320), (1, 5), (1, 430), (1, 700)), ((40, 470), (3, 3))], ids=["decode", "prefill"]
+)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_nan_behind_the_window_does_not_reach_the_result(kernel, slots, options):
+    """The windows begin in the middle of a page, so the page is read and its first rows are masked."""
+    case = Case(slots=slots, **options)
+    fits_small_blocks = kernel == "pallas" and case.page_size <= 128
+    check(partial(KERNELS[kernel], blocks=small_blocks(2)) if fits_small_blocks else KERNELS[kernel], case)
 
 
 @pytest.mark.parametrize(("window", "chunk"), [(None, None), (300, 400)])

@@ -24,6 +24,7 @@ from .streaming import (
     across,
     await_copies,
     clear_rows,
+    clear_rows_before,
     for_each_row,
     logits,
     page_buffers,
@@ -81,8 +82,11 @@ def _kernel(
     layer = cache.at[scalars[0], :, pl.ds(pl.program_id(0) * blocks.heads, blocks.heads)]
     last = jnp.minimum(scalars[1] - base, blocks.sequences) - 1
 
+    def first_visible(sequence: Array) -> Array:
+        return attention_config.first_visible(lengths[base + sequence] - 1)
+
     def first_key(sequence: Array) -> Array:
-        visible = attention_config.first_visible(lengths[base + sequence] - 1)
+        visible = first_visible(sequence)
         return visible - lax.rem(visible, page_size)
 
     def chunk_in(buffer: Array, i: Any) -> Any:
@@ -95,9 +99,12 @@ def _kernel(
         place, semaphore = chunk_in(buffer, i), semaphores.at[buffer]
         pages += start_copies(layer, lambda j: table[sequence, 0, page + j], left, place, semaphore, unroll=unroll)
         plan.sequence[buffer, i], plan.key[buffer, i], plan.short[buffer, shorts] = sequence, key, i
+        short = left < blocks.chunk
+        if attention_config.is_local:
+            short |= key < first_visible(sequence)
         following = jnp.minimum(sequence + (left <= blocks.chunk), last)
         key = jnp.where(following > sequence, first_key(following), key + blocks.chunk)
-        return _Cursor(following, key, pages, shorts + (left < blocks.chunk))
+        return _Cursor(following, key, pages, shorts + short)
 
     def close(buffer: Array, cursor: _Cursor) -> _Cursor:
         plan.counts[buffer, 0], plan.counts[buffer, 1] = cursor.pages, cursor.shorts
@@ -107,7 +114,7 @@ def _kernel(
         position = lengths[base + sequence] - 1
         distance = key - position + lax.broadcasted_iota(jnp.int32, scores.shape[1:], 1)
         visible = distance <= 0
-        if attention_config.window or attention_config.chunk:
+        if attention_config.is_local:
             visible &= distance >= attention_config.first_visible(position) - position
         if slopes is not None:
             scores += across(slopes[...], blocks.chunk) * distance.astype(jnp.float32)
@@ -123,8 +130,12 @@ def _kernel(
         @pl.loop(0, plan.counts[buffer, 1])
         def _(n: Array) -> None:
             i = plan.short[buffer, n]
-            keys = lengths[base + plan.sequence[buffer, i]] - plan.key[buffer, i]
-            clear_rows(chunk_in(buffer, i).at[:, :, -out.shape[3] :], keys)
+            sequence = plan.sequence[buffer, i]
+            key = plan.key[buffer, i]
+            values = chunk_in(buffer, i).at[:, :, -out.shape[3] :]
+            clear_rows(values, lengths[base + sequence] - key)
+            if attention_config.is_local:
+                clear_rows_before(values, first_visible(sequence) - key)
 
         work = [(plan.sequence[buffer, i], plan.key[buffer, i], chunk_in(buffer, i)) for i in range(blocks.chunks)]
         # The matrix unit works in the order written, so every score is asked for before the first is needed.

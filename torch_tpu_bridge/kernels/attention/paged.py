@@ -30,6 +30,9 @@ class RaggedMetadata:
 
     Slot `i` owns tokens `query_starts[i]:query_starts[i + 1]`, the last of its `kv_lens[i]`. Any slot may be empty.
     Tokens from `query_starts[-1]` on are padding. If `bidirectional` is given, only slots where it is 1 may look ahead.
+
+    Nothing behind the window of a slot's first query affects the result: those rows may hold NaN, and the entries of
+    pages that lie wholly behind it may be stale.
     """
 
     page_table: Int32[Array, "slots pages"]
@@ -52,6 +55,11 @@ class AttentionConfig:
     chunk: int | None = None
     right_window: int = 0
     latent: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a window or a chunk hides earlier keys from a query."""
+        return self.window is not None or self.chunk is not None
 
     def logits(self, products: Array, factor: float = 1.0) -> Array:
         """The logits times `factor`, which costs no further multiplication."""

@@ -26,6 +26,7 @@ from .streaming import (
     across,
     await_copies,
     clear_rows,
+    clear_rows_before,
     for_each_row,
     logits,
     page_buffers,
@@ -158,6 +159,10 @@ def _kernel(
 
     def attend_to_buffer(item: _Item, buffer: Any, key: Array) -> None:
         def in_chunks() -> None:
+            if attention_config.is_local:
+                first_visible = attention_config.first_visible(item.position + (item.start - item.first))
+                clear_rows_before(buffer, first_visible - key)
+
             @pl.loop(0, lax.div(jnp.minimum(item.kv_end - key, blocks.buffer) + blocks.chunk - 1, blocks.chunk))
             def _(i: Array) -> None:
                 offset = pl.multiple_of(i * blocks.chunk, blocks.chunk)

@@ -98,6 +98,16 @@ def clear_rows(chunk: Any, keys: Array) -> None:
         part[...] = jnp.where(kept, part[...].astype(jnp.float32), 0).astype(part.dtype)
 
 
+def clear_rows_before(chunk: Any, first: Array) -> None:
+    """Zero the rows before `first`, which are behind the window and may be NaN too. It may be negative."""
+
+    @pl.loop(0, lax.div(jnp.maximum(first, 0) + (LANES - 1), LANES))
+    def _(i: Array) -> None:
+        part = chunk.at[:, pl.ds(pl.multiple_of(i * LANES, LANES), LANES)]
+        kept = lax.broadcasted_iota(jnp.int32, part.shape[1:], 0) >= first - i * LANES
+        part[...] = jnp.where(kept, part[...].astype(jnp.float32), 0).astype(part.dtype)
+
+
 class Softmax(NamedTuple):
     """For each query: the highest logit so far, the weights' sum in 128 parts, and the weighted sum of the values."""
 

@@ -67,7 +67,8 @@ def ragged_paged_attention(
         queries = lax.dynamic_slice_in_dim(q, start, size).astype(jnp.float32)
         length = jnp.minimum(end - start, size)
         positions = metadata.kv_lens[slot] - (end - start) + jnp.arange(size)
-        first_page = attention_config.first_visible(positions[0]) // page_size
+        kv_start = attention_config.first_visible(positions[0])
+        first_page = kv_start // page_size
         right_window = attention_config.right_window * (
             1 if metadata.bidirectional is None else metadata.bidirectional[slot]
         )
@@ -79,7 +80,8 @@ def ragged_paged_attention(
             ids = metadata.page_table[slot, jnp.minimum(wanted, (kv_end - 1) // page_size)]
             rows = cache[layer, ids].view(like.dtype).swapaxes(0, 1).reshape(kv_heads, span * page_size, -1)
             at = wanted[0] * page_size + jnp.arange(span * page_size)
-            rows = jnp.where((at < kv_end)[:, None], rows, 0).astype(jnp.float32)  # a weight of 0 would not stop NaN
+            in_range = (at >= kv_start) & (at < kv_end)
+            rows = jnp.where(in_range[:, None], rows, 0).astype(jnp.float32)  # a weight of 0 would not stop NaN
             last = jnp.minimum(positions + right_window, kv_end - 1)
             visible = (at <= last[:, None]) & (at >= attention_config.first_visible(positions)[:, None])
             scores = attention_config.logits(einsum("qhgd,hkd->hqgk", queries, rows[..., :key_size]))
