@@ -1,4 +1,4 @@
-"""The kernel and its twin against attention written out in NumPy."""
+"""The Pallas kernel and its XLA reference against attention written out in NumPy."""
 
 from collections import Counter
 from dataclasses import dataclass, replace

@@ -1,1 +1,1 @@
-"""Attention over a paged cache, in pure JAX: the Pallas TPU kernel and its XLA twin."""
+"""Kernels in pure JAX: paged attention, the grouped matmul of MoE layers, and quantized matmuls."""

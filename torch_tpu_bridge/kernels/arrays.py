@@ -1,9 +1,8 @@
 """Array helpers that all kernels share: the TPU's tiling, padding and narrow dtypes."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 LANES = 128
@@ -11,27 +10,36 @@ LANES = 128
 TILE = 16
 
 
+def ceil_div[T: (int, Array)](size: T, divisor: int) -> T:
+    return -(-size // divisor)
+
+
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return ceil_div(size, multiple) * multiple
 
 
 def pad_axis(array: Array, axis: int, size: int) -> Array:
+    """Append zeros along `axis` until it has `size` entries."""
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, size - array.shape[axis])
     return jnp.pad(array, widths)
 
 
-def largest(dtype: Any) -> float:
-    return float((jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo)(dtype).max)
+def largest(dtype: DTypeLike) -> float:
+    """The largest finite value of an integer or floating-point type."""
+    limits = jnp.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo(dtype)
+    return float(limits.max)
 
 
-def saturate(x: Array, dtype: Any) -> Array:
+def saturate(x: Array, dtype: DTypeLike) -> Array:
     """The nearest number of `dtype`. Past the range of an 8-bit type, a plain cast would give NaN or wrap round."""
     if jnp.dtype(dtype).itemsize == 1:
         x = jnp.clip(x, -largest(dtype), largest(dtype))
-    return (jnp.round(x) if jnp.issubdtype(dtype, jnp.integer) else x).astype(dtype)
+    if jnp.issubdtype(dtype, jnp.integer):
+        x = jnp.round(x)
+    return x.astype(dtype)
 
 
 def precision_for(dtype: jnp.dtype) -> jax.lax.Precision:
-    """By default a TPU multiplies float32 as bfloat16."""
+    """The matmul precision that keeps all the bits of `dtype`. By default a TPU multiplies float32 as bfloat16."""
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT

@@ -1,11 +1,11 @@
-"""Multiplies each token by the experts chosen for it. Experts that nobody chose are not read.
+"""The grouped matmul of an MoE layer: each token times the experts it is routed to. Other experts are not read.
 
 Rows are sorted by expert, and multiplied by JAX's Pallas kernel, megablox, on a TPU, or else by a loop over tiles.
 `lax.ragged_dot` would not do: on CPUs and on every TPU but v5p, XLA multiplies each row by every expert and masks.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm
 from jax.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
-from .arrays import LANES, TILE, pad_axis, precision_for, round_up
+from .arrays import LANES, TILE, ceil_div, pad_axis, precision_for, round_up
 from .quantized import Quantized
 
-_MOST_ROWS = 256
+_MAX_TILE_ROWS = 256
 # megablox sets no VMEM limit, so two of each block and the sums must fit in the 16 MiB that a kernel gets by default.
 _BLOCK_BYTES = 2**21
 _ROW_BYTES = 2**12
@@ -33,84 +33,112 @@ def grouped_matmul(
     layer: Int32[Array, ""] | int | None = None,
     transposed: bool = False,
 ) -> Float[Array, "tokens *chosen out"]:
-    """With `gates`, return each token's weighted sum over its experts. `transposed` weights are `[experts, in, out]`.
+    """Multiply `x[t, i]` by the weights of expert `experts[t, i]`. With `gates`, return each token's weighted sum.
 
-    A choice past the last expert gives zeros. With `layer`, the weights are a stack, which is read where it lies.
+    `transposed` weights are `[experts, in, out]`. An id past the last expert gives zeros. With `layer`, the weights are
+    a stack of layers, which is read in place.
     """
-    multiply: Any = _with_megablox if _megablox_serves(x, weights) else _with_xla
-    stack, layer = (weights[None], 0) if layer is None else (weights, layer)
-    count, groups, order = experts.size, stack.shape[1], jnp.argsort(experts.ravel())
-    tile = min(round_up(-(-2 * count // groups), TILE), _MOST_ROWS)
-    sizes = (experts.reshape(-1, 1) == jnp.arange(groups)).sum(0, dtype=jnp.int32)
-    out = multiply(x.reshape(count, -1)[order], stack, layer, sizes, tile, transposed)
-    out = jnp.where((experts < groups)[..., None], out[jnp.argsort(order)].reshape(*experts.shape, -1), 0)
-    return out if gates is None else (out * gates[..., None].astype(jnp.float32)).sum(1).astype(x.dtype)
+    matmul: Callable[..., Array] = _with_megablox if _can_use_megablox(x, weights) else _with_xla
+    stack = weights
+    if layer is None:
+        stack = weights[None]
+        layer = 0
+    num_rows = experts.size
+    num_experts = stack.shape[1]
+    order = jnp.argsort(experts.ravel())
+    tile = min(round_up(ceil_div(2 * num_rows, num_experts), TILE), _MAX_TILE_ROWS)
+    group_sizes = (experts.reshape(-1, 1) == jnp.arange(num_experts)).sum(0, dtype=jnp.int32)
+    out = matmul(x.reshape(num_rows, -1)[order], stack, layer, group_sizes, tile, transposed)
+    routed = (experts < num_experts)[..., None]
+    out = out[jnp.argsort(order)].reshape(*experts.shape, -1)
+    out = jnp.where(routed, out, 0)
+    if gates is None:
+        return out
+    return (out * gates[..., None].astype(jnp.float32)).sum(1).astype(x.dtype)
 
 
 def stored_transposed(rows: int, columns: int) -> bool:
-    """A TPU stores a matrix whichever way round needs less padding to tiles of (8, 128)."""
+    """Whether a TPU stores such a matrix transposed. It picks the way that needs less padding to tiles of (8, 128)."""
     return round_up(columns, 8) * round_up(rows, LANES) < round_up(rows, 8) * round_up(columns, LANES)
 
 
-def _megablox_serves(x: Array, weights: Array | Quantized) -> bool:
+def _can_use_megablox(x: Array, weights: Array | Quantized) -> bool:
     mesh = jax.sharding.get_abstract_mesh()
-    whole = mesh.size == 1 or mesh.are_all_axes_manual  # XLA cannot partition a Mosaic call
+    unpartitioned = mesh.size == 1 or mesh.are_all_axes_manual  # XLA cannot partition a Mosaic call
     supported = (
         not isinstance(weights, Quantized) and x.dtype == weights.dtype and x.dtype in (jnp.bfloat16, jnp.float32)
     )
-    return pltpu.is_tpu_device() and not mesh.empty and whole and supported
+    return pltpu.is_tpu_device() and not mesh.empty and unpartitioned and supported
 
 
 def _with_megablox(rows: Array, stack: Array, layer: Array | int, sizes: Array, tile: int, transposed: bool) -> Array:
-    def cut(size: int, most: int) -> int:
-        return size if size <= most else round_up(-(-size // -(-size // most)), LANES)
+    def block_size(size: int, limit: int) -> int:
+        """The size of the fewest equal blocks of at most `limit`, in whole lanes."""
+        if size <= limit:
+            return size
+        num_blocks = ceil_div(size, limit)
+        return round_up(ceil_div(size, num_blocks), LANES)
 
     if stored_transposed(*stack.shape[2:]):  # this swap moves nothing, and without it XLA would copy the stack
-        stack, transposed = stack.swapaxes(2, 3), not transposed
-    longest, entries = _ROW_BYTES // stack.dtype.itemsize, _BLOCK_BYTES // stack.dtype.itemsize
-    depth = cut(rows.shape[1], longest)
-    width = cut(stack.shape[3 if transposed else 2], min(entries // depth // LANES * LANES, longest))
+        stack = stack.swapaxes(2, 3)
+        transposed = not transposed
+    max_side = _ROW_BYTES // stack.dtype.itemsize
+    max_entries = _BLOCK_BYTES // stack.dtype.itemsize
+    out_size = stack.shape[3 if transposed else 2]
+    tile_k = block_size(rows.shape[1], max_side)
+    tile_n = block_size(out_size, min(max_entries // tile_k // LANES * LANES, max_side))
     with jax.default_matmul_precision(precision_for(rows.dtype).name.lower()):
         return gmm(
             pad_axis(rows, 0, round_up(len(rows), tile)),
             lax.collapse(stack, 0, 2),
             sizes,
             rows.dtype,
-            (tile, depth, width),
+            (tile, tile_k, tile_n),
             group_offset=jnp.int32(-layer * len(sizes)),  # group `i` is multiplied by matrix `i - group_offset`
             transpose_rhs=not transposed,
         )
 
 
-def _with_xla(rows: Array, stack: Any, layer: Array | int, sizes: Array, tile: int, transposed: bool) -> Array:
-    rows, tiles = pad_axis(rows, 0, len(rows) + tile), -(-sizes // tile)
-    first_row, tiles_through = jnp.cumsum(sizes) - sizes, jnp.cumsum(tiles)
+def _with_xla(
+    rows: Array, stack: Array | Quantized, layer: Array | int, sizes: Array, tile: int, transposed: bool
+) -> Array:
+    """The reference implementation: a loop over tiles of rows, each of which begins within one expert's group."""
+    rows = pad_axis(rows, 0, len(rows) + tile)
+    tiles = ceil_div(sizes, tile)
+    first_row = jnp.cumsum(sizes) - sizes
+    tiles_through = jnp.cumsum(tiles)
 
     def one_tile(i: Array, out: Array) -> Array:
         """What runs on into the next expert's rows is overwritten by that expert's tile."""
         expert = (i >= tiles_through).sum()
         start = first_row[expert] + (i - tiles_through[expert] + tiles[expert]) * tile
-        part, axes = lax.dynamic_slice_in_dim(rows, start, tile), (1, 0 if transposed else 1)
-        if isinstance(matrix := stack[layer, expert], Quantized):
-            product = matrix.multiply(part)
+        x = lax.dynamic_slice_in_dim(rows, start, tile)
+        matrix = stack[layer, expert]
+        if isinstance(matrix, Quantized):
+            result = matrix.multiply(x)
         else:
-            product = jnp.tensordot(part, matrix, axes, precision=precision_for(rows.dtype))
-        return lax.dynamic_update_slice_in_dim(out, product, start, 0)
+            result = jnp.tensordot(x, matrix, (1, 0 if transposed else 1), precision=precision_for(rows.dtype))
+        return lax.dynamic_update_slice_in_dim(out, result, start, 0)
 
     out = jnp.zeros((len(rows), stack.shape[3 if transposed else 2]), rows.dtype)
     return lax.fori_loop(0, tiles_through[-1], one_tile, out)
 
 
 def batchable_grouped_matmul(x: Array, weights: Array, *choices: Array, transposed: bool) -> Array:
-    """The same, except that under `vmap` all the sequences' tokens share one pass over the weights."""
+    """`grouped_matmul`, except that under `vmap` all the sequences' tokens share one pass over the weights."""
     kernel = jax.custom_batching.custom_vmap(partial(grouped_matmul, transposed=transposed))
 
     @kernel.def_vmap
     def _(size: int, mapped: list[bool], x: Array, weights: Array, *choices: Array) -> tuple[Array, bool]:
         assert not any(jax.tree.leaves(mapped[1]))
-        pairs = zip((x, *choices), (mapped[0], *mapped[2:]), strict=True)
-        x, *rest = (lax.collapse(a if has_axis else lax.broadcast(a, [size]), 0, 2) for a, has_axis in pairs)
-        out = grouped_matmul(x, weights, *rest, transposed=transposed)
+
+        def flatten(array: Array, has_batch_axis: bool) -> Array:
+            batched = array if has_batch_axis else lax.broadcast(array, [size])
+            return lax.collapse(batched, 0, 2)
+
+        x = flatten(x, mapped[0])
+        routing = [flatten(*pair) for pair in zip(choices, mapped[2:], strict=True)]
+        out = grouped_matmul(x, weights, *routing, transposed=transposed)
         return out.reshape(size, -1, *out.shape[1:]), True
 
     return kernel(x, weights, *choices)

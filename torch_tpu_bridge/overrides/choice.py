@@ -1,4 +1,4 @@
-"""Finds and builds the override for a config, or says why PyTorch must serve."""
+"""The choice between a Flax override and the PyTorch model, for one config."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -20,19 +20,24 @@ def try_override(
     remote_code: bool,
     untie: Callable[[Any], Any],
 ) -> CausalModel | str:
-    """The model, or a warning. If `remote_code` is allowed, a checkpoint's own comes before our decoder."""
+    """Build the override for `config`, or return a warning that says why PyTorch must serve.
+
+    If `remote_code` is allowed, a checkpoint's own code comes before our decoder.
+    """
     if not find_spec("flax"):
         return f"{NO_FLAX}. This model runs through PyTorch."
     from .decoder import FAMILIES, Decoder
     from .model import FlaxModel
 
-    family, theirs = FAMILIES.get(config.model_type), registered()
+    family = FAMILIES.get(config.model_type)
+    user_classes = registered()
     names = config.architectures or [family.architecture if family else config.model_type]
-    kind = next((theirs[name] for name in names if name in theirs), None)
-    brought = remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
-    if not kind and not (family and family.architecture in names and not brought):
+    user_class = next((user_classes[name] for name in names if name in user_classes), None)
+    has_own_code = remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+    decoder_fits = family and family.architecture in names and not has_own_code
+    if not user_class and not decoder_fits:
         return f"No Flax override is registered for {names[0]}, so it runs through PyTorch."
     try:
-        return FlaxModel(kind or Decoder, config, dtype, options, untie)
+        return FlaxModel(user_class or Decoder, config, dtype, options, untie)
     except UnsupportedError as error:
         return f"The Flax override cannot serve this {names[0]}, so it runs through PyTorch. {cause_of(error)}."

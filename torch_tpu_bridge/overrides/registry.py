@@ -1,10 +1,9 @@
-"""Which Flax class stands in for which architecture."""
+"""The registry of users' Flax classes, by the architecture that each overrides."""
 
 import inspect
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
-from typing import Any
 
 from ..errors import InputError, UnsupportedError, cause_of, extra
 
@@ -32,6 +31,7 @@ def registered() -> dict[str, type]:
 
 @cache
 def _declared() -> dict[str, type]:
+    """The classes that installed packages declare as entry points."""
     found = {}
     for entry in metadata.entry_points(group=ENTRY_POINTS):
         try:
@@ -41,25 +41,32 @@ def _declared() -> dict[str, type]:
     return found
 
 
-def _checked(kind: Any) -> type:
-    if not inspect.isclass(kind):
-        raise TypeError(f"An override must be a class, not {kind!r}.")
+def _checked(flax_class: object) -> type:
+    """Return the class, or raise with all the ways in which it misses an override's interface."""
+    if not inspect.isclass(flax_class):
+        raise TypeError(f"An override must be a class, not {flax_class!r}.")
     if not find_spec("flax"):
         raise UnsupportedError(f"{NO_FLAX}.")
     from flax import nnx
 
-    faults = [] if issubclass(kind, nnx.Module) else ["it is not a subclass of flax.nnx.Module"]
+    faults = [] if issubclass(flax_class, nnx.Module) else ["it is not a subclass of flax.nnx.Module"]
     for method, names in _PARAMETERS.items():
-        own = next((vars(base)[method] for base in kind.__mro__[:-1] if method in vars(base)), lambda self: None)
-        _, *parameters = inspect.signature(own).parameters.values()
-        named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-        if missing := [name for name in names if name not in named]:
-            faults.append(f"its {method} lacks the parameter {', '.join(missing)}")
-        needed = [
-            p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        ]
-        if extra := [name for name in needed if name not in names]:
-            faults.append(f"its {method} needs {', '.join(extra)}, which it will not be given")
+        faults += _signature_faults(flax_class, method, names)
     if faults:
-        raise TypeError(f"{kind.__name__} cannot be an override: {'; '.join(faults)}.")
-    return kind
+        raise TypeError(f"{flax_class.__name__} cannot be an override: {'; '.join(faults)}.")
+    return flax_class
+
+
+def _signature_faults(flax_class: type, method: str, names: tuple[str, ...]) -> list[str]:
+    """Why the method cannot be called with just the keyword arguments `names`."""
+    definitions = (vars(base)[method] for base in flax_class.__mro__[:-1] if method in vars(base))
+    function = next(definitions, lambda self: None)
+    _, *parameters = inspect.signature(function).parameters.values()
+    keywords = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    faults = []
+    if missing := [name for name in names if name not in keywords]:
+        faults.append(f"its {method} lacks the parameter {', '.join(missing)}")
+    if unexpected := [name for name in required if name not in names]:
+        faults.append(f"its {method} needs {', '.join(unexpected)}, which it will not be given")
+    return faults

@@ -1,1 +1,1 @@
-"""Tensor parallelism as a pass over a traced program. The model knows nothing of it."""
+"""Devices and hosts: the mesh, how arrays are partitioned over it, pipeline stages, and multi-host coordination."""

@@ -1,4 +1,4 @@
-"""What the processes of a slice must do together. Each function is called by all of them, in the same order."""
+"""Collectives between the hosts of a slice. Each function is called by all of them, in the same order."""
 
 import json
 import socket
@@ -16,7 +16,7 @@ _MESSAGE_BYTES = 1024
 
 
 def from_each(value: Any) -> list[Any]:
-    """Each host's `value`, which is a little JSON."""
+    """All-gather a small JSON `value` from each host."""
     if jax.process_count() == 1:
         return [value]
     message = np.frombuffer(json.dumps(value).encode().ljust(_MESSAGE_BYTES), np.uint8)
@@ -24,11 +24,19 @@ def from_each(value: Any) -> list[Any]:
 
 
 def check_versions(reports: Mapping[str, Mapping[str, Any]] | None = None) -> None:
-    """`reports` are each host's `versions()`, by its name. By default they are gathered."""
-    reports = reports or dict(from_each((f"{socket.gethostname()} (process {jax.process_index()})", versions())))
-    (first, ours), *others = reports.items()
-    for host, theirs in others:
-        if differing := [
-            f"{name} {theirs.get(name)}, not {ours[name]}" for name in ours if theirs.get(name) != ours[name]
-        ]:
+    """Raise unless all hosts have the same versions of the packages.
+
+    `reports` are each host's `versions()`, by its name. By default they are gathered.
+    """
+    if not reports:
+        this_host = f"{socket.gethostname()} (process {jax.process_index()})"
+        reports = dict(from_each((this_host, versions())))
+    (first, expected), *others = reports.items()
+    for host, found in others:
+        differing = [
+            f"{name} {found.get(name)}, not {version}"
+            for name, version in expected.items()
+            if found.get(name) != version
+        ]
+        if differing:
             raise InputError(f"The host {host} differs from {first}: it has {'; '.join(differing)}.")

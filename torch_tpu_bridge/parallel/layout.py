@@ -1,4 +1,4 @@
-"""How one axis of an array is dealt out to devices, and how to get from one such layout to another."""
+"""Layouts, which say how one axis of an array is partitioned over the devices, and resharding between them."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,15 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from ..kernels.arrays import ceil_div
 from .mesh import AXIS
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Device `d` holds the entries `index[d]` of an axis of `size` entries. `None` in its place means whole on each.
+    """The partition of one axis over the devices: device `d` holds the entries `index[d]` of its `size` entries.
+
+    Where a layout is expected, `None` means replicated.
 
     Where the devices do not divide the axis, some entries are held twice. Padding is therefore always real data, and
     cannot turn into NaN. The first holder of an entry *owns* it, and only owners count in a sum.
@@ -31,25 +34,32 @@ class Layout:
         return hash((self.axis, self.index.shape))
 
     def on(self, axis: int) -> "Layout":
+        """The same partition, of another axis."""
         return replace(self, axis=axis)
 
     def owners(self) -> np.ndarray:
-        """For each entry, where it first appears in the devices' parts laid end to end."""
+        """For each entry, where it first appears in the devices' shards laid end to end."""
         return np.unique(self.index, return_index=True)[1]
 
     def owned(self) -> np.ndarray:
+        """A mask in the shape of `index`, of the entries that each device owns."""
         return np.isin(np.arange(self.index.size), self.owners()).reshape(self.index.shape)
 
     def reshaped(self, old: Sequence[int], new: Sequence[int], axis: int) -> "Layout | None":
-        """The same holdings as a layout on `axis` of the reshaped array, if they can be so described."""
-        before, after = math.prod(old[: self.axis]), math.prod(old[self.axis + 1 :])
-        new_before, new_after = math.prod(new[:axis]), math.prod(new[axis + 1 :])
+        """The layout on `axis` of the reshaped array that leaves each device the same elements, if there is one."""
+        before = math.prod(old[: self.axis])
+        after = math.prod(old[self.axis + 1 :])
+        new_before = math.prod(new[:axis])
+        new_after = math.prod(new[axis + 1 :])
         count, rest = divmod(self.index.shape[1] * new[axis], self.size)
         if rest or new_before > before * self.size or before > new_before * new[axis]:
             return None
-        outer, inner = math.gcd(before, new_before), math.gcd(after, new_after)
+        # Factors that both shapes have on the same side of the axis make no difference, so they are left out.
+        outer = math.gcd(before, new_before)
+        inner = math.gcd(after, new_after)
 
         def offsets(index: np.ndarray, size: int, before: int, after: int) -> np.ndarray:
+            """For each device, the flat offsets of the elements that it holds."""
             cells = np.arange(before * size * after).reshape(before, size, after)
             return cells[:, index].swapaxes(0, 1)
 
@@ -61,21 +71,25 @@ class Layout:
 
 
 def even(axis: int, size: int, devices: int) -> Layout:
-    """Equal runs, of which the last overlaps its neighbour if need be."""
-    count = -(-size // devices)
-    return Layout(axis, size, np.minimum(np.arange(devices) * count, size - count)[:, None] + np.arange(count))
+    """Equal contiguous shards, of which the last overlaps its neighbour if need be."""
+    count = ceil_div(size, devices)
+    starts = np.minimum(np.arange(devices) * count, size - count)
+    return Layout(axis, size, starts[:, None] + np.arange(count))
 
 
 def by_heads(axis: int, heads: int, kv_heads: int, devices: int) -> tuple[Layout, Layout]:
     """Layouts for queries and for keys that keep every query head with its KV head.
 
-    If there are devices to spare, each KV head is copied, and its query heads are shared among the copies.
+    If there are devices to spare, each KV head is replicated, and its query heads are divided among the copies.
     """
-    group, per_device = heads // kv_heads, -(-kv_heads // devices)
-    copies = devices * per_device // kv_heads
-    slot, share = np.arange(devices * per_device), -(-group // copies)
-    kv = np.minimum(slot // copies, kv_heads - 1)
-    q = kv[:, None] * group + np.minimum((slot % copies)[:, None] * share + np.arange(share), group - 1)
+    group = heads // kv_heads
+    kv_per_device = ceil_div(kv_heads, devices)
+    copies = devices * kv_per_device // kv_heads
+    heads_per_copy = ceil_div(group, copies)
+    slots = np.arange(devices * kv_per_device)
+    kv = np.minimum(slots // copies, kv_heads - 1)
+    within_group = (slots % copies)[:, None] * heads_per_copy + np.arange(heads_per_copy)
+    q = kv[:, None] * group + np.minimum(within_group, group - 1)
     return Layout(axis, heads, q.reshape(devices, -1)), Layout(axis, kv_heads, kv.reshape(devices, -1))
 
 
@@ -84,6 +98,7 @@ def partition_spec(layout: Layout | None) -> PartitionSpec:
 
 
 def local_shape(shape: Sequence[int], layout: Layout | None) -> tuple[int, ...]:
+    """The shape of one device's shard."""
     return tuple(layout.index.shape[1] if layout and axis == layout.axis else size for axis, size in enumerate(shape))
 
 
@@ -93,10 +108,12 @@ def mine(table: np.ndarray) -> Array:
 
 
 def move(array: Array, old: Layout | None, new: Layout | None) -> Array:
+    """Reshard from one layout to another: all-gather if it is partitioned, and then take this device's shard."""
     if old == new:
         return array
     if old is not None:
-        gathered, owners = lax.all_gather(array, AXIS, axis=old.axis, tiled=True), old.owners()
+        gathered = lax.all_gather(array, AXIS, axis=old.axis, tiled=True)
+        owners = old.owners()
         runs = np.split(owners, np.flatnonzero(np.diff(owners) != 1) + 1)
         parts = [lax.slice_in_dim(gathered, run[0], run[-1] + 1, axis=old.axis) for run in runs]
         array = jnp.concatenate(parts, old.axis)
@@ -112,4 +129,5 @@ def without_copies(array: Array, layout: Layout) -> Array:
     if layout.index.size == layout.size:
         return array
     others = [axis for axis in range(array.ndim) if axis != layout.axis]
-    return jnp.where(jnp.expand_dims(mine(layout.owned()), others), array, jnp.zeros((), array.dtype))
+    owned = jnp.expand_dims(mine(layout.owned()), others)
+    return jnp.where(owned, array, jnp.zeros((), array.dtype))

@@ -1,4 +1,4 @@
-"""The devices that one model is spread over."""
+"""The device mesh of one model: an axis for tensor parallelism, and one for pipeline stages if there are several."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -11,7 +11,8 @@ from .. import machine
 from ..errors import InputError
 from . import hosts
 
-AXIS, STAGE = "model", "stage"
+AXIS = "model"
+STAGE = "stage"
 
 
 def make_mesh(tensor_parallel: int | None = None, devices: Sequence[jax.Device] | None = None, stages: int = 1) -> Mesh:
@@ -21,15 +22,16 @@ def make_mesh(tensor_parallel: int | None = None, devices: Sequence[jax.Device] 
     """
     if not isinstance(stages, Integral) or stages < 1:
         raise InputError(f"pipeline_parallel is {stages!r}, but it must be a whole number of at least 1.")
-    here = devices is None
+    by_default = devices is None
     devices = machine.devices() if devices is None else devices
     width = max(len(devices) // stages, 1) if tensor_parallel is None else tensor_parallel
-    if not isinstance(width, Integral) or not 1 <= (count := int(width) * stages) <= len(devices):
+    count = int(width) * stages if isinstance(width, Integral) else 0
+    if not 1 <= count <= len(devices):
         hint = " Set JAX_NUM_CPU_DEVICES to simulate more." if devices[0].platform == "cpu" else ""
         found = f"{len(devices)} {devices[0].platform} device(s)"
         each = f" for each of {stages} stages" if stages > 1 else ""
         raise InputError(f"tensor_parallel is {width!r}{each}, but it must be from 1 to the {found} here.{hint}")
-    if here and jax.process_count() > 1:
+    if by_default and jax.process_count() > 1:
         hosts.check_versions()
         if jax.local_device_count() < count < len(devices):
             raise InputError(f"A model that spans hosts must use all their {len(devices)} devices, and not {count}.")
@@ -44,4 +46,5 @@ def make_mesh(tensor_parallel: int | None = None, devices: Sequence[jax.Device] 
 
 
 def stages_of(mesh: Mesh) -> int:
+    """The number of pipeline stages."""
     return mesh.shape.get(STAGE, 1)

@@ -1,7 +1,6 @@
-"""Puts a weight on the mesh. Each device is sent its own part and nothing else."""
+"""The placement of a weight on the mesh. Each device is sent its own shard and nothing else."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +12,10 @@ from .layout import Layout, partition_spec
 
 @dataclass(frozen=True)
 class Placement:
-    """`shape` is the weight's own. The array on the mesh is the devices' parts laid end to end."""
+    """Where a weight goes: its mesh and layout.
+
+    `shape` is the weight's own. The array on the mesh is the devices' shards laid end to end, and may be longer.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -22,18 +24,21 @@ class Placement:
 
     @property
     def abstract(self) -> jax.ShapeDtypeStruct:
+        """The shape, dtype and sharding of the array on the mesh."""
         shape = list(self.shape)
         if self.layout:
             shape[self.layout.axis] = self.layout.index.size
         return jax.ShapeDtypeStruct(shape, self.dtype, sharding=NamedSharding(self.mesh, partition_spec(self.layout)))
 
     def put(self, array: np.ndarray) -> Array:
-        """Return once the devices have copies, so that the host's can go."""
+        """Copy `array` to the devices. It returns once they have their shards, so that the host's copy can go."""
 
-        def part(where: Any) -> np.ndarray:
+        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             if self.layout is None:
                 return array.copy()  # a CPU device would keep the original, and with it a mapped file
-            return array.take(self.layout.index.ravel()[where[self.layout.axis]], self.layout.axis)
+            assert index is not None
+            entries = self.layout.index.ravel()[index[self.layout.axis]]
+            return array.take(entries, self.layout.axis)
 
         abstract = self.abstract
-        return jax.make_array_from_callback(abstract.shape, abstract.sharding, part).block_until_ready()
+        return jax.make_array_from_callback(abstract.shape, abstract.sharding, shard).block_until_ready()

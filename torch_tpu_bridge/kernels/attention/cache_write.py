@@ -6,12 +6,10 @@ merging the run into it and writing it back, with many runs in flight at once.
 
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
@@ -22,9 +20,15 @@ from .paged import Cache, TokenLocations
 _BLOCK_BYTES = 2**21
 
 
-def _kernel(scalars: Any, tokens: Any, new: Any, _: Any, cache: Any, tiles: Any, semaphore: Any) -> None:
-    block, page_size, height = new.shape[1], cache.shape[3], tiles.shape[2]
-    layer, base = scalars[0], pl.program_id(0) * block
+def _kernel(
+    scalars: Ref, tokens: TokenLocations, new: Ref, _aliased_cache: Ref, cache: Ref, tiles: Ref, semaphore: Ref
+) -> None:
+    """One grid step stores one block of tokens. `tiles` is VMEM scratch, with a tile for each run in flight."""
+    block = new.shape[1]
+    page_size = cache.shape[3]
+    height = tiles.shape[2]
+    layer = scalars[0]
+    base = pl.program_id(0) * block
     stop = jnp.minimum(base + block, scalars[1])
 
     def each_run(start: Array, action: Callable[..., None]) -> Array:
@@ -39,9 +43,15 @@ def _kernel(scalars: Any, tokens: Any, new: Any, _: Any, cache: Any, tiles: Any,
             action(stored, tiles.at[i], token - base, offset, length)
             return token + length, i + 1
 
-        return lax.while_loop(lambda s: (s[0] < stop) & (s[1] < tiles.shape[0]), visit, (start, jnp.int32(0)))[0]
+        def has_more(state: tuple[Array, Array]) -> Array:
+            token, i = state
+            return (token < stop) & (i < tiles.shape[0])
 
-    def merge(stored: Any, tile: Any, source: Array, offset: Array, length: Array) -> None:
+        token, _ = lax.while_loop(has_more, visit, (start, jnp.int32(0)))
+        return token
+
+    def merge(stored: Ref, tile: Ref, source: Array, offset: Array, length: Array) -> None:
+        """Put `length` new rows from `source` on at `offset` in the tile, and start writing it back."""
         aligned = pl.multiple_of(jnp.minimum(source - lax.rem(source, height), block - 2 * height), height)
         rows = new[:, pl.ds(aligned, 2 * height)].astype(jnp.float32)  # only 32-bit rows can be rotated
         rows = pltpu.roll(rows, lax.rem(offset + aligned - source + 2 * height, 2 * height), 1)[:, :height]
@@ -50,13 +60,13 @@ def _kernel(scalars: Any, tokens: Any, new: Any, _: Any, cache: Any, tiles: Any,
         tile[...] = jnp.where(fresh, rows, tile[...].astype(jnp.float32)).astype(tile.dtype)
         pltpu.make_async_copy(tile, stored, semaphore).start()
 
-    def wave(start: Array) -> Array:
+    def store_runs(start: Array) -> Array:
         each_run(start, lambda stored, tile, *_: pltpu.make_async_copy(stored, tile, semaphore).start())
         each_run(start, lambda stored, tile, *_: pltpu.make_async_copy(stored, tile, semaphore).wait())
         each_run(start, merge)
         return each_run(start, lambda stored, tile, *_: pltpu.make_async_copy(tile, stored, semaphore).wait())
 
-    lax.while_loop(lambda start: start < stop, wave, base)
+    lax.while_loop(lambda start: start < stop, store_runs, base)
 
 
 def write_rows(
@@ -72,8 +82,7 @@ def write_rows(
     capacity = max(_BLOCK_BYTES // (kv_heads * height * width * cache.dtype.itemsize), 2)
     block = min(max(round_up(count, height), 2 * height), capacity * height)
     in_hbm = pl.BlockSpec(memory_space=pl.ANY)
-    call = partial(pl.pallas_call, name="paged_cache_write", interpret=interpret)
-    return call(
+    return pl.pallas_call(
         _kernel,
         jax.ShapeDtypeStruct(cache.shape, cache.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -86,6 +95,8 @@ def write_rows(
                 pltpu.SemaphoreType.DMA,
             ],
         ),
+        name="paged_cache_write",
+        interpret=interpret,
         input_output_aliases={2 + len(tokens): 0},
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
     )(scalars, tokens, pad_axis(rows.swapaxes(0, 1), 1, round_up(count, block)), cache)

@@ -1,17 +1,17 @@
-"""The Pallas kernel for sequences that have one new token.
+"""The Pallas decode kernel, for sequences that have one new token.
 
-A product takes hundreds of cycles to come out of the matrix unit, and one token's chunk of keys is too little work to
+A matmul takes hundreds of cycles to come out of the matrix unit, and one token's chunk of keys is too little work to
 hide that. So the sequences' chunks are laid end to end, and each step takes several, whoever they belong to, while the
 next step's pages arrive.
 """
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
@@ -20,14 +20,14 @@ from ..arrays import LANES, pad_axis, round_up
 from .paged import AttentionConfig, Cache
 from .streaming import (
     KernelTarget,
-    Softmax,
-    across,
+    OnlineSoftmax,
     await_copies,
-    clear_rows,
+    broadcast_lanes,
     clear_rows_before,
-    for_each_row,
+    clear_rows_from,
     logits,
     page_buffers,
+    per_row,
     start_copies,
     widen,
 )
@@ -35,109 +35,137 @@ from .streaming import (
 
 @dataclass(frozen=True)
 class DecodeBlocks:
-    """KV heads and sequences in a grid step, keys in a chunk, and chunks in a step of the loop."""
+    """The block sizes of the decode kernel."""
 
-    heads: int
-    sequences: int
-    chunk: int
-    chunks: int
+    heads: int  # KV heads in a grid step
+    sequences: int  # sequences in a grid step
+    chunk: int  # keys in a chunk
+    chunks: int  # chunks in a step of the loop
 
 
 class _Cursor(NamedTuple):
-    """The next chunk to fetch. Then the pages on their way to this buffer, and the chunks that they leave short."""
+    """How far the prefetch has come: the next chunk to fetch, and counts for the buffer that is being filled."""
 
     sequence: Array
     key: Array
-    pages: Array
-    shorts: Array
+    pages: Array  # on their way to the buffer
+    partial_chunks: Array  # those with rows to clear: past the sequence's end, or behind its window
 
 
 class _DecodeSchedule(NamedTuple):
-    """For each buffer: its chunks' sequences and first keys, which chunks are short, and the cursor's two counts."""
+    """SMEM scratch that says what each of the two buffers holds. Each field has a row for each buffer."""
 
-    sequence: Any
-    key: Any
-    short: Any
-    counts: Any
+    sequence: Ref  # of each chunk
+    key: Ref  # the position of each chunk's first key
+    partial_chunks: Ref  # their indices
+    counts: Ref  # the cursor's `pages` and `partial_chunks`
 
 
 def _kernel(
-    scalars: Any,
-    lengths: Any,
-    table: Any,
-    q: Any,
-    sinks: Any,
-    slopes: Any,
-    cache: Any,
-    out: Any,
-    buffers: Any,
-    semaphores: Any,
-    plan: _DecodeSchedule,
-    softmax: Softmax,
+    scalars: Ref,
+    lengths: Ref,
+    table: Ref,
+    q: Ref,
+    sinks: Ref | None,
+    slopes: Ref | None,
+    cache: Ref,
+    out: Ref,
+    buffers: Ref,
+    semaphores: Ref,
+    schedule: _DecodeSchedule,
+    softmax: OnlineSoftmax,
     *,
     blocks: DecodeBlocks,
     attention_config: AttentionConfig,
 ) -> None:
-    page_size, base = cache.shape[3], pl.program_id(1) * blocks.sequences
+    """One grid step attends for a block of sequences and of KV heads. Sequences count from the block's first."""
+    page_size = cache.shape[3]
+    value_lanes = out.shape[3]
+    base = pl.program_id(1) * blocks.sequences
     layer = cache.at[scalars[0], :, pl.ds(pl.program_id(0) * blocks.heads, blocks.heads)]
     last = jnp.minimum(scalars[1] - base, blocks.sequences) - 1
+    zero = jnp.int32(0)
 
     def first_visible(sequence: Array) -> Array:
         return attention_config.first_visible(lengths[base + sequence] - 1)
 
     def first_key(sequence: Array) -> Array:
+        """The start of the first page that the sequence's query sees."""
         visible = first_visible(sequence)
         return visible - lax.rem(visible, page_size)
 
-    def chunk_in(buffer: Array, i: Any) -> Any:
+    def chunk_in(buffer: Array, i: Array | int) -> Ref:
         return buffers.at[buffer, :, pl.ds(pl.multiple_of(i * blocks.chunk, blocks.chunk), blocks.chunk)]
 
     def fetch(buffer: Array, i: Array | int, cursor: _Cursor, *, unroll: bool) -> _Cursor:
-        """Chunks past the end of the last sequence have no pages, and change nothing."""
-        sequence, key, pages, shorts = cursor
-        left, page = lengths[base + sequence] - key, lax.div(key, page_size)
-        place, semaphore = chunk_in(buffer, i), semaphores.at[buffer]
-        pages += start_copies(layer, lambda j: table[sequence, 0, page + j], left, place, semaphore, unroll=unroll)
-        plan.sequence[buffer, i], plan.key[buffer, i], plan.short[buffer, shorts] = sequence, key, i
-        short = left < blocks.chunk
+        """Start copying the cursor's chunk to chunk `i` of `buffer`, and move the cursor on.
+
+        Chunks past the end of the last sequence have no pages, and change nothing.
+        """
+        sequence, key, pages, partial_chunks = cursor
+        keys_left = lengths[base + sequence] - key
+        page = lax.div(key, page_size)
+        pages += start_copies(
+            layer,
+            lambda j: table[sequence, 0, page + j],
+            keys_left,
+            chunk_in(buffer, i),
+            semaphores.at[buffer],
+            unroll=unroll,
+        )
+        schedule.sequence[buffer, i] = sequence
+        schedule.key[buffer, i] = key
+        schedule.partial_chunks[buffer, partial_chunks] = i  # it counts only if the chunk turns out partial
+        is_partial = keys_left < blocks.chunk
         if attention_config.is_local:
-            short |= key < first_visible(sequence)
-        following = jnp.minimum(sequence + (left <= blocks.chunk), last)
-        key = jnp.where(following > sequence, first_key(following), key + blocks.chunk)
-        return _Cursor(following, key, pages, shorts + short)
+            is_partial |= key < first_visible(sequence)
+        next_sequence = jnp.minimum(sequence + (keys_left <= blocks.chunk), last)
+        next_key = jnp.where(next_sequence > sequence, first_key(next_sequence), key + blocks.chunk)
+        return _Cursor(next_sequence, next_key, pages, partial_chunks + is_partial)
 
     def close(buffer: Array, cursor: _Cursor) -> _Cursor:
-        plan.counts[buffer, 0], plan.counts[buffer, 1] = cursor.pages, cursor.shorts
-        return cursor._replace(pages=zero, shorts=zero)
+        """Record the counts of a buffer whose copies have all started, and reset them for the next."""
+        schedule.counts[buffer, 0] = cursor.pages
+        schedule.counts[buffer, 1] = cursor.partial_chunks
+        return cursor._replace(pages=zero, partial_chunks=zero)
 
-    def attend(state: Softmax, sequence: Array, key: Array, scores: Array, chunk: Any) -> Softmax:
+    def attend(state: OnlineSoftmax, sequence: Array, key: Array, scores: Array, chunk: Ref) -> OnlineSoftmax:
+        """Mask a chunk's scores and add it to the softmax, which starts anew at a sequence's first chunk."""
         position = lengths[base + sequence] - 1
         distance = key - position + lax.broadcasted_iota(jnp.int32, scores.shape[1:], 1)
         visible = distance <= 0
         if attention_config.is_local:
             visible &= distance >= attention_config.first_visible(position) - position
         if slopes is not None:
-            scores += across(slopes[...], blocks.chunk) * distance.astype(jnp.float32)
+            scores += broadcast_lanes(slopes[...], blocks.chunk) * distance.astype(jnp.float32)
         state = jax.tree.map(partial(jnp.where, key == first_key(sequence)), softmax.initial(sinks), state)
-        state = state.update(jnp.where(visible, scores, -jnp.inf), widen(chunk[:, :, -out.shape[3] :], out.dtype))
+        scores = jnp.where(visible, scores, -jnp.inf)
+        state = state.update(scores, widen(chunk[:, :, -value_lanes:], out.dtype))
         out[sequence] = state.result().astype(out.dtype)  # storing every time is cheaper than a branch
         return state
 
-    def step(turn: tuple[Array, _Cursor]) -> tuple[Array, _Cursor]:
-        buffer, cursor = turn
-        await_copies(plan.counts[buffer, 0], page_size, buffers.at[buffer], semaphores.at[buffer])
+    def has_pages(carry: tuple[Array, _Cursor]) -> Array:
+        buffer, _ = carry
+        return schedule.counts[buffer, 0] > 0
 
-        @pl.loop(0, plan.counts[buffer, 1])
+    def step(carry: tuple[Array, _Cursor]) -> tuple[Array, _Cursor]:
+        """Attend to the chunks of one buffer, and refill each as soon as it is used."""
+        buffer, cursor = carry
+        await_copies(schedule.counts[buffer, 0], page_size, buffers.at[buffer], semaphores.at[buffer])
+
+        @pl.loop(0, schedule.counts[buffer, 1])
         def _(n: Array) -> None:
-            i = plan.short[buffer, n]
-            sequence = plan.sequence[buffer, i]
-            key = plan.key[buffer, i]
-            values = chunk_in(buffer, i).at[:, :, -out.shape[3] :]
-            clear_rows(values, lengths[base + sequence] - key)
+            i = schedule.partial_chunks[buffer, n]
+            sequence = schedule.sequence[buffer, i]
+            key = schedule.key[buffer, i]
+            values = chunk_in(buffer, i).at[:, :, -value_lanes:]
+            clear_rows_from(values, lengths[base + sequence] - key)
             if attention_config.is_local:
                 clear_rows_before(values, first_visible(sequence) - key)
 
-        work = [(plan.sequence[buffer, i], plan.key[buffer, i], chunk_in(buffer, i)) for i in range(blocks.chunks)]
+        work = [
+            (schedule.sequence[buffer, i], schedule.key[buffer, i], chunk_in(buffer, i)) for i in range(blocks.chunks)
+        ]
         # The matrix unit works in the order written, so every score is asked for before the first is needed.
         scores = [logits(q[sequence], chunk, attention_config) for sequence, _, chunk in work]
         state = softmax.load()
@@ -150,12 +178,10 @@ def _kernel(
     def fill(buffer: Array, cursor: _Cursor) -> _Cursor:
         return close(buffer, lax.fori_loop(0, blocks.chunks, partial(fetch, buffer, unroll=False), cursor))
 
-    zero = jnp.int32(0)
-
     @pl.when(last >= 0)
     def _() -> None:
         cursor = lax.fori_loop(0, 2, fill, _Cursor(zero, first_key(zero), zero, zero))
-        lax.while_loop(lambda turn: plan.counts[turn[0], 0] > 0, step, (zero, cursor))
+        lax.while_loop(has_pages, step, (zero, cursor))
 
 
 def decode(
@@ -172,16 +198,27 @@ def decode(
     blocks: DecodeBlocks,
     target: KernelTarget,
 ) -> Float[Array, "sequences heads value_lanes"]:
-    """`scalars` holds the layer and the number of sequences. The results of those past that number are not written."""
-    (count, heads, key_lanes), kv_heads = q.shape, cache.shape[2]
+    """Attention for one query a sequence, whose key and value are in the cache already.
+
+    `scalars` holds the layer and the number of sequences. The results of those past that number are not written.
+    """
+    count, heads, key_lanes = q.shape
+    kv_heads = cache.shape[2]
     group = heads // kv_heads
-    q, rows = q.reshape(count, kv_heads, group, key_lanes), round_up(group, 8)
-    sinks, slopes = for_each_row(sinks, kv_heads, rows), for_each_row(slopes, kv_heads, rows)
+    rows = round_up(group, 8)
+    q = q.reshape(count, kv_heads, group, key_lanes)
+    sinks = per_row(sinks, kv_heads, rows)
+    slopes = per_row(slopes, kv_heads, rows)
 
     def by_sequence(lanes: int) -> pl.BlockSpec:
         return pl.BlockSpec((blocks.sequences, blocks.heads, rows, lanes), lambda head, block, *_: (block, head, 0, 0))
 
     by_head = pl.BlockSpec((blocks.heads, rows, LANES), lambda head, *_: (head, 0, 0))
+    table_rows = pl.BlockSpec(
+        (blocks.sequences, 1, table.shape[1]), lambda _, block, *__: (block, 0, 0), memory_space=pltpu.SMEM
+    )
+    per_chunk = pltpu.SMEM((2, blocks.chunks), jnp.int32)
+    schedule = _DecodeSchedule(per_chunk, per_chunk, per_chunk, counts=pltpu.SMEM((2, 2), jnp.int32))
     out = pl.pallas_call(
         partial(_kernel, blocks=blocks, attention_config=attention_config),
         jax.ShapeDtypeStruct((count, kv_heads, rows, value_lanes), q.dtype),
@@ -189,19 +226,18 @@ def decode(
             num_scalar_prefetch=2,
             grid=(kv_heads // blocks.heads, count // blocks.sequences),
             in_specs=[
-                pl.BlockSpec(
-                    (blocks.sequences, 1, table.shape[1]), lambda _, block, *__: (block, 0, 0), memory_space=pltpu.SMEM
-                ),
+                table_rows,
                 by_sequence(key_lanes),
-                *(None if array is None else by_head for array in (sinks, slopes)),
+                None if sinks is None else by_head,
+                None if slopes is None else by_head,
                 pl.BlockSpec(memory_space=pl.ANY),
             ],
             out_specs=by_sequence(value_lanes),
             scratch_shapes=[
                 page_buffers(cache, blocks.heads, blocks.chunks * blocks.chunk),
                 pltpu.SemaphoreType.DMA((2,)),
-                _DecodeSchedule(*(pltpu.SMEM((2, size), jnp.int32) for size in (*[blocks.chunks] * 3, 2))),
-                Softmax.scratch(blocks.heads, rows, value_lanes),
+                schedule,
+                OnlineSoftmax.scratch(blocks.heads, rows, value_lanes),
             ],
         ),
         **target.options("paged_decode"),

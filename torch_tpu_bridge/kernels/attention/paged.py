@@ -1,4 +1,4 @@
-"""The cache layout and batch description that the kernel and its twin share.
+"""The KV cache's layout and the batch's metadata, which the Pallas kernel and its XLA reference share.
 
 A cache is one array, `[layers, pages, kv_heads, page_size, width]`. A row holds a token's key in its first lanes and
 its value in its last, so one DMA fetches both, and heads of 64 fill the TPU's 128 lanes with no padding.
@@ -19,17 +19,19 @@ LOWEST_SCORE = -1e30
 UNLIMITED_WINDOW = 2**22
 
 type Cache = Num[Array, "layers pages kv_heads page_size width"]
-# For an 8-bit cache: the step of the queries, keys and values of each KV head. Queries with 0 are not rounded.
+type CacheLike = Cache | jax.ShapeDtypeStruct
+# For an 8-bit cache: the scale of the queries, keys and values of each KV head. Queries with 0 are not quantized.
 type Scales = Float[Array, "kv_heads 3"]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class RaggedMetadata:
-    """Which tokens of a flat batch belong to which sequence, and where each sequence's past is kept.
+    """The metadata of a ragged batch: which tokens belong to which sequence, and each sequence's pages of KV cache.
 
     Slot `i` owns tokens `query_starts[i]:query_starts[i + 1]`, the last of its `kv_lens[i]`. Any slot may be empty.
-    Tokens from `query_starts[-1]` on are padding. If `bidirectional` is given, only slots where it is 1 may look ahead.
+    Tokens from `query_starts[-1]` on are padding. If `bidirectional` is given, only slots where it is 1 have a right
+    window.
 
     Nothing behind the window of a slot's first query affects the result: those rows may hold NaN, and the entries of
     pages that lie wholly behind it may be stale.
@@ -43,10 +45,11 @@ class RaggedMetadata:
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    """How a query scores the keys up to its own, and `right_window` later ones. A `window` counts its own token.
+    """The static settings of an attention layer: its scale, soft cap and mask.
 
-    With a `chunk`, positions fall into runs of that length, and a query sees only its own run. If `latent`, a value is
-    the last entries of its key, and a row of the cache holds only that key.
+    A query sees the keys up to its own, and `right_window` later ones. A sliding `window` counts the query's own token.
+    With a `chunk`, positions fall into chunks of that length, and a query sees only its own chunk. If `latent` (MLA), a
+    value is the last entries of its key, and a row of the cache holds only that key.
     """
 
     scale: float
@@ -61,13 +64,14 @@ class AttentionConfig:
         """Whether a window or a chunk hides earlier keys from a query."""
         return self.window is not None or self.chunk is not None
 
-    def logits(self, products: Array, factor: float = 1.0) -> Array:
-        """The logits times `factor`, which costs no further multiplication."""
+    def logits(self, dots: Array, factor: float = 1.0) -> Array:
+        """The logits of query-key dot products, times `factor`, which costs no further multiplication."""
         if self.soft_cap is None:
-            return products * (self.scale * factor)
-        return jnp.tanh(products * (self.scale / self.soft_cap)) * (self.soft_cap * factor)
+            return dots * (self.scale * factor)
+        return jnp.tanh(dots * (self.scale / self.soft_cap)) * (self.soft_cap * factor)
 
     def first_visible(self, position: Array) -> Array:
+        """The position of the first key that the query at `position` sees."""
         first = jnp.zeros_like(position) if self.chunk is None else position - jax.lax.rem(position, self.chunk)
         return first if self.window is None else jnp.maximum(position - self.window + 1, first)
 
@@ -79,7 +83,7 @@ class AttentionConfig:
 
 
 class TokenLocations(NamedTuple):
-    """For each token: its slot, its position, the index at which its slot's tokens end, and the page it goes to."""
+    """Where each token lies: its slot, its position, the index at which its slot's tokens end, and its page."""
 
     slot: Array
     position: Array
@@ -91,31 +95,41 @@ def locate(metadata: RaggedMetadata, count: int, page_size: int) -> TokenLocatio
     """Describe the first `count` tokens. The entries of padding are in range, and mean nothing."""
     index = jnp.arange(count, dtype=jnp.int32)
     starts, ends = metadata.query_starts[:-1], metadata.query_starts[1:]
-    reached = (index >= starts[:, None]) & ((index < ends[:, None]) | (jnp.arange(len(ends)) == len(ends) - 1)[:, None])
-    # A gather from a short array becomes a long chain of selects, which takes a second to compile.
-    slot, end, length = (
-        jnp.where(reached, each[:, None], 0).sum(0) for each in (jnp.arange(len(ends)), ends, metadata.kv_lens)
-    )
+    started = index >= starts[:, None]
+    not_ended = index < ends[:, None]
+    is_last_slot = (jnp.arange(len(ends)) == len(ends) - 1)[:, None]  # it takes the padding
+    in_slot = started & (not_ended | is_last_slot)
+
+    def per_token(per_slot: Array) -> Array:
+        """A gather from a short array becomes a long chain of selects, which takes a second to compile."""
+        return jnp.where(in_slot, per_slot[:, None], 0).sum(0)
+
+    slot = per_token(jnp.arange(len(ends)))
+    end = per_token(ends)
+    length = per_token(metadata.kv_lens)
     position = jnp.where(index < end, length - (end - index), 0)
     return TokenLocations(slot, position, end, metadata.page_table[slot, position // page_size])
 
 
 def cut_into_runs(metadata: RaggedMetadata, bidirectional: Int32[Array, " tokens"]) -> RaggedMetadata:
     """Give each run of a sequence's tokens that agree in `bidirectional` a slot, which ends where that run does."""
-    index, total = jnp.arange(len(bidirectional)), metadata.query_starts[-1]
+    index = jnp.arange(len(bidirectional))
+    total = metadata.query_starts[-1]
     tokens = locate(metadata, len(index), 2**30)
     begins = (index == 0) | (tokens.slot != jnp.roll(tokens.slot, 1)) | (bidirectional != jnp.roll(bidirectional, 1))
     starts = jnp.append(jnp.sort(jnp.where(begins & (index < total), index, total)), total)
-    first, lengths = jnp.minimum(starts[:-1], len(index) - 1), jnp.diff(starts)
+    first = jnp.minimum(starts[:-1], len(index) - 1)
+    lengths = jnp.diff(starts)
     kv_lens = jnp.where(lengths > 0, tokens.position[first] + lengths, 0)
     return RaggedMetadata(metadata.page_table[tokens.slot[first]], kv_lens, starts, bidirectional[first])
 
 
 def row_width(key_size: int, value_size: int) -> int:
+    """The lanes in a row of the cache."""
     return round_up(key_size + value_size, LANES)
 
 
-def cache_rows(q: Array, k: Array, v: Array, cache: Cache, latent: bool) -> Float[Array, "tokens kv_heads width"]:
+def cache_rows(q: Array, k: Array, v: Array, cache: CacheLike, latent: bool) -> Float[Array, "tokens kv_heads width"]:
     """Pack new keys and values as the cache holds them, once their shapes are seen to fit it."""
     _, _, kv_heads, page_size, width = cache.shape
     v = v[..., :0] if latent else v
@@ -126,7 +140,9 @@ def cache_rows(q: Array, k: Array, v: Array, cache: Cache, latent: bool) -> Floa
     return saturate(jnp.concatenate([pad_axis(k, 2, width - v.shape[2]), v], axis=2), cache.dtype)
 
 
-def apply_kv_scales(q: Array, k: Array, v: Array, cache: Cache, scales: Scales | None) -> tuple[Array, Array, Array]:
+def apply_kv_scales(
+    q: Array, k: Array, v: Array, cache: CacheLike, scales: Scales | None
+) -> tuple[Array, Array, Array]:
     """Keys and values as multiples of their scales. The keys' scale goes into the queries, so no loop applies it."""
     if scales is None:
         return q, k, v
@@ -136,4 +152,8 @@ def apply_kv_scales(q: Array, k: Array, v: Array, cache: Cache, scales: Scales |
 
 
 def undo_value_scale(out: Array, scales: Scales | None) -> Array:
-    return out if scales is None else (out * scales[:, 2:].repeat(out.shape[1] // len(scales), 0)).astype(out.dtype)
+    """Multiply attention's result by the scale that `apply_kv_scales` divided the values by."""
+    if scales is None:
+        return out
+    v_scale = scales[:, 2:].repeat(out.shape[1] // len(scales), 0)
+    return (out * v_scale).astype(out.dtype)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,20 @@ from jax import lax
 from jax.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
-from ..arrays import LANES, pad_axis, round_up
+from ..arrays import LANES, ceil_div, pad_axis, round_up
 from .cache_write import write_rows
 from .decode import DecodeBlocks, decode
-from .paged import AttentionConfig, Cache, RaggedMetadata, Scales, apply_kv_scales, cache_rows, locate, undo_value_scale
+from .paged import (
+    AttentionConfig,
+    Cache,
+    CacheLike,
+    RaggedMetadata,
+    Scales,
+    apply_kv_scales,
+    cache_rows,
+    locate,
+    undo_value_scale,
+)
 from .prefill import PrefillBlocks, aligned_tokens, prefill
 from .streaming import KernelTarget, indices_of
 
@@ -22,45 +32,57 @@ _SMALLEST_VMEM = 16 * 2**20
 # An eighth of SMEM, for each of two blocks of the page table.
 _TABLE_BYTES = 2**17
 # Loop bodies are straight-line code. Past these sizes they take longer to compile, and hardly fewer bundles for a key.
-_MOST_DECODE_BYTES = 2**22
-_MOST_PREFILL_BYTES = 2**22
+_MAX_DECODE_BYTES = 2**22
+_MAX_PREFILL_BYTES = 2**22
 _CHUNK = 512
 
 
 class Blocks(NamedTuple):
+    """The block sizes of both attention kernels."""
+
     decode: DecodeBlocks
     prefill: PrefillBlocks
 
 
-def choose_blocks(tokens: int, group: int, cache: Cache, table: tuple[int, ...], vmem: int, cores: int) -> Blocks:
+def choose_blocks(tokens: int, group: int, cache: CacheLike, table: tuple[int, ...], vmem: int, cores: int) -> Blocks:
     """Block sizes for `tokens` queries in groups of `group` heads, and a page table of shape `table`."""
     _, _, kv_heads, page_size, width = cache.shape
-    slots, context, row_bytes = table[0], table[1] * page_size, width * cache.dtype.itemsize
-    step = math.lcm(page_size, LANES)
+    slots, pages_per_slot = table
+    context = pages_per_slot * page_size
+    row_bytes = width * cache.dtype.itemsize
 
-    def whole(size: int, unit: int) -> int:
+    def round_down(size: int, unit: int) -> int:
+        """To a multiple of `unit`, but not to zero."""
         return max(size // unit, 1) * unit
 
-    def heads_up_to(most: int) -> int:
-        return max(n for n in range(1, max(min(most, kv_heads // cores), 1) + 1) if kv_heads % n == 0)
+    def heads_up_to(limit: int) -> int:
+        """The largest divisor of the KV heads, up to `limit`, that leaves work for each core."""
+        limit = max(min(limit, kv_heads // cores), 1)
+        return max(n for n in range(1, limit + 1) if kv_heads % n == 0)
 
-    chunk = whole(min(_CHUNK, round_up(context, step)), step)
+    key_unit = math.lcm(page_size, LANES)
+    chunk = round_down(min(_CHUNK, round_up(context, key_unit)), key_unit)
+    chunks_per_slot = ceil_div(context, chunk)
 
     # Decode: a quarter of VMEM for each buffer of pages, and an eighth for the queries and results.
-    chunks = min(vmem // 4, _MOST_DECODE_BYTES) // (chunk * row_bytes)
+    chunks = min(vmem // 4, _MAX_DECODE_BYTES) // (chunk * row_bytes)
     heads = heads_up_to(min(chunks, 8))
     query_bytes = 2 * heads * round_up(group, 16) * row_bytes
-    sequences = max(min(_TABLE_BYTES // (4 * round_up(table[1], LANES)), vmem // 8 // query_bytes), 1)
-    count = min(slots, tokens)
-    chunks = max(min(chunks // heads, 16, count * -(-context // chunk)), 1)
-    for_decode = DecodeBlocks(heads, min(sequences, count), chunk, chunks)
+    table_row_bytes = 4 * round_up(pages_per_slot, LANES)
+    sequences = max(min(_TABLE_BYTES // table_row_bytes, vmem // 8 // query_bytes), 1)
+    max_decodes = min(slots, tokens)
+    chunks = max(min(chunks // heads, 16, max_decodes * chunks_per_slot), 1)
+    for_decode = DecodeBlocks(heads, min(sequences, max_decodes), chunk, chunks)
 
-    # Prefill: an eighth of VMEM for a product's scores, and an eighth for the queries and results.
-    heads, buffer = heads_up_to(2), chunk * min(2, -(-context // chunk))
+    # Prefill: an eighth of VMEM for a matmul's scores, and an eighth for the queries and results.
+    heads = heads_up_to(2)
+    buffer = chunk * min(2, chunks_per_slot)
     cost = max(row_bytes // 512, 1)  # wider rows and wider types take more passes through the matrix unit
-    rows = min(vmem // 8, _MOST_PREFILL_BYTES) // (4 * heads * 2 * max(chunk, _CHUNK) * cost)
-    item = min(whole(max(rows, LANES) // group, aligned_tokens(group)), round_up(tokens, aligned_tokens(group)))
-    block = min(whole(vmem // 8 // (2 * heads * group * row_bytes), item), round_up(tokens, item))
+    rows = min(vmem // 8, _MAX_PREFILL_BYTES) // (4 * heads * 2 * max(chunk, _CHUNK) * cost)
+    token_unit = aligned_tokens(group)
+    item = min(round_down(max(rows, LANES) // group, token_unit), round_up(tokens, token_unit))
+    token_bytes = 2 * heads * group * row_bytes
+    block = min(round_down(vmem // 8 // token_bytes, item), round_up(tokens, item))
     return Blocks(for_decode, PrefillBlocks(heads, block, item, buffer, chunk))
 
 
@@ -71,7 +93,7 @@ def ragged_paged_attention(
     v: Float[Array, "tokens kv_heads value_size"],
     cache: Cache,
     layer: Int32[Array, ""] | int,
-    sequences: RaggedMetadata,
+    metadata: RaggedMetadata,
     sinks: Float[Array, " heads"] | None = None,
     slopes: Float[Array, " heads"] | None = None,
     scales: Scales | None = None,
@@ -84,11 +106,11 @@ def ragged_paged_attention(
     if pltpu.is_tpu_device():
         chip = pltpu.get_tpu_info()
         target = KernelTarget(chip.vmem_capacity_bytes, chip.num_cores, interpret=False)
-        out, cache = _launch(q, k, v, cache, layer, sequences, sinks, slopes, attention_config, blocks, target)
+        out, cache = _launch(q, k, v, cache, layer, metadata, sinks, slopes, attention_config, blocks, target)
         return undo_value_scale(out, scales), cache
     # The interpreter copies every operand, so it is handed one layer.
     target = KernelTarget(_SMALLEST_VMEM, 1, pltpu.InterpretParams())
-    out, pages = _launch(q, k, v, cache[layer][None], 0, sequences, sinks, slopes, attention_config, blocks, target)
+    out, pages = _launch(q, k, v, cache[layer][None], 0, metadata, sinks, slopes, attention_config, blocks, target)
     return undo_value_scale(out, scales), lax.dynamic_update_slice_in_dim(cache, pages, layer, 0)
 
 
@@ -98,48 +120,73 @@ def _launch(
     v: Array,
     cache: Cache,
     layer: Array | int,
-    sequences: RaggedMetadata,
+    metadata: RaggedMetadata,
     sinks: Array | None,
     slopes: Array | None,
     attention_config: AttentionConfig,
     blocks: Blocks | None,
     target: KernelTarget,
 ) -> tuple[Array, Cache]:
+    """Write the new rows to the cache, run the prefill kernel and the decode kernel, and merge their results."""
     count, heads, key_size = q.shape
     layers, pages, kv_heads, page_size, _ = cache.shape
-    group, value_size, starts = heads // kv_heads, v.shape[2], sequences.query_starts
+    group = heads // kv_heads
+    value_size = v.shape[2]
+    starts = metadata.query_starts
 
     def with_layer(number: Array) -> Array:
         return jnp.stack([jnp.clip(jnp.int32(layer), 0, layers - 1), number])
 
-    tokens = locate(sequences, count, page_size)
-    cache = write_rows(
-        cache_rows(q, k, v, cache, attention_config.latent), cache, with_layer(starts[-1]), tokens, target.interpret
-    )
+    tokens = locate(metadata, count, page_size)
+    rows = cache_rows(q, k, v, cache, attention_config.latent)
+    cache = write_rows(rows, cache, with_layer(starts[-1]), tokens, target.interpret)
 
-    wide: Any = jax.ShapeDtypeStruct(cache.shape, q.dtype)  # an 8-bit row is widened before it is multiplied
-    blocks = blocks or choose_blocks(count, group, wide, sequences.page_table.shape, target.vmem, target.cores)
-    sequences = replace(sequences, page_table=jnp.clip(sequences.page_table, 0, pages - 1))
+    if blocks is None:
+        widened = jax.ShapeDtypeStruct(cache.shape, q.dtype)  # an 8-bit row is widened before it is multiplied
+        blocks = choose_blocks(count, group, widened, metadata.page_table.shape, target.vmem, target.cores)
+    metadata = replace(metadata, page_table=jnp.clip(metadata.page_table, 0, pages - 1))
     # The zeros cancel the lanes of a row that are not its key.
     q = pad_axis(q, 2, round_up(key_size, LANES))
-    options: dict[str, Any] = {
-        "value_lanes": round_up(value_size, LANES),
-        "attention_config": attention_config,
-        "target": target,
-    }
-    new, most = jnp.diff(starts), min(len(sequences.kv_lens), count)
+    value_lanes = round_up(value_size, LANES)
+    query_lens = jnp.diff(starts)
+    max_sequences = min(len(metadata.kv_lens), count)
 
-    slots, number = indices_of(new > 1, most)
-    scalars = with_layer(number)
+    slots, num_prefills = indices_of(query_lens > 1, max_sequences)
+    scalars = with_layer(num_prefills)
     if attention_config.right_window:
-        bidirectional = jnp.ones_like(new) if sequences.bidirectional is None else sequences.bidirectional
+        bidirectional = jnp.ones_like(query_lens) if metadata.bidirectional is None else metadata.bidirectional
         scalars = jnp.concatenate([scalars, attention_config.right_window * bidirectional])
-    out = prefill(q, cache, scalars, slots, sequences, sinks, slopes, blocks=blocks.prefill, **options)
+    out = prefill(
+        q,
+        cache,
+        scalars,
+        slots,
+        metadata,
+        sinks,
+        slopes,
+        value_lanes=value_lanes,
+        attention_config=attention_config,
+        blocks=blocks.prefill,
+        target=target,
+    )
     out = jnp.where((jnp.arange(count) < starts[-1])[:, None, None], out, 0)
 
-    slots, number = indices_of(new == 1, round_up(most, blocks.decode.sequences))
-    at = jnp.where(jnp.arange(len(slots)) < number, starts[slots], count)
-    pasts = sequences.kv_lens[slots], sequences.page_table[slots]
-    decoded = decode(q[at], cache, with_layer(number), *pasts, sinks, slopes, blocks=blocks.decode, **options)
-    out = out.at[at].set(decoded, mode="drop")
+    slots, num_decodes = indices_of(query_lens == 1, round_up(max_sequences, blocks.decode.sequences))
+    decode_tokens = jnp.where(jnp.arange(len(slots)) < num_decodes, starts[slots], count)
+    kv_lens = metadata.kv_lens[slots]
+    page_table = metadata.page_table[slots]
+    decoded = decode(
+        q[decode_tokens],
+        cache,
+        with_layer(num_decodes),
+        kv_lens,
+        page_table,
+        sinks,
+        slopes,
+        value_lanes=value_lanes,
+        attention_config=attention_config,
+        blocks=blocks.decode,
+        target=target,
+    )
+    out = out.at[decode_tokens].set(decoded, mode="drop")
     return out[..., -value_size:], cache

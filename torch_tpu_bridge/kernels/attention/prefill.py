@@ -1,7 +1,7 @@
-"""The Pallas kernel for sequences that have several new tokens.
+"""The Pallas prefill kernel, for sequences that have several new tokens.
 
-Queries are laid out `[kv_heads, tokens * group, lanes]`, so all the heads that share a key meet it in one product. The
-tokens of one sequence that go into a product together are an *item*. An item's pages stream through two VMEM buffers:
+Queries are laid out `[kv_heads, tokens * group, lanes]`, so all the heads that share a key meet it in one matmul. The
+tokens of one sequence that go into a matmul together are an *item*. An item's pages stream through two VMEM buffers:
 while one is attended to, the other is filled with the item's next pages, or with the next item's first. The page table
 stays in HBM, and only the rows of those two items are in SMEM.
 """
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
@@ -22,14 +22,14 @@ from ..arrays import LANES, TILE, pad_axis, round_up
 from .paged import AttentionConfig, Cache, RaggedMetadata
 from .streaming import (
     KernelTarget,
-    Softmax,
-    across,
+    OnlineSoftmax,
     await_copies,
-    clear_rows,
+    broadcast_lanes,
     clear_rows_before,
-    for_each_row,
+    clear_rows_from,
     logits,
     page_buffers,
+    per_row,
     start_copies,
     widen,
 )
@@ -40,13 +40,13 @@ _FAR = 2.0**104
 
 @dataclass(frozen=True)
 class PrefillBlocks:
-    """KV heads and tokens in a grid step, tokens in an item, and keys in a buffer and in a chunk that is masked."""
+    """The block sizes of the prefill kernel."""
 
-    heads: int
-    tokens: int
-    item: int
-    buffer: int
-    chunk: int
+    heads: int  # KV heads in a grid step
+    tokens: int  # tokens in a grid step
+    item: int  # tokens in an item
+    buffer: int  # keys in a buffer
+    chunk: int  # keys in a part of a buffer that needs a mask
 
 
 def aligned_tokens(group: int) -> int:
@@ -55,9 +55,9 @@ def aligned_tokens(group: int) -> int:
 
 
 class _Item(NamedTuple):
-    """Tokens `start:stop` of the `number`th prefill, which see keys `kv_start:kv_end`.
+    """A unit of work: tokens `start:stop` of the `number`th prefill, which see keys `kv_start:kv_end`.
 
-    Its product begins at token `first`, on the edge of a tile, and that token would be at `position`. A token
+    Its matmul begins at token `first`, on the edge of a tile, and that token would be at `position`. A token
     sees up to `right_window` later ones.
     """
 
@@ -71,153 +71,194 @@ class _Item(NamedTuple):
     right_window: Array | int
 
 
+class _Progress(NamedTuple):
+    """The state of the loop over items, which is kept across grid steps."""
+
+    number: Array  # the prefill that the next item belongs to
+    start: Array  # that item's first token
+    table: Array  # which of the two rows of the page table in SMEM is its own
+    buffer: Array  # which of the two buffers its first pages go to
+    pages: Array  # how many are on their way there
+
+
 class _Scratch(NamedTuple):
-    tables: Any
-    buffers: Any
-    semaphores: Any  # one for each buffer, then one for the tables
-    turn: Any  # the item, table and buffer that come next, kept across grid steps
-    softmax: Softmax
+    """The kernel's scratch memory."""
+
+    tables: Ref
+    buffers: Ref
+    semaphores: Ref  # one for each buffer, then one for the tables
+    progress: Ref
+    softmax: OnlineSoftmax
 
 
 def _kernel(
-    scalars: Any,
-    slots: Any,
-    query_starts: Any,
-    kv_lens: Any,
-    q: Any,
-    sinks: Any,
-    alibi: Any,
-    page_table: Any,
-    cache: Any,
-    out: Any,
-    s: _Scratch,
+    scalars: Ref,
+    slots: Ref,
+    query_starts: Ref,
+    kv_lens: Ref,
+    q: Ref,
+    sinks: Ref | None,
+    alibi: tuple[Ref, Ref] | None,
+    page_table: Ref,
+    cache: Ref,
+    out: Ref,
+    scratch: _Scratch,
     *,
     blocks: PrefillBlocks,
     attention_config: AttentionConfig,
 ) -> None:
-    count, page_size, group = scalars[1], cache.shape[3], q.shape[1] // blocks.tokens
+    """One grid step attends for the items in a block of tokens, and a block of KV heads."""
+    count = scalars[1]
+    page_size = cache.shape[3]
+    group = q.shape[1] // blocks.tokens
+    rows = blocks.item * group
+    value_lanes = out.shape[2]
     layer = cache.at[scalars[0], :, pl.ds(pl.program_id(0) * blocks.heads, blocks.heads)]
-    buffers = s.buffers.at[:, :, : blocks.buffer]
-    base, rows, value_lanes = pl.program_id(1) * blocks.tokens, blocks.item * group, out.shape[2]
+    buffers = scratch.buffers.at[:, :, : blocks.buffer]
+    base = pl.program_id(1) * blocks.tokens
 
     def item_at(index: Array, token: Array) -> _Item:
         """The item that begins at `token`, or at the next token of a prefill. Past the last, it has no keys."""
         slot = slots[jnp.minimum(index, slots.shape[0] - 1)]
-        start, end = jnp.maximum(token, query_starts[slot]), query_starts[slot + 1]
+        start = jnp.maximum(token, query_starts[slot])
+        end = query_starts[slot + 1]
         block_end = start - lax.rem(start, blocks.tokens) + blocks.tokens
         first = jnp.minimum(start - lax.rem(start, aligned_tokens(group)), block_end - blocks.item)
-        stop, offset = jnp.minimum(end, first + blocks.item), kv_lens[slot] - end
+        stop = jnp.minimum(end, first + blocks.item)
+        offset = kv_lens[slot] - end  # from a token's index in the batch to its position
         visible = attention_config.first_visible(offset + start)
         right_window = scalars[2 + slot] if attention_config.right_window else 0
-        kv_end = jnp.where(
-            index < count,
-            offset + (jnp.minimum(stop + right_window, end) if attention_config.right_window else stop),
-            0,
-        )
-        return _Item(
-            index, start, stop, first, offset + first, visible - lax.rem(visible, page_size), kv_end, right_window
-        )
+        exists = index < count
+        visible_end = jnp.minimum(stop + right_window, end) if attention_config.right_window else stop
+        kv_end = jnp.where(exists, offset + visible_end, 0)
+        position = offset + first
+        kv_start = visible - lax.rem(visible, page_size)
+        return _Item(index, start, stop, first, position, kv_start, kv_end, right_window)
 
     def table_copy(item: _Item, table: Array | int) -> Any:
-        return pltpu.make_async_copy(page_table.at[slots[item.number]], s.tables.at[table], s.semaphores.at[2])
-
-    def fetch(table: Array | int, buffer: Array | int, key: Array, kv_end: Array, *, unroll: bool) -> Array:
-        page, place, semaphore = lax.div(key, page_size), buffers.at[buffer], s.semaphores.at[buffer]
-        return start_copies(
-            layer, lambda i: s.tables[table, 0, page + i], kv_end - key, place, semaphore, unroll=unroll
+        """The DMA of the item's row of the page table into SMEM."""
+        return pltpu.make_async_copy(
+            page_table.at[slots[item.number]], scratch.tables.at[table], scratch.semaphores.at[2]
         )
 
-    def own_rows(item: _Item) -> Any:
+    def fetch(table: Array | int, buffer: Array | int, key: Array, kv_end: Array, *, unroll: bool) -> Array:
+        """Start filling `buffer` with the pages from `key` on, and return how many they are."""
+        page = lax.div(key, page_size)
+        return start_copies(
+            layer,
+            lambda i: scratch.tables[table, 0, page + i],
+            kv_end - key,
+            buffers.at[buffer],
+            scratch.semaphores.at[buffer],
+            unroll=unroll,
+        )
+
+    def own_rows(item: _Item) -> pl.Slice | slice:
         return pl.ds(pl.multiple_of((item.first - base) * group, TILE), rows)
 
     def ceiling(part: slice, first_row: Array) -> Array:
-        """Far below any logit before each key's `first_row`, and far above from it on. A true mask spills badly."""
+        """A mask to apply with `minimum`: far below any logit before each key's `first_row`, and far above from it on.
+
+        A boolean mask spills badly.
+        """
         row = lax.broadcasted_iota(jnp.int32, (part.stop - part.start, LANES), 0).astype(jnp.float32)
         edge = lax.clamp(0, first_row - part.start, rows).astype(jnp.float32) - 0.5
-        return across(row * _FAR, first_row.shape[1]) - edge * _FAR
+        return broadcast_lanes(row * _FAR, first_row.shape[1]) - edge * _FAR
 
-    def attend(item: _Item, chunk: Any, key: Array, *, masked: bool) -> None:
-        """One head's softmax runs during another's product. A lone head's rows go in two parts, to the same end."""
+    def attend(item: _Item, chunk: Ref, key: Array, *, masked: bool) -> None:
+        """Add a chunk whose first key is at `key` to the item's softmax.
+
+        One head's softmax runs during another's matmul. A lone head's rows go in two parts, to the same end.
+        """
         size = rows if blocks.heads > 1 else round_up(rows // 2, TILE)
         parts = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
         distance = key - item.position + lax.broadcasted_iota(jnp.int32, (1, chunk.shape[1]), 1)
-        for part, scores in [
-            (part, logits(q.at[:, own_rows(item)][:, part], chunk, attention_config)) for part in parts
-        ]:
+        all_scores = [logits(q.at[:, own_rows(item)][:, part], chunk, attention_config) for part in parts]
+        for part, scores in zip(parts, all_scores, strict=True):
             if alibi:
-                slopes, places = (across(ref[..., part, :], chunk.shape[1]) for ref in alibi)
-                scores += slopes * (distance.astype(jnp.float32) - places)
+                slopes, token_offsets = (broadcast_lanes(ref[..., part, :], chunk.shape[1]) for ref in alibi)
+                scores += slopes * (distance.astype(jnp.float32) - token_offsets)
             if masked:  # a range of rows for each key, which spares a vector division by `group`
                 first = distance
                 if attention_config.right_window:
                     first = jnp.where(distance + item.position < item.kv_end, distance - item.right_window, blocks.item)
                 scores = jnp.minimum(scores, ceiling(part, first * group))
-                if (reach := attention_config.reach(distance + item.position)) is not None:
+                reach = attention_config.reach(distance + item.position)
+                if reach is not None:
                     scores = jnp.minimum(scores, -ceiling(part, (distance + reach) * group))
-            softmax = Softmax(*(ref.at[:, part] for ref in s.softmax))
+            softmax = OnlineSoftmax(*(ref.at[:, part] for ref in scratch.softmax))
             softmax.store(softmax.load().update(scores, widen(chunk[:, :, -value_lanes:], out.dtype)))
 
-    def attend_to_buffer(item: _Item, buffer: Any, key: Array) -> None:
+    def attend_to_buffer(item: _Item, buffer: Ref, key: Array) -> None:
+        """A buffer that all the item's queries see in full needs no mask. Any other is taken chunk by chunk."""
+
         def in_chunks() -> None:
             if attention_config.is_local:
                 first_visible = attention_config.first_visible(item.position + (item.start - item.first))
                 clear_rows_before(buffer, first_visible - key)
 
-            @pl.loop(0, lax.div(jnp.minimum(item.kv_end - key, blocks.buffer) + blocks.chunk - 1, blocks.chunk))
+            keys = jnp.minimum(item.kv_end - key, blocks.buffer)
+
+            @pl.loop(0, lax.div(keys + blocks.chunk - 1, blocks.chunk))
             def _(i: Array) -> None:
                 offset = pl.multiple_of(i * blocks.chunk, blocks.chunk)
                 chunk = buffer.at[:, pl.ds(offset, blocks.chunk)]
-                clear_rows(chunk, item.kv_end - key - offset)
+                clear_rows_from(chunk, item.kv_end - key - offset)
                 attend(item, chunk, key + offset, masked=True)
 
-        end = (
-            jnp.minimum(item.position + item.right_window, item.kv_end)
-            if attention_config.right_window
-            else item.position
-        )
+        end = item.position
+        if attention_config.right_window:
+            end = jnp.minimum(item.position + item.right_window, item.kv_end)
         seen_by_all = (key + blocks.buffer <= end) & (key >= attention_config.first_visible(item.kv_end - 1))
         lax.cond(seen_by_all, lambda: attend(item, buffer, key, masked=False), in_chunks)
 
-    def run_item(turn: tuple[Array, ...]) -> tuple[Array, ...]:
-        index, start, table, buffer, pages = turn
+    def run_item(progress: _Progress) -> _Progress:
+        """Attend to all of an item's keys, write its results, and leave the next item's first pages on their way."""
+        index, start, table, buffer, pages = progress
         item = item_at(index, start)
-        following = item_at(index + (item.stop == query_starts[slots[index] + 1]), item.stop)
-        more = following.number < count
-        pl.when(more)(lambda: table_copy(following, 1 - table).start())
+        next_item = item_at(index + (item.stop == query_starts[slots[index] + 1]), item.stop)
+        has_next = next_item.number < count
+        pl.when(has_next)(lambda: table_copy(next_item, 1 - table).start())
 
         def run_buffer(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            (buffer, pages), key = state, item.kv_start + i * blocks.buffer
+            buffer, pages = state
+            key = item.kv_start + i * blocks.buffer
             last = key + blocks.buffer >= item.kv_end
-            pl.when(last & more)(lambda: table_copy(following, 1 - table).wait())
-            next_key = jnp.where(last, following.kv_start, key + blocks.buffer)
-            next_end = jnp.where(last, following.kv_end, item.kv_end)
+            pl.when(last & has_next)(lambda: table_copy(next_item, 1 - table).wait())
+            next_key = jnp.where(last, next_item.kv_start, key + blocks.buffer)
+            next_end = jnp.where(last, next_item.kv_end, item.kv_end)
             next_pages = fetch(table ^ last, 1 - buffer, next_key, next_end, unroll=True)
-            await_copies(pages, page_size, buffers.at[buffer], s.semaphores.at[buffer])
+            await_copies(pages, page_size, buffers.at[buffer], scratch.semaphores.at[buffer])
             attend_to_buffer(item, buffers.at[buffer], key)
             return 1 - buffer, next_pages
 
         steps = lax.div(item.kv_end - item.kv_start + blocks.buffer - 1, blocks.buffer)
         buffer, pages = lax.fori_loop(0, steps, run_buffer, (buffer, pages))
         # Rows before the item's keep their results. Rows after it belong to later items, or to no prefill.
-        ours = lax.broadcasted_iota(jnp.int32, (rows, value_lanes), 0) >= (item.start - item.first) * group
-        results = jnp.where(ours, s.softmax.load().result(), out[:, own_rows(item)].astype(jnp.float32))
+        in_item = lax.broadcasted_iota(jnp.int32, (rows, value_lanes), 0) >= (item.start - item.first) * group
+        results = jnp.where(in_item, scratch.softmax.load().result(), out[:, own_rows(item)].astype(jnp.float32))
         out[:, own_rows(item)] = results.astype(out.dtype)
-        s.softmax.store(s.softmax.initial(sinks))
-        return following.number, following.start, 1 - table, buffer, pages
+        scratch.softmax.store(scratch.softmax.initial(sinks))
+        return _Progress(next_item.number, next_item.start, 1 - table, buffer, pages)
+
+    def is_in_block(progress: _Progress) -> Array:
+        return (progress.number < count) & (progress.start < base + blocks.tokens)
+
+    def save(progress: tuple[Array | int, ...]) -> None:
+        for i, value in enumerate(progress):
+            scratch.progress[i] = value
 
     @pl.when(base == 0)
     def _() -> None:
-        s.softmax.store(s.softmax.initial(sinks))
+        scratch.softmax.store(scratch.softmax.initial(sinks))
         item = item_at(base, base)
         table_copy(item, 0).start()
         table_copy(item, 0).wait()
-        for i, value in enumerate((0, item.start, 0, 0, fetch(0, 0, item.kv_start, item.kv_end, unroll=False))):
-            s.turn[i] = value
+        pages = fetch(0, 0, item.kv_start, item.kv_end, unroll=False)
+        save((0, item.start, 0, 0, pages))
 
-    turn = tuple(s.turn[i] for i in range(s.turn.shape[0]))
-    turn = lax.while_loop(lambda turn: (turn[0] < count) & (turn[1] < base + blocks.tokens), run_item, turn)
-    for i, value in enumerate(turn):
-        s.turn[i] = value
+    saved = _Progress(*(scratch.progress[i] for i in range(len(_Progress._fields))))
+    save(lax.while_loop(is_in_block, run_item, saved))
 
 
 def prefill(
@@ -234,21 +275,26 @@ def prefill(
     blocks: PrefillBlocks,
     target: KernelTarget,
 ) -> Float[Array, "tokens heads value_lanes"]:
-    """`scalars` holds the layer, how many of `slots` to attend in, and how far each slot sees ahead, if any does.
+    """Attention for the sequences in `slots`, whose keys and values are in the cache already.
 
+    `scalars` holds the layer, how many of `slots` to attend in, and each slot's right window, if the layer has one.
     Other tokens' results mean nothing.
     """
-    (count, heads, key_lanes), kv_heads = q.shape, cache.shape[2]
+    count, heads, key_lanes = q.shape
+    kv_heads = cache.shape[2]
     group = heads // kv_heads
-    padded, rows = round_up(count, blocks.tokens), blocks.item * group
-    q = pad_axis(q, 0, padded).reshape(padded, kv_heads, group, -1).swapaxes(0, 1).reshape(kv_heads, -1, key_lanes)
+    padded = round_up(count, blocks.tokens)
+    rows = blocks.item * group
+    q = pad_axis(q, 0, padded).reshape(padded, kv_heads, group, -1)
+    q = q.swapaxes(0, 1).reshape(kv_heads, -1, key_lanes)
     page_table = pad_axis(metadata.page_table, 1, round_up(metadata.page_table.shape[1], LANES))[:, None]
 
     by_head = pl.BlockSpec((blocks.heads, rows, LANES), lambda head, *_: (head, 0, 0))
-    alibi, alibi_blocks = None, None
-    if slopes is not None:  # with each row's token, counted from the first of its product
-        places = (lax.broadcasted_iota(jnp.int32, (rows, LANES), 0) // group).astype(jnp.float32)
-        alibi = for_each_row(slopes, kv_heads, rows), places
+    alibi = None
+    alibi_blocks = None
+    if slopes is not None:  # with each row's token, counted from the first of its matmul
+        token_offsets = (lax.broadcasted_iota(jnp.int32, (rows, LANES), 0) // group).astype(jnp.float32)
+        alibi = per_row(slopes, kv_heads, rows), token_offsets
         alibi_blocks = by_head, pl.BlockSpec((rows, LANES), lambda *_: (0, 0))
 
     def by_token(lanes: int) -> pl.BlockSpec:
@@ -259,10 +305,10 @@ def prefill(
         tables=pltpu.SMEM((2, *page_table.shape[1:]), jnp.int32),
         buffers=page_buffers(cache, blocks.heads, blocks.buffer),
         semaphores=pltpu.SemaphoreType.DMA((3,)),
-        turn=pltpu.SMEM((5,), jnp.int32),
-        softmax=Softmax.scratch(blocks.heads, rows, value_lanes),
+        progress=pltpu.SMEM((len(_Progress._fields),), jnp.int32),
+        softmax=OnlineSoftmax.scratch(blocks.heads, rows, value_lanes),
     )
-    sinks = for_each_row(sinks, kv_heads, rows)
+    sinks = per_row(sinks, kv_heads, rows)
     out = pl.pallas_call(
         partial(_kernel, blocks=blocks, attention_config=attention_config),
         jax.ShapeDtypeStruct((kv_heads, padded * group, value_lanes), q.dtype),
@@ -275,4 +321,5 @@ def prefill(
         ),
         **target.options("ragged_paged_attention"),
     )(scalars, slots, metadata.query_starts, metadata.kv_lens, q, sinks, alibi, page_table, cache)
-    return out.reshape(kv_heads, padded, group, value_lanes)[:, :count].swapaxes(0, 1).reshape(count, heads, -1)
+    out = out.reshape(kv_heads, padded, group, value_lanes)[:, :count]
+    return out.swapaxes(0, 1).reshape(count, heads, -1)
