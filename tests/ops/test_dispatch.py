@@ -285,8 +285,17 @@ def test_an_index_out_of_range_gives_nan_and_not_a_neighbour():
     ],
 )
 def test_refuses_what_it_cannot_reproduce_and_says_where(program, cause):
-    with pytest.raises(ttb.UnsupportedError, match=rf"{cause}.*in Program, .*test_dispatch.py:\d+"):
+    with pytest.raises(ttb.UnsupportedError, match=rf"{cause}.*in Program, .*test_dispatch.py:\d+") as raised:
         ttb.compile(Program(program))(torch.ones(4, 6))
+    assert str(raised.value).count("(in Program") == 1
+
+
+def test_says_where_even_if_the_message_ends_like_a_location():
+    def refuse(x):
+        raise ttb.UnsupportedError("Too long (in tokens)")
+
+    with pytest.raises(ttb.UnsupportedError, match=r"\(in tokens\) \(in Program, "):
+        ttb.compile(Program(refuse))(sample())
 
 
 def test_a_crash_in_a_lowering_names_the_operator(monkeypatch):

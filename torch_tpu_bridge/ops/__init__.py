@@ -1,1 +1,1 @@
-"""From PyTorch operators to JAX: the tensors that stand in during a trace, the lowerings, and the attention swap."""
+"""From PyTorch operators to JAX: the traced tensor, its dispatcher, the lowerings, and the hooks into models."""

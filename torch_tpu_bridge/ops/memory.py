@@ -1,4 +1,4 @@
-"""A storage as the flat memory that it is in eager PyTorch, for the views that only strides can describe."""
+"""Strided memory: a storage as the flat array that it is in eager PyTorch, for views that only strides describe."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,8 +9,8 @@ import torch
 from jax import Array, lax
 
 
-def cast(array: Any, dtype: Any) -> Any:
-    """As C does. XLA would saturate a float on its way to a small integer."""
+def cast(array: Any, dtype: np.dtype) -> Array:
+    """Convert to `dtype` as C does. XLA would saturate a float on its way to a small integer."""
     if jnp.iscomplexobj(array) and np.dtype(dtype).kind not in "cb":
         array = array.real
     if jnp.issubdtype(array.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4:
@@ -21,6 +21,8 @@ def cast(array: Any, dtype: Any) -> Any:
 
 
 class Strided(NamedTuple):
+    """Where a tensor's entries lie in its storage. Strides and offset count entries, not bytes."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -31,10 +33,12 @@ class Strided(NamedTuple):
 
     @property
     def end(self) -> int:
+        """One past the address of the last entry, or 0 if there is none."""
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return self.offset + last + 1 if all(self.shape) else 0
 
     def may_overlap(self) -> bool:
+        """Whether two entries may have the same address."""
         reach = 0
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
             if size > 1 and stride <= reach:
@@ -43,31 +47,36 @@ class Strided(NamedTuple):
         return False
 
     def addresses(self) -> Array:
+        """Each entry's index in the flat storage."""
         steps = (lax.broadcasted_iota("int32", self.shape, axis) * stride for axis, stride in enumerate(self.strides))
         return sum(steps, jnp.full(self.shape, self.offset, "int32"))
 
 
 class Memory(NamedTuple):
-    """`layout` is that of the tensor that the storage was made for."""
+    """Access to a storage by address. Its value, `base`, is that of the tensor it was made for, which has `layout`."""
 
     layout: Strided
 
-    def read(self, whole: Array, part: Strided, dtype: Any) -> Array:
-        flat = self._flatten(whole).view(dtype)
+    def read(self, base: Array, part: Strided, dtype: np.dtype) -> Array:
+        flat = self._flatten(base).view(dtype)
         if part.end > flat.size:
             raise RuntimeError(f"A view that ends at {part.end} is out of bounds for a storage of {flat.size}")
         return flat[part.addresses()] if part.end else jnp.zeros(part.shape, dtype)
 
-    def write(self, whole: Array, part: Strided, values: Array) -> Array:
-        flat = self._flatten(whole).view(values.dtype).at[part.addresses()].set(values).view(whole.dtype)
-        if (order := self._order()) is None:
+    def write(self, base: Array, part: Strided, values: Array) -> Array:
+        """The storage's value once `values` are written to `part`."""
+        flat = self._flatten(base).view(values.dtype)
+        flat = flat.at[part.addresses()].set(values).view(base.dtype)
+        order = self._order()
+        if order is None:
             return flat[self.layout.addresses()]
-        return flat.reshape([whole.shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
+        return flat.reshape([base.shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
 
-    def _flatten(self, whole: Array) -> Array:
-        if (order := self._order()) is None:
-            return jnp.zeros(self.layout.end, whole.dtype).at[self.layout.addresses()].set(whole)
-        return jnp.transpose(whole, order).ravel()
+    def _flatten(self, base: Array) -> Array:
+        order = self._order()
+        if order is None:
+            return jnp.zeros(self.layout.end, base.dtype).at[self.layout.addresses()].set(base)
+        return jnp.transpose(base, order).ravel()
 
     def _order(self) -> list[int] | None:
         """The axes from slowest to fastest, if the entries fill the memory."""

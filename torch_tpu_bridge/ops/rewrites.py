@@ -1,4 +1,4 @@
-"""Operators that we define by other operators, where PyTorch has no such definition or its own reads values.
+"""Rewrites: operators that we define by others, where PyTorch has no such definition or its own reads values.
 
 A rewrite gets tensors. It returns `NotImplemented` to leave the operator to the next in line.
 """
@@ -6,11 +6,11 @@ A rewrite gets tensors. It returns `NotImplemented` to leave the operator to the
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import getitem
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
@@ -23,35 +23,50 @@ from .lowerings import LoweringTable, aten
 from .tensor import on_host, traced, value_of
 
 _rewrites = LoweringTable(RECURRENT)
-rewrite: Callable[[Any], Any] = _rewrites.find
+rewrite = _rewrites.find
 
 _rewrites(aten.as_strided.default)(as_strided)
 _rewrites(aten._reshape_alias.default)(lambda x, size, stride: x.view(size))
 _rewrites(aten.detach_.default)(lambda x: x)
 _rewrites(aten._nested_tensor_from_mask_left_aligned)(lambda x, mask: False)
 _rewrites(aten._assert_tensor_metadata, aten._linalg_check_errors)(lambda *_, **__: None)
-_rewrites(aten.masked_select.default)(lambda *pair: getitem(*(x.flatten() for x in torch.broadcast_tensors(*pair))))
 _rewrites(aten.take.default)(lambda x, index: aten.index(x.flatten(), [index]))
 _rewrites(aten._unsafe_index.Tensor)(aten.index.Tensor)
 _rewrites(aten._unsafe_index_put.default)(aten.index_put.default)
 _rewrites(aten._index_put_impl_.default)(lambda *args: aten.index_put_(*args[:4]))
-_rewrites(aten.bucketize.Tensor, aten.bucketize.Scalar)(lambda x, edges, **how: torch.searchsorted(edges, x, **how))
-_rewrites(aten.native_dropout.default)(
-    lambda x, p, train: NotImplemented if train is not False else (x.clone(), x == x)
+_rewrites(aten.bucketize.Tensor, aten.bucketize.Scalar)(
+    lambda x, edges, **options: torch.searchsorted(edges, x, **options)
 )
-_rewrites(aten.addbmm.default)(
-    lambda x, a, b, **how: torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **how)
-)
+
+
+@_rewrites(aten.masked_select.default)
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.flatten()[mask.flatten()]
+
+
+@_rewrites(aten.native_dropout.default)
+def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    if train is not False:
+        return NotImplemented
+    return x.clone(), x == x
+
+
+@_rewrites(aten.addbmm.default)
+def _addbmm(x: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
+    """One matmul, which contracts the batch axis too."""
+    return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **options)
 
 
 @_rewrites(aten._assert_async, aten._assert_scalar)
-def _assert(condition: Any, message: str = "An assertion on a tensor failed") -> None:
+def _assert(condition: Tensor | bool, message: str = "An assertion on a tensor failed") -> None:
     """A compiled program cannot raise, so only what is known while tracing is checked."""
     if not _holds(condition, torch.all, unknown=True):
         raise RuntimeError(message)
 
 
-def _holds(condition: Any, reduce: Callable[[Tensor], Tensor], unknown: bool) -> bool:
+def _holds(condition: Tensor | bool, reduce: Callable[[Tensor], Tensor], unknown: bool) -> bool:
+    """The reduced condition if it is a constant, and otherwise `unknown`."""
     known = on_host(reduce(condition)) if torch.is_tensor(condition) else condition
     with _disable_current_modes():
         return unknown if known is None else bool(known)
@@ -63,25 +78,28 @@ _rewrites(aten._is_any_true)(lambda x: torch.tensor(_holds(x, torch.any, unknown
 
 @_rewrites(aten.index.Tensor)
 def _index_by_known_masks(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    places: list[Tensor | None] = []
+    """Replace boolean masks that are constants by the indices of their true entries."""
     masks = [i for i in indices if i is not None and i.dtype in (torch.bool, torch.uint8)]
     if not masks or any(on_host(mask) is None for mask in masks):
         return NotImplemented
+    integer_indices: list[Tensor | None] = []
     for index in indices:
         if index is None or all(index is not mask for mask in masks):
-            places.append(index)
+            integer_indices.append(index)
             continue
+        axis = len(integer_indices)
         if index.ndim == 0:
-            x, index = x.unsqueeze(len(places)), index[None]
-        if index.shape != x.shape[len(places) :][: index.ndim]:
+            x = x.unsqueeze(axis)
+            index = index[None]
+        if index.shape != x.shape[axis : axis + index.ndim]:
             raise IndexError(f"A mask of shape {tuple(index.shape)} does not match a tensor of shape {tuple(x.shape)}")
-        places += index.nonzero().unbind(1)
-    return aten.index.Tensor(x, places)
+        integer_indices += index.nonzero().unbind(1)
+    return aten.index.Tensor(x, integer_indices)
 
 
 @_rewrites(aten.tensor_split.tensor_indices_or_sections)
-def _tensor_split(x: Tensor, places: Tensor, dim: int = 0) -> Sequence[Tensor]:
-    return x.tensor_split(places.clone().tolist(), dim)
+def _tensor_split(x: Tensor, indices: Tensor, dim: int = 0) -> Sequence[Tensor]:
+    return x.tensor_split(indices.clone().tolist(), dim)
 
 
 @_rewrites(aten.repeat_interleave.Tensor)
@@ -103,6 +121,7 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> 
 
 
 def _ranked(x: Tensor, dim: int, keepdim: bool, rank: Tensor) -> tuple[Tensor, ...]:
+    """The value and the index of the entry that has `rank` in a stable sort."""
     parts = (part.gather(dim, rank) for part in x.sort(dim=dim, stable=True))
     return tuple(part if keepdim else part.squeeze(dim) for part in parts)
 
@@ -111,19 +130,22 @@ def _ranked(x: Tensor, dim: int, keepdim: bool, rank: Tensor) -> tuple[Tensor, .
 def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
     if not 0 < k <= (x.shape[dim] if x.ndim else 1):
         raise RuntimeError(f"kthvalue: {k} is out of range")
-    return _ranked(x, dim, keepdim, torch.full_like(x.sum(dim, True), k - 1, dtype=torch.int64))
+    rank = torch.full_like(x.sum(dim, True), k - 1, dtype=torch.int64)
+    return _ranked(x, dim, keepdim, rank)
 
 
 @_rewrites(aten.nanmedian.dim)
 def _nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
-    return _ranked(x, dim, keepdim, ((x == x).sum(dim, True) - 1).clamp(min=0) // 2)
+    not_nan = (x == x).sum(dim, True)
+    return _ranked(x, dim, keepdim, (not_nan - 1).clamp(min=0) // 2)
 
 
 @_rewrites(aten.median.dim)
 def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
     """NaN sorts last, and the first NaN is the median."""
-    numbers = (x == x).sum(dim, True)
-    return _ranked(x, dim, keepdim, torch.where((x != x).any(dim, True).bool(), numbers, (numbers - 1) // 2))
+    not_nan = (x == x).sum(dim, True)
+    has_nan = (x != x).any(dim, True).bool()
+    return _ranked(x, dim, keepdim, torch.where(has_nan, not_nan, (not_nan - 1) // 2))
 
 
 _rewrites(aten.median.default)(lambda x: _median(x.flatten(), 0)[0] if x.numel() else NotImplemented)
@@ -132,7 +154,7 @@ _rewrites(aten.nanmedian.default)(lambda x: _nanmedian(x.flatten(), 0)[0] if x.n
 
 @_rewrites(aten.linspace.default, aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
 def _linspace_of_integers(*args: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
-    """Which way each one is cut depends on the last bit of a float64, so only PyTorch's own kernel can say."""
+    """Which way each entry is rounded depends on the last bit of a float64, so only PyTorch's own kernel can say."""
     if dtype is None or dtype.is_floating_point or dtype.is_complex:
         return NotImplemented
     numbers: Any = [x.item() if torch.is_tensor(x) else x for x in args]
@@ -141,15 +163,15 @@ def _linspace_of_integers(*args: Any, dtype: torch.dtype | None = None, **_: Any
     return real.clone()
 
 
-def _in_float32(op: Any, x: Tensor, target: Tensor, weight: Tensor | None, *options: int) -> Any:
+def _loss_in_float32(op: OpOverload, x: Tensor, target: Tensor, weight: Tensor | None, *options: int) -> Any:
     if x.itemsize >= 4:
         return NotImplemented
-    return tuple(y.to(x.dtype) for y in op(x.float(), target, None if weight is None else weight.float(), *options))
+    results = op(x.float(), target, None if weight is None else weight.float(), *options)
+    return tuple(result.to(x.dtype) for result in results)
 
 
-_rewrites.update(
-    {op: partial(_in_float32, op) for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)}
-)
+_rewrites(aten.nll_loss_forward.default)(partial(_loss_in_float32, aten.nll_loss_forward.default))
+_rewrites(aten.nll_loss2d_forward.default)(partial(_loss_in_float32, aten.nll_loss2d_forward.default))
 
 
 @_rewrites(aten.histc.default)
@@ -157,8 +179,10 @@ def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
     if low == high or x.itemsize < 4:
         return NotImplemented
     x = x.flatten()
-    places = ((x - low) * bins).div(high - low, rounding_mode="trunc").long().clamp(0, bins - 1)
-    return torch.zeros(bins, dtype=torch.int64).index_add(0, places, ((x >= low) & (x <= high)).long()).to(x.dtype)
+    bin_ids = ((x - low) * bins).div(high - low, rounding_mode="trunc").long().clamp(0, bins - 1)
+    counts = torch.zeros(bins, dtype=torch.int64)
+    in_range = (x >= low) & (x <= high)
+    return counts.index_add(0, bin_ids, in_range.long()).to(x.dtype)
 
 
 @_rewrites(aten._cdist_forward.default)
@@ -189,7 +213,7 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """The other results serve only the backward pass. Padding goes to a spare bag."""
+    """The pooled embeddings. The other results serve only the backward pass. Padding goes to a spare bag."""
     count = len(offsets) - include_last_offset
     bags = torch.searchsorted(offsets.long(), torch.arange(len(ids)), right=True) - 1
     if padding_idx is not None:
@@ -197,17 +221,19 @@ def _embedding_bag(
     rows = F.embedding(ids, table).to(torch.promote_types(table.dtype, torch.float32))
     rows = rows if weights is None else rows * weights[:, None]
     out = rows.new_zeros(count + 1, table.shape[1])
-    out = out.scatter_reduce(0, bags[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=False)
+    reduction = ("sum", "mean", "amax")[mode]
+    out = out.scatter_reduce(0, bags[:, None].expand_as(rows), rows, reduction, include_self=False)
     return out[:count].to(table.dtype), None, None, None
 
 
 @_rewrites(aten._grouped_mm.default)
-def _grouped_product(x: Tensor, weights: Tensor, ends: Tensor | None = None, *others: Any) -> Any:
-    """The rows of `x` lie in groups, one for each matrix."""
+def _grouped_mm(x: Tensor, weights: Tensor, ends: Tensor | None = None, *others: Any) -> Any:
+    """A grouped matmul. The rows of `x` lie in groups, one for each matrix, which stop at `ends`."""
     if (x.ndim, weights.ndim) != (2, 3) or ends is None or any(other is not None for other in others):
         return NotImplemented
     groups = (torch.arange(len(x))[:, None] >= ends[:-1]).sum(1, True).int()
-    return traced(grouped_matmul(value_of(x[:, None]), value_of(weights), value_of(groups), None, True), x.dtype)[:, 0]
+    out = grouped_matmul(value_of(x[:, None]), value_of(weights), value_of(groups), None, True)
+    return traced(out, x.dtype)[:, 0]
 
 
 @_rewrites(aten.scaled_dot_product_attention.default)
@@ -221,6 +247,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """Attention written out, in at least float32."""
     if dropout_p > 0:
         raise UnsupportedError(
             "scaled_dot_product_attention draws random numbers for dropout. Call the module's eval()"
@@ -231,7 +258,9 @@ def _attention(
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     wide = torch.promote_types(q.dtype, torch.float32)
-    scores = q.to(wide) @ k.to(wide).mT * (1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale)
+    if scale is None:
+        scale = 1 / math.sqrt(q.shape[-1] or 1)
+    scores = q.to(wide) @ k.to(wide).mT * scale
     if mask is not None:
         scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
     if is_causal:

@@ -1,21 +1,30 @@
-"""`x[mask]` on its way to `y[mask] = ...`, where its length, which depends on the mask's values, is never needed."""
+"""Boolean-mask indexing with static shapes.
+
+The length of `x[mask]` depends on the mask's values. It can still be traced on its way to `y[mask] = ...`, where that
+length is never needed.
+"""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
+from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from ..errors import UnsupportedError
-from .lowerings import aten
+from .location import located_error
+from .lowerings import Args, Kwargs, aten
 from .tensor import TracedTensor, traced, value_of
 
 _ROW_BY_ROW = {aten.to, aten._to_copy, aten.linear, aten.layer_norm, aten.floor_divide, aten.rsub, aten.detach}
 
 
 class Selection(TracedTensor):
-    """`rows` has room for every row. The chosen come first, and the first is repeated, as broadcasting would do."""
+    """The result of `x[mask]`, whose length is unknown.
+
+    `rows` is padded to the mask's size. The selected rows come first, and the first is repeated, as broadcasting would
+    do. `reason` is the message, with its location, for any use that needs the length.
+    """
 
     rows: torch.Tensor
     reason: str
@@ -23,40 +32,62 @@ class Selection(TracedTensor):
     @staticmethod
     def of(rows: torch.Tensor, reason: str) -> "Selection":
         self = Selection.wrap(None, rows)
-        self.rows, self.reason = rows, reason
+        self.rows = rows
+        self.reason = reason
         return self
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise UnsupportedError(self.reason)
+        raise located_error(self.reason)
 
     stored = size = numel = nelement = __len__ = _refuse
     shape = property(_refuse)
 
 
 def select(x: torch.Tensor, mask: torch.Tensor, reason: str) -> Selection:
+    """`x[mask]`, for a mask on the first axes of `x`."""
     flags = jnp.ravel(value_of(mask))
     order = jnp.argsort(flags == 0, stable=True)
     chosen = jnp.where(flags[order], order, order[:1])
-    return Selection.of(x.reshape(flags.size, *x.shape[mask.ndim :])[traced(chosen, torch.int64)], reason)
+    rows = x.reshape(flags.size, *x.shape[mask.ndim :])
+    return Selection.of(rows[traced(chosen, torch.int64)], reason)
 
 
-def with_selections(op: Any, args: Any, kwargs: Any) -> Any:
+def with_selections(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Run an operator on the padded rows of the selections among its arguments, if their length cannot matter."""
     tensors = [leaf for leaf in jax.tree.leaves((args, kwargs)) if torch.is_tensor(leaf)]
-    first, *rest = selections = [x for x in tensors if isinstance(x, Selection)]
-    plain_args, plain_kwargs = pytree.tree_map_only(Selection, lambda x: x.rows, (args, kwargs))
-    if op is aten.index_put_.default and args[2] is first and not rest:
-        (mask, *others), rank = args[1], first.ndim
-        if not others and mask is not None and mask.dtype == torch.bool and args[0].ndim - mask.ndim + 1 == rank:
-            return op(*plain_args, **plain_kwargs)
+    selections = [x for x in tensors if isinstance(x, Selection)]
     others = [x for x in tensors if not isinstance(x, Selection)]
-    if op.overloadpacket in (aten.linear, aten.layer_norm):
-        apart = args[0] is first and not rest and first.ndim > (1 if op.overloadpacket is aten.linear else len(args[1]))
-    else:
-        alike = all((x.ndim, len(x.rows)) == (first.ndim, len(first.rows)) for x in selections)
-        apart = alike and all(x.ndim < first.ndim for x in others)
-    if not apart or not (torch.Tag.pointwise in op.tags or op.overloadpacket in _ROW_BY_ROW):
-        raise UnsupportedError(first.reason)
+    first = selections[0]
+    padded_args, padded_kwargs = pytree.tree_map_only(Selection, lambda x: x.rows, (args, kwargs))
+    if _is_put_by_mask(op, args, selections):
+        return op(*padded_args, **padded_kwargs)
+    if not _is_row_by_row(op, args, selections, others):
+        raise located_error(first.reason)
     if op._schema.is_mutable and args[0] is not first:
-        raise UnsupportedError(first.reason)
-    result = op(*plain_args, **plain_kwargs)
-    return first if result is first.rows else pytree.tree_map(lambda x: Selection.of(x, first.reason), result)
+        raise located_error(first.reason)
+    result = op(*padded_args, **padded_kwargs)
+    if result is first.rows:
+        return first
+    return pytree.tree_map(lambda x: Selection.of(x, first.reason), result)
+
+
+def _is_put_by_mask(op: OpOverload, args: Args, selections: list[Selection]) -> bool:
+    """Whether this is `y[mask] = selection`."""
+    if op is not aten.index_put_.default or len(selections) > 1 or args[2] is not selections[0]:
+        return False
+    destination, (mask, *other_indices), values = args[:3]
+    if other_indices or mask is None or mask.dtype != torch.bool:
+        return False
+    return destination.ndim - mask.ndim + 1 == values.ndim
+
+
+def _is_row_by_row(op: OpOverload, args: Args, selections: list[Selection], others: list[torch.Tensor]) -> bool:
+    """Whether each row of the result depends only on the same row of the selections."""
+    first = selections[0]
+    if op.overloadpacket in (aten.linear, aten.layer_norm):
+        mixed_axes = 1 if op.overloadpacket is aten.linear else len(args[1])
+        return args[0] is first and len(selections) == 1 and first.ndim > mixed_axes
+    if torch.Tag.pointwise not in op.tags and op.overloadpacket not in _ROW_BY_ROW:
+        return False
+    alike = all((x.ndim, len(x.rows)) == (first.ndim, len(first.rows)) for x in selections)
+    return alike and all(x.ndim < first.ndim for x in others)

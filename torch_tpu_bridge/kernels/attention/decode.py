@@ -21,6 +21,7 @@ from .paged import AttentionConfig, Cache
 from .streaming import (
     KernelTarget,
     OnlineSoftmax,
+    ScratchRef,
     await_copies,
     broadcast_lanes,
     clear_rows_before,
@@ -55,10 +56,10 @@ class _Cursor(NamedTuple):
 class _DecodeSchedule(NamedTuple):
     """SMEM scratch that says what each of the two buffers holds. Each field has a row for each buffer."""
 
-    sequence: Ref  # of each chunk
-    key: Ref  # the position of each chunk's first key
-    partial_chunks: Ref  # their indices
-    counts: Ref  # the cursor's `pages` and `partial_chunks`
+    sequence: ScratchRef  # of each chunk
+    key: ScratchRef  # the position of each chunk's first key
+    partial_chunks: ScratchRef  # their indices
+    counts: ScratchRef  # the cursor's `pages` and `partial_chunks`
 
 
 def _kernel(
@@ -95,7 +96,8 @@ def _kernel(
         return visible - lax.rem(visible, page_size)
 
     def chunk_in(buffer: Array, i: Array | int) -> Ref:
-        return buffers.at[buffer, :, pl.ds(pl.multiple_of(i * blocks.chunk, blocks.chunk), blocks.chunk)]
+        start = pl.multiple_of(i * blocks.chunk, blocks.chunk)  # type: ignore[arg-type]
+        return buffers.at[buffer, :, pl.ds(start, blocks.chunk)]
 
     def fetch(buffer: Array, i: Array | int, cursor: _Cursor, *, unroll: bool) -> _Cursor:
         """Start copying the cursor's chunk to chunk `i` of `buffer`, and move the cursor on.

@@ -23,6 +23,7 @@ from .paged import AttentionConfig, Cache, RaggedMetadata
 from .streaming import (
     KernelTarget,
     OnlineSoftmax,
+    ScratchRef,
     await_copies,
     broadcast_lanes,
     clear_rows_before,
@@ -84,10 +85,10 @@ class _Progress(NamedTuple):
 class _Scratch(NamedTuple):
     """The kernel's scratch memory."""
 
-    tables: Ref
-    buffers: Ref
-    semaphores: Ref  # one for each buffer, then one for the tables
-    progress: Ref
+    tables: ScratchRef
+    buffers: ScratchRef
+    semaphores: ScratchRef  # one for each buffer, then one for the tables
+    progress: ScratchRef
     softmax: OnlineSoftmax
 
 

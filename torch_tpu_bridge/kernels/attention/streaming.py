@@ -19,6 +19,9 @@ from .paged import LOWEST_SCORE, AttentionConfig, Cache
 LOG2_E = math.log2(math.e)
 _MAX_UNROLLED_PAGES = 8
 
+# A field of a record that Pallas takes as scratch shapes, and hands to the kernel as references.
+type ScratchRef = Any
+
 
 class KernelTarget(NamedTuple):
     """The chip that a kernel is built for: each core's VMEM in bytes, and how many cores share a grid."""

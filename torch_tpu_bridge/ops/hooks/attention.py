@@ -25,8 +25,14 @@ NAME = "torch_tpu_bridge"
 # Eager attention, the oracle, reads none of these: the mask holds the window and the causality.
 _WITHOUT_EFFECT = {"position_ids", "use_cache", "sliding_window", "is_causal", "return_dict", "logits_to_keep"}
 _WITHOUT_EFFECT |= {"output_router_logits", "output_hidden_states", "deterministic"}
-_FARTHEST = 2**17
-_AHEAD, _IN_PICTURES = ContextVar("ahead", default=""), "pictures"
+# How far on each side of a query `_probe_band` looks.
+_PROBED_DISTANCE = 2**17
+# Where a mask may let tokens attend to later ones: the argument of `bidirectional_attention`.
+_BIDIRECTIONAL = ContextVar("bidirectional", default="")
+# Stands for a mask function that is causal, but bidirectional within each image.
+_WITHIN_IMAGES = "images"
+
+type _MaskFunction = Callable[..., Any]
 
 
 def register() -> str:
@@ -39,46 +45,61 @@ def register() -> str:
 @contextmanager
 def bidirectional_attention(where: Literal["anywhere", "in pictures"]) -> Iterator[None]:
     """Within this, a mask may let tokens attend to later ones."""
-    token = _AHEAD.set(where)
+    token = _BIDIRECTIONAL.set(where)
     try:
         yield
     finally:
-        _AHEAD.reset(token)
+        _BIDIRECTIONAL.reset(token)
 
 
 def bidirectional_tokens(masks: Any) -> list[torch.Tensor]:
     """For each mask in which some runs of tokens attend both ways, which tokens those are."""
-    terms = (term for mask in tree_leaves(masks) if isinstance(mask, _Mask) for term in _terms(mask.rule))
-    return [ids >= 0 for term in terms for ids in _blocks(term)[1] if (ids >= 0).any()]
+    terms = (term for mask in tree_leaves(masks) if isinstance(mask, _Mask) for term in _terms(mask.function))
+    block_ids = (ids for term in terms for ids in _split_blockwise(term)[1])
+    return [ids >= 0 for ids in block_ids if (ids >= 0).any()]
 
 
 def register_packed(kernel: Callable[..., Any], mesh: Mesh) -> str:
-    """For a vision tower. It tells an attention where its windows begin only if that is named as FlashAttention."""
+    """Register bidirectional attention over packed sequences, for a vision encoder, and return its name.
 
-    def attend(_: Any, *qkv: torch.Tensor, scaling: float, cu_seq_lens_q: torch.Tensor, **others: Any) -> Any:
+    The encoder tells an attention where its windows begin only if that is named as FlashAttention.
+    """
+
+    def attend(
+        _: torch.nn.Module, *qkv: torch.Tensor, scaling: float, cu_seq_lens_q: torch.Tensor, **others: Any
+    ) -> tuple[torch.Tensor, None]:
         _refuse_unknown({name: x for name, x in others.items() if not name.startswith(("cu_", "max_"))})
-        if others.get("is_causal") is not False or qkv[0].shape[0] != 1:
+        query, key = qkv[:2]
+        if others.get("is_causal") is not False or query.shape[0] != 1:
             raise UnsupportedError("A vision tower's attention is causal, or takes a batch")
-        heads = PartitionSpec(None, None if qkv[1].shape[1] % mesh.axis_sizes[-1] else mesh.axis_names[-1])
-        run: Any = partial(packed_attention, kernel, AttentionConfig(float(scaling), right_window=UNLIMITED_WINDOW))
-        run = jax.shard_map(run, mesh=mesh, in_specs=(*[heads] * 3, PartitionSpec()), out_specs=heads, check_vma=False)
-        return traced(
-            run(*(value_of(x)[0].swapaxes(0, 1) for x in qkv), value_of(cu_seq_lens_q))[None], qkv[0].dtype
-        ), None
+        heads_divide = key.shape[1] % mesh.axis_sizes[-1] == 0
+        by_heads = PartitionSpec(None, mesh.axis_names[-1] if heads_divide else None)
+        attention_config = AttentionConfig(float(scaling), right_window=UNLIMITED_WINDOW)
+        run: Callable[..., jax.Array] = jax.shard_map(
+            partial(packed_attention, kernel, attention_config),
+            mesh=mesh,
+            in_specs=(by_heads, by_heads, by_heads, PartitionSpec()),
+            out_specs=by_heads,
+            check_vma=False,
+        )
+        q, k, v = (value_of(x)[0].swapaxes(0, 1) for x in qkv)
+        out = run(q, k, v, value_of(cu_seq_lens_q))
+        return traced(out[None], query.dtype), None
 
-    AttentionInterface.register(
-        name
-        := f"{NAME}_flash_{kernel.__module__}_{'_'.join(str(x) for x in (*mesh.axis_sizes, *mesh.device_ids.flat))}",
-        attend,
-    )
+    mesh_name = "_".join(str(x) for x in (*mesh.axis_sizes, *mesh.device_ids.flat))
+    name = f"{NAME}_flash_{kernel.__module__}_{mesh_name}"
+    AttentionInterface.register(name, attend)
     return name
 
 
 class _Mask:
-    """Stands in for a mask tensor. It is read only by a layer that attends with it: models also make unused ones."""
+    """A stand-in for a mask tensor, which keeps the function that Transformers would have built it from.
 
-    def __init__(self, mask_function: Callable[..., Any], **_: Any) -> None:
-        self.rule = mask_function
+    It is read only by a layer that attends with it: models also make unused ones.
+    """
+
+    def __init__(self, mask_function: _MaskFunction, **_: Any) -> None:
+        self.function = mask_function
 
     def _refuse(*_: Any, **__: Any) -> Any:
         raise UnsupportedError("The model computes with its attention mask outside the attention interface")
@@ -91,86 +112,112 @@ class _Mask:
         return self if all(part in (slice(None), slice(0, None)) for part in parts) else self._refuse()
 
     def limits(self) -> dict[str, Any]:
-        """Transformers builds masks from a few closures, so their code says exactly what a mask is."""
-        windows, chunks, others, right_window, causal = (
-            [],
-            set(),
-            [],
-            UNLIMITED_WINDOW,
-            masking_utils.causal_mask_function,
-        )
-        for term in _terms(self.rule):
-            first, blocks = _blocks(term)
-            if blocks and first is causal and _AHEAD.get() == "in pictures":
-                others.append(_IN_PICTURES)
-            elif blocks and all(_all(ids, -1) for ids in blocks):  # there are no pictures
-                return _Mask(masking_utils.and_masks(*(first if x is term else x for x in _terms(self.rule)))).limits()
-            elif window := _captured(term, masking_utils.sliding_window_bidirectional_overlay(1)):
-                windows.append((right_window := min(right_window, window["sliding_window"])) + 1)
-            elif window := _captured(term, masking_utils.sliding_window_overlay(1)):
-                windows.append(window["sliding_window"])
-            elif (chunk := _captured(term, masking_utils.chunked_overlay(1, torch.empty(0)))) and _all(
-                chunk["left_padding"], 0
-            ):
-                chunks.add(chunk["chunk_size"])
+        """The mask as arguments of `AttentionConfig`: its window, chunk and right window.
+
+        Transformers builds masks from a few closures, so their code says exactly what a mask is.
+        """
+        causal = masking_utils.causal_mask_function
+        allowed = _BIDIRECTIONAL.get()
+        terms = _terms(self.function)
+        windows: list[int] = []
+        chunks: set[int] = set()
+        others: list[_MaskFunction | str] = []
+        right_window = UNLIMITED_WINDOW
+        for term in terms:
+            base, block_ids = _split_blockwise(term)
+            two_sided = _closure_variables(term, masking_utils.sliding_window_bidirectional_overlay(1))
+            sliding = _closure_variables(term, masking_utils.sliding_window_overlay(1))
+            if block_ids and base is causal and allowed == "in pictures":
+                others.append(_WITHIN_IMAGES)
+            elif block_ids and all(_all_equal(ids, -1) for ids in block_ids):  # there are no images
+                without_blocks = [base if each is term else each for each in terms]
+                return _Mask(masking_utils.and_masks(*without_blocks)).limits()
+            elif two_sided:
+                right_window = min(right_window, two_sided["sliding_window"])
+                windows.append(right_window + 1)
+            elif sliding:
+                windows.append(sliding["sliding_window"])
+            elif (chunk := _chunk_size(term)) is not None:
+                chunks.add(chunk)
             else:
                 others.append(term)
-        bidirectional = {"anywhere": masking_utils.bidirectional_mask_function, "in pictures": _IN_PICTURES}.get(
-            _AHEAD.get()
-        )
-        if _AHEAD.get() == "anywhere" and set(others) not in ({causal}, {bidirectional}) and (band := _band(self.rule)):
+
+        bidirectional = {"anywhere": masking_utils.bidirectional_mask_function, "in pictures": _WITHIN_IMAGES}
+        recognized = set(others) in ({causal}, {bidirectional.get(allowed)})
+        if not recognized and allowed == "anywhere" and (band := _probe_band(self.function)):
             return band
-        if set(others) not in ({causal}, {bidirectional}) or len(chunks) > 1:
+        if not recognized or len(chunks) > 1:
             names = ", ".join(getattr(term, "__qualname__", repr(term)).split(".")[0] for term in others)
             raise UnsupportedError(f"The attention mask ({names}) is not causal, within a window or a chunk")
         if min(windows, default=1) < 1:
             raise UnsupportedError(f"A sliding window of {min(windows)} leaves nothing to attend to")
-        right_window = 0 if causal in others else right_window
-        return {"window": min(windows, default=None), "chunk": min(chunks, default=None), "right_window": right_window}
+        return {
+            "window": min(windows, default=None),
+            "chunk": min(chunks, default=None),
+            "right_window": 0 if causal in others else right_window,
+        }
 
 
-def _band(rule: Any) -> dict[str, int] | None:
-    """The limits of a rule that a model wrote itself, if each query that is tried sees the same run around itself."""
+def _probe_band(function: _MaskFunction) -> dict[str, int] | None:
+    """The limits of a mask function that a model wrote itself, if each query tried sees the same band around itself."""
     with _disable_current_modes():
-        zero, offsets = torch.tensor(0), torch.arange(-_FARTHEST, _FARTHEST + 1)
-        queries = torch.tensor([0, 1, 777, _FARTHEST, 3 * _FARTHEST + 5])[:, None]
-        seen = rule(zero, zero, queries, (queries + offsets).clamp(min=0)).expand(len(queries), len(offsets))
-        low, high = (int(x) for x in offsets[seen[-1] | (offsets == 0)].aminmax())
-        if not ((seen == ((offsets >= low) & (offsets <= high))) | (queries + offsets < 0)).all():
+        zero = torch.tensor(0)
+        offsets = torch.arange(-_PROBED_DISTANCE, _PROBED_DISTANCE + 1)
+        queries = torch.tensor([0, 1, 777, _PROBED_DISTANCE, 3 * _PROBED_DISTANCE + 5])[:, None]
+        keys = queries + offsets
+        visible = function(zero, zero, queries, keys.clamp(min=0)).expand(keys.shape)
+        low, high = (int(x) for x in offsets[visible[-1] | (offsets == 0)].aminmax())
+        in_band = (offsets >= low) & (offsets <= high)
+        if not ((visible == in_band) | (keys < 0)).all():
             return None
     return {
-        "window": UNLIMITED_WINDOW if low == -_FARTHEST else 1 - low,
-        "right_window": UNLIMITED_WINDOW if high == _FARTHEST else high,
+        "window": UNLIMITED_WINDOW if low == -_PROBED_DISTANCE else 1 - low,
+        "right_window": UNLIMITED_WINDOW if high == _PROBED_DISTANCE else high,
     }
 
 
-def _captured(rule: Any, like: Any) -> Mapping[str, Any]:
-    """The variables of `rule`, if it is a closure with the code of `like`."""
-    return inspect.getclosurevars(rule).nonlocals if getattr(rule, "__code__", None) is like.__code__ else {}
+def _closure_variables(function: _MaskFunction, like: _MaskFunction) -> Mapping[str, Any]:
+    """The variables of `function`, if it is a closure with the code of `like`. If not, it is empty."""
+    if getattr(function, "__code__", None) is not like.__code__:
+        return {}
+    return inspect.getclosurevars(function).nonlocals
 
 
-def _all(tensor: torch.Tensor, value: int) -> bool:
+def _chunk_size(function: _MaskFunction) -> int | None:
+    """The chunk's size, if `function` is the mask of chunked attention without left padding."""
+    chunked = _closure_variables(function, masking_utils.chunked_overlay(1, torch.empty(0)))
+    return chunked["chunk_size"] if chunked and _all_equal(chunked["left_padding"], 0) else None
+
+
+def _all_equal(tensor: torch.Tensor, value: int) -> bool:
     return bool((tensor == value).all())
 
 
-def _terms(rule: Any) -> list[Any]:
-    """The rules that must all hold."""
-    both = _captured(rule, masking_utils.and_masks())
-    return [term for part in both["mask_functions"] for term in _terms(part)] if both else [rule]
+def _terms(function: _MaskFunction) -> list[_MaskFunction]:
+    """The mask functions that `function` is the conjunction of."""
+    conjunction = _closure_variables(function, masking_utils.and_masks())
+    if not conjunction:
+        return [function]
+    return [term for part in conjunction["mask_functions"] for term in _terms(part)]
 
 
-def _blocks(rule: Any) -> tuple[Any, list[torch.Tensor]]:
-    """If `rule` is another, or else being in the same run of tokens: that other, and the tokens' numbers for runs."""
-    first, *rest = _captured(rule, masking_utils.or_masks()).get("mask_functions", [rule])
-    blocks = [_captured(part, masking_utils.blockwise_overlay(torch.empty(0))) for part in rest]
-    return first, [block["block_sequence_ids"] for block in blocks] if all(blocks) else []
+def _split_blockwise(function: _MaskFunction) -> tuple[_MaskFunction, list[torch.Tensor]]:
+    """Split a mask of the form "`base`, or in the same block of tokens" into `base` and the tokens' block ids.
+
+    A mask of any other form has no ids.
+    """
+    disjunction = _closure_variables(function, masking_utils.or_masks())
+    base, *rest = disjunction.get("mask_functions", [function])
+    overlays = [_closure_variables(part, masking_utils.blockwise_overlay(torch.empty(0))) for part in rest]
+    block_ids = [overlay["block_sequence_ids"] for overlay in overlays] if all(overlays) else []
+    return base, block_ids
 
 
 def _refuse_unknown(given: dict[str, Any]) -> None:
+    """Raise if attention was given an argument that would change eager PyTorch's result."""
     given["dropout"] = given.get("dropout") or None
-    if unknown := [
-        name for name, x in given.items() if x is not None and x is not False and name not in _WITHOUT_EFFECT
-    ]:
+    unknown = [name for name, x in given.items() if x is not None and x is not False and name not in _WITHOUT_EFFECT]
+    if unknown:
         raise UnsupportedError(f"Attention was given {', '.join(unknown)}, which the kernel does not apply")
 
 
@@ -186,6 +233,7 @@ def _attend(
     s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
+    """The `AttentionInterface` function, which puts the attention primitive in the trace. `s_aux` holds sinks."""
     _refuse_unknown(others | {"dropout": dropout})
     if not isinstance(attention_mask, _Mask):
         raise UnsupportedError("Attention was given no causal mask, or one that the model computed itself")
@@ -195,6 +243,7 @@ def _attend(
     attention_config = AttentionConfig(scale, soft_cap=softcap, **attention_mask.limits())
     q, k, v = (value_of(tensor).squeeze(0).swapaxes(0, 1) for tensor in (query, key, value))
     sinks = None if s_aux is None else value_of(s_aux)
-    if (out := attend_to_latents(q, key, value, attention_config, sinks)) is None:
+    out = attend_to_latents(q, key, value, attention_config, sinks)
+    if out is None:
         out = attention(q, k, v, attention_config, sinks=sinks)
     return traced(out[None], query.dtype), None

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...errors import UnsupportedError
-from ..lowerings import aten
+from ..lowerings import Lowering, aten
 from ..tensor import traced, value_of
 
 type State = tuple[Array, ...]
@@ -21,53 +21,72 @@ type Cell = Callable[..., State]  # of the input's and the hidden state's parts 
 
 
 def _lstm(x: Array, hidden: Array, h: Array, c: Array) -> State:
-    keep, forget, new, show = jnp.split(x + hidden, 4, -1)
-    c = jax.nn.sigmoid(forget) * c + jax.nn.sigmoid(keep) * jnp.tanh(new)
-    return jax.nn.sigmoid(show) * jnp.tanh(c), c
+    input_gate, forget_gate, candidate, output_gate = jnp.split(x + hidden, 4, -1)
+    c = jax.nn.sigmoid(forget_gate) * c + jax.nn.sigmoid(input_gate) * jnp.tanh(candidate)
+    h = jax.nn.sigmoid(output_gate) * jnp.tanh(c)
+    return h, c
 
 
 def _gru(x: Array, hidden: Array, h: Array) -> State:
     reset, update, _ = jnp.split(jax.nn.sigmoid(x + hidden), 3, -1)
-    new = jnp.tanh(jnp.split(x, 3, -1)[2] + reset * jnp.split(hidden, 3, -1)[2])
-    return (new + update * (h - new),)
+    candidate = jnp.tanh(jnp.split(x, 3, -1)[2] + reset * jnp.split(hidden, 3, -1)[2])
+    return (candidate + update * (h - candidate),)
 
 
 def _direction(
-    cell: Cell, x: Tensor, start: Sequence[Tensor], weights: Sequence[Tensor], reverse: bool
+    cell: Cell, x: Tensor, initial: Sequence[Tensor], weights: Sequence[Tensor], reverse: bool
 ) -> list[Tensor]:
-    """`weights` are two matrices, then perhaps two biases, and then perhaps a projection."""
-    biases = weights[2:4] if len(weights) > 3 else (None, torch.zeros(()))
-    gates = F.linear(x, weights[0], biases[0])
-    wide = torch.promote_types(x.dtype, torch.float32)
-    gates, matrix, bias, last, *first = (
-        value_of(t.to(wide)) for t in (gates, weights[1], biases[1], weights[-1], *start)
-    )
-    times = partial(jnp.inner, precision="highest")
+    """Scan one layer in one direction, and return its output and then its final state.
+
+    `weights` are two matrices, then perhaps two biases, and then perhaps a projection.
+    """
+    input_bias, hidden_bias = weights[2:4] if len(weights) > 3 else (None, torch.zeros(()))
+    has_projection = len(weights) % 2 == 1
+    dtype = torch.promote_types(x.dtype, torch.float32)
+
+    def widened(tensor: Tensor) -> Array:
+        return value_of(tensor.to(dtype))
+
+    input_gates = widened(F.linear(x, weights[0], input_bias))
+    matrix = widened(weights[1])
+    bias = widened(hidden_bias)
+    projection = widened(weights[-1]) if has_projection else None
+    linear = partial(jnp.inner, precision="highest")
 
     def step(state: State, gates: Array) -> tuple[State, Array]:
-        h, *rest = cell(gates, times(state[0], matrix) + bias, *state)
-        h = times(h, last) if len(weights) % 2 else h
+        h, *rest = cell(gates, linear(state[0], matrix) + bias, *state)
+        if projection is not None:
+            h = linear(h, projection)
         return (h, *rest), h
 
-    state, out = lax.scan(step, tuple(first), gates, reverse=reverse)
-    return [traced(array, wide).to(x.dtype) for array in (out, *state)]
+    state, out = lax.scan(step, tuple(map(widened, initial)), input_gates, reverse=reverse)
+    return [traced(array, dtype).to(x.dtype) for array in (out, *state)]
 
 
-def _run(cell: Cell, x: Tensor, start: Any, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, ...]:
+def _run(
+    cell: Cell, x: Tensor, initial: Tensor | Sequence[Tensor], weights: Sequence[Tensor], *options: Any
+) -> tuple[Tensor, ...]:
+    """`aten.lstm` and its like: all the layers, each in one direction or both."""
     _, layers, dropout, train, bidirectional, batch_first = options
     if dropout and train and layers > 1:
         raise UnsupportedError("A recurrent layer draws random numbers for dropout. Call the module's eval()")
-    starts = zip(*([start] if torch.is_tensor(start) else start), strict=True)
-    parts = zip(starts, batched(weights, len(weights) // layers // (1 + bidirectional)), strict=True)
-    x, states = x.transpose(0, 1) if batch_first else x, []
-    for layer in batched(parts, 1 + bidirectional):
-        results = [_direction(cell, x, *part, reverse=bool(way)) for way, part in enumerate(layer)]
+    directions = 2 if bidirectional else 1
+    state_parts = [initial] if isinstance(initial, Tensor) else initial
+    initial_states = zip(*state_parts, strict=True)
+    scans = zip(initial_states, batched(weights, len(weights) // layers // directions), strict=True)
+    if batch_first:
+        x = x.transpose(0, 1)
+    final_states = []
+    for layer in batched(scans, directions):
+        results = [_direction(cell, x, *scan, reverse=index == 1) for index, scan in enumerate(layer)]
         x = torch.cat([result[0] for result in results], -1)
-        states += [result[1:] for result in results]
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*states, strict=True))
+        final_states += [result[1:] for result in results]
+    if batch_first:
+        x = x.transpose(0, 1)
+    return x, *map(torch.stack, zip(*final_states, strict=True))
 
 
-def _packed(*_: Any) -> None:
+def _refuse_packed(*_: Any) -> None:
     raise UnsupportedError("A PackedSequence (aten._pack_padded_sequence) has a shape that depends on its lengths")
 
 
@@ -77,7 +96,7 @@ _CELLS: dict[Any, Cell] = {
     aten.rnn_tanh: lambda x, hidden, h: (jnp.tanh(x + hidden),),
     aten.rnn_relu: lambda x, hidden, h: (jax.nn.relu(x + hidden),),
 }
-RECURRENT: dict[Any, Any] = {op.input: partial(_run, cell) for op, cell in _CELLS.items()}
+RECURRENT: dict[Any, Lowering] = {op.input: partial(_run, cell) for op, cell in _CELLS.items()}
 RECURRENT |= dict.fromkeys(
-    [aten._pack_padded_sequence, aten._pad_packed_sequence, *(op.data for op in _CELLS)], _packed
+    [aten._pack_padded_sequence, aten._pad_packed_sequence, *(op.data for op in _CELLS)], _refuse_packed
 )

@@ -1,19 +1,22 @@
-"""Pooling and antialiased resizing, over the last axes of a tensor."""
+"""Lowerings of pooling and antialiased resizing, over the last axes of a tensor."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ...kernels.arrays import ceil_div
 from .table import aten, lowers, per_axis, widen
+
+type _PerAxis = int | Sequence[int]
 
 
 class _Window(NamedTuple):
-    """Along one axis."""
+    """A pooling window along one axis, which has `length` entries."""
 
     length: int
     size: int
@@ -23,40 +26,63 @@ class _Window(NamedTuple):
     ceil_mode: bool
 
     @property
-    def reach(self) -> int:
+    def extent(self) -> int:
+        """How many entries the dilated window spans."""
         return self.dilation * (self.size - 1) + 1
 
     @property
     def outputs(self) -> int:
-        """With `ceil_mode` a last window may hang over the end, but it cannot start in the padding."""
-        count = (self.length + 2 * self.padding - self.reach + self.ceil_mode * (self.stride - 1)) // self.stride + 1
-        return count - (self.ceil_mode and (count - 1) * self.stride >= self.length + self.padding)
+        """The number of windows. With `ceil_mode` the last may hang over the end, but cannot start in the padding."""
+        slack = self.length + 2 * self.padding - self.extent
+        if not self.ceil_mode:
+            return slack // self.stride + 1
+        count = ceil_div(slack, self.stride) + 1
+        starts_in_padding = (count - 1) * self.stride >= self.length + self.padding
+        return count - 1 if starts_in_padding else count
 
-    def places(self) -> Array:
-        return jnp.arange(self.outputs)[:, None] * self.stride - self.padding + jnp.arange(self.size) * self.dilation
+    @property
+    def pad_widths(self) -> tuple[int, int]:
+        """The padding before and after the axis that gives `outputs` windows."""
+        after = (self.outputs - 1) * self.stride + self.extent - self.length - self.padding
+        return self.padding, max(after, 0)
+
+    def indices(self) -> Array:
+        """A row for each window, with the indices of its entries. Those in the padding are out of range."""
+        starts = jnp.arange(self.outputs)[:, None] * self.stride - self.padding
+        return starts + jnp.arange(self.size) * self.dilation
 
 
-def _windows(x: Array, rank: int, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[_Window]:
+def _windows(
+    x: Array, rank: int, size: _PerAxis, stride: _PerAxis, padding: _PerAxis, dilation: _PerAxis, ceil: bool
+) -> list[_Window]:
+    """The window along each of the last `rank` axes."""
     options = (per_axis(each, rank) for each in (size, stride or size, padding, dilation))
-    return [_Window(*numbers, ceil) for numbers in zip(x.shape[-rank:], *options, strict=True)]  # type: ignore[call-arg]
+    return [_Window._make((*numbers, ceil)) for numbers in zip(x.shape[-rank:], *options, strict=True)]
 
 
-def _slide(x: Array, start: Any, combine: Callable[..., Array], windows: Sequence[_Window]) -> Array:
-    windows = [*(_Window(length, 1, 1, 0, 1, False) for length in x.shape[: -len(windows)]), *windows]
-    widths = [(w.padding, max((w.outputs - 1) * w.stride + w.reach - w.length - w.padding, 0)) for w in windows]
-    _, sizes, strides, _, dilations, _ = zip(*windows, strict=True)
-    return lax.reduce_window(x, np.array(start, x.dtype), combine, sizes, strides, widths, window_dilation=dilations)
+def _reduce_windows(x: Array, initial: float, combine: Callable[..., Array], windows: Sequence[_Window]) -> Array:
+    batch = [_Window(length, 1, 1, 0, 1, False) for length in x.shape[: -len(windows)]]
+    windows = [*batch, *windows]
+    return lax.reduce_window(
+        x,
+        np.array(initial, x.dtype),
+        combine,
+        [window.size for window in windows],
+        [window.stride for window in windows],
+        [window.pad_widths for window in windows],
+        window_dilation=[window.dilation for window in windows],
+    )
 
 
-def _lowest(x: Array) -> Any:
+def _lowest(x: Array) -> float:
     return -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
 
 
-def _max_at(x: Array, places: Sequence[Array]) -> tuple[Array, Array]:
-    """The first largest entry and its flat index. `places` has, for each axis, the entries of each window."""
-    plane = x.shape[-len(places) :]
+def _max_at(x: Array, indices: Sequence[Array]) -> tuple[Array, Array]:
+    """The first largest entry and its flat index. `indices` has, for each axis, the entries of each window."""
+    plane = x.shape[-len(indices) :]
     index = jnp.broadcast_to(jnp.arange(math.prod(plane), dtype="int32").reshape(plane), x.shape)
-    for axis, where in zip(range(x.ndim - 1, -1, -1), reversed(places), strict=False):
+    for axis, where in zip(range(x.ndim - 1, -1, -1), reversed(indices), strict=False):
         x, index = (jnp.take(each, where, axis) for each in (x, index))
         best = jnp.argmax(x, axis + 1, keepdims=True)
         x, index = (jnp.take_along_axis(each, best, axis + 1).squeeze(axis + 1) for each in (x, index))
@@ -64,68 +90,88 @@ def _max_at(x: Array, places: Sequence[Array]) -> tuple[Array, Array]:
 
 
 def _max_pool(
-    rank: int, x: Array, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+    rank: int,
+    x: Array,
+    size: _PerAxis,
+    stride: _PerAxis = (),
+    padding: _PerAxis = 0,
+    dilation: _PerAxis = 1,
+    ceil_mode: bool = False,
 ) -> tuple[Array, Array]:
     def inside(window: _Window) -> Array:
-        """Each place in the padding is replaced by the window's first that is not."""
-        places = window.places()
-        first = jnp.where(places < 0, window.length - 1, places).min(1, keepdims=True)
-        return jnp.where((places < 0) | (places >= window.length), first, places)
+        """Each index in the padding is replaced by the window's first that is not."""
+        indices = window.indices()
+        first = jnp.where(indices < 0, window.length - 1, indices).min(1, keepdims=True)
+        return jnp.where((indices < 0) | (indices >= window.length), first, indices)
 
     windows = _windows(x, rank, size, stride, padding, dilation, ceil_mode)
-    return _slide(x, _lowest(x), lax.max, windows), _max_at(x, [inside(window) for window in windows])[1]
+    values = _reduce_windows(x, _lowest(x), lax.max, windows)
+    _, argmax = _max_at(x, [inside(window) for window in windows])
+    return values, argmax
 
 
 def _avg_pool(
     rank: int,
     x: Array,
-    size: Any,
-    stride: Any = (),
-    padding: Any = 0,
+    size: _PerAxis,
+    stride: _PerAxis = (),
+    padding: _PerAxis = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Array:
-    windows, counts = _windows(x, rank, size, stride, padding, 1, ceil_mode), jnp.ones((), x.dtype)
+    windows = _windows(x, rank, size, stride, padding, 1, ceil_mode)
+    counts = jnp.ones((), x.dtype)
     for window in windows:
-        places, margin = window.places(), window.padding * count_include_pad
-        counts = counts[..., None] * ((places >= -margin) & (places < window.length + margin)).sum(1, x.dtype)
-    total = _slide(x, 0, lax.add, windows)
+        indices = window.indices()
+        margin = window.padding if count_include_pad else 0
+        counted = (indices >= -margin) & (indices < window.length + margin)
+        counts = counts[..., None] * counted.sum(1, x.dtype)
+    total = _reduce_windows(x, 0, lax.add, windows)
     return lax.div(total, jnp.full(total.shape, divisor_override or counts, x.dtype))
 
 
-def _adaptive(length: int, count: int) -> tuple[Array, Array]:
+def _adaptive_windows(length: int, count: int) -> tuple[Array, Array]:
     """The entries of each window, with the last repeated to fill a row, and which of them are no repeats."""
-    starts, ends = jnp.arange(count)[:, None] * length // count, -(-jnp.arange(1, count + 1)[:, None] * length // count)
-    places = starts + jnp.arange(length // count + 2 * (length % count > 0))
-    return jnp.minimum(places, ends - 1), places < ends
+    starts = jnp.arange(count)[:, None] * length // count
+    ends = ceil_div(jnp.arange(1, count + 1)[:, None] * length, count)
+    indices = starts + jnp.arange(length // count + 2 * (length % count > 0))
+    return jnp.minimum(indices, ends - 1), indices < ends
 
 
 @lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def _adaptive_avg_pool(x: Array, counts: Sequence[int]) -> Array:
     for axis, count in enumerate(counts, x.ndim - len(counts)):
-        places, real = _adaptive(x.shape[axis], count)
-        x = jnp.take(widen(x), places, axis).mean(axis + 1, where=jnp.expand_dims(real, range(2, x.ndim - axis + 1)))
+        indices, real = _adaptive_windows(x.shape[axis], count)
+        real = jnp.expand_dims(real, range(2, x.ndim - axis + 1))
+        x = jnp.take(widen(x), indices, axis).mean(axis + 1, where=real)
     return x
 
 
 @lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def _adaptive_max_pool(x: Array, counts: Sequence[int]) -> tuple[Array, Array]:
-    return _max_at(x, [_adaptive(*pair)[0] for pair in zip(x.shape[-len(counts) :], counts, strict=True)])
+    return _max_at(x, [_adaptive_windows(*pair)[0] for pair in zip(x.shape[-len(counts) :], counts, strict=True)])
 
 
-def _resize(kernel: Callable[[Array], Array], x: Array, sizes: Sequence[int], corners: bool, *scales: Any) -> Array:
-    """The kernel is stretched when shrinking, so that every input counts."""
+def _resize(
+    kernel: Callable[[Array], Array], x: Array, sizes: Sequence[int], corners: bool, *scales: float | None
+) -> Array:
+    """Resize height and width with antialiasing: the kernel is stretched when shrinking, so every input counts."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise NotImplementedError("the CPU resizes integers in fixed point")
     for axis, size, scale in zip((2, 3), sizes, (*scales, None, None), strict=False):
         length = x.shape[axis]
-        step = (length - 1) / max(size - 1, 1) * (size > 1) if corners else 1 / scale if scale else length / size
-        distances = (
-            jnp.arange(length, dtype="float32") + 0.5 - step * (jnp.arange(size, dtype="float32")[:, None] + 0.5)
-        )
-        weights = kernel(jnp.abs(distances) / max(step, 1))
-        x = jnp.moveaxis(jnp.tensordot(weights / weights.sum(1, keepdims=True), widen(x), (1, axis)), 0, axis)
+        if corners:
+            step = (length - 1) / (size - 1) if size > 1 else 0.0
+        elif scale:
+            step = 1 / scale
+        else:
+            step = length / size
+        input_centres = jnp.arange(length, dtype="float32") + 0.5
+        output_centres = step * (jnp.arange(size, dtype="float32")[:, None] + 0.5)
+        weights = kernel(jnp.abs(input_centres - output_centres) / max(step, 1))
+        weights /= weights.sum(1, keepdims=True)
+        x = jnp.moveaxis(jnp.tensordot(weights, widen(x), (1, axis)), 0, axis)
     return x
 
 

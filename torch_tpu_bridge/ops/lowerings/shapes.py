@@ -1,4 +1,4 @@
-"""Making, copying and viewing tensors."""
+"""Lowerings of the operators that make, copy and view tensors."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from ..tensor import jax_dtype
 from .table import aten, lowers
 
 
-def _filled(size: Sequence[int], value: Any, dtype: torch.dtype | None) -> Array:
+def _filled(size: Sequence[int], value: ArrayLike, dtype: torch.dtype | None) -> Array:
     return jnp.full(size, value, jax_dtype(dtype) if dtype else None)
 
 
@@ -41,8 +42,9 @@ lowers(aten.triu)(jnp.triu)
 def _arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Array:
     """Always from an iota, so that traces at different lengths differ only in numbers."""
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    whole = all(isinstance(bound, int) for bound in bounds) or dtype == torch.int64
-    steps = lax.iota(jax_dtype(torch.int64 if whole else torch.float64), max(math.ceil((end - start) / step), 0))
+    integral = all(isinstance(bound, int) for bound in bounds) or dtype == torch.int64
+    count = max(math.ceil((end - start) / step), 0)
+    steps = lax.iota(jax_dtype(torch.int64 if integral else torch.float64), count)
     return steps if len(bounds) == 1 else steps * step + start
 
 
@@ -55,7 +57,9 @@ def _reinterpret(x: Array, dtype: torch.dtype) -> Array:
 
 @lowers(aten.squeeze)
 def _squeeze(x: Array, dims: int | Sequence[int] | None = None) -> Array:
-    axes = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
+    if dims is None:
+        dims = range(x.ndim)
+    axes = [dims] if isinstance(dims, int) else dims
     return lax.squeeze(x, [axis for axis in axes if x.ndim and x.shape[axis] == 1])
 
 
@@ -89,5 +93,6 @@ def _split(x: Array, size: int, dim: int = 0) -> list[Array]:
 def _unfold(x: Array, dim: int, size: int, step: int) -> Array:
     if not x.ndim:
         return x[None][:size]
-    places = jnp.arange((x.shape[dim] - size) // step + 1)[:, None] * step + jnp.arange(size)
-    return jnp.moveaxis(jnp.take(x, places, dim, mode="clip"), dim % x.ndim + 1, -1)
+    count = (x.shape[dim] - size) // step + 1
+    indices = jnp.arange(count)[:, None] * step + jnp.arange(size)
+    return jnp.moveaxis(jnp.take(x, indices, dim, mode="clip"), dim % x.ndim + 1, -1)

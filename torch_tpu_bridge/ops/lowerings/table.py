@@ -1,4 +1,4 @@
-"""Where lowerings are registered, what they share, and which of torchax's we use."""
+"""The table of our lowerings, the list of torchax's that we trust, and helpers that lowerings share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,24 +6,27 @@ from typing import Any
 import jax.numpy as jnp
 import torch
 from jax import Array
+from torch._ops import OpOverload, OpOverloadPacket
 
 from ...compat import import_torchax
 
 aten: Any = torch.ops.aten
 type Lowering = Callable[..., Any]
+type Args = Sequence[Any]
+type Kwargs = dict[str, Any]
 
 
-class LoweringTable(dict[Any, Lowering]):
-    """Keyed by one overload, or by all the overloads of a name. Calling it gives a decorator that adds to it."""
+class LoweringTable(dict[OpOverload | OpOverloadPacket, Lowering]):
+    """A table of functions, keyed by one overload of an operator or by all. Calling it gives a decorator to add one."""
 
-    def __call__[F: Lowering](self, *ops: Any) -> Callable[[F], F]:
+    def __call__[F: Lowering](self, *ops: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
         def register(function: F) -> F:
             self.update(dict.fromkeys(ops, function))
             return function
 
         return register
 
-    def find(self, op: Any) -> Lowering | None:
+    def find(self, op: OpOverload) -> Lowering | None:
         return self.get(op) or self.get(op.overloadpacket)
 
 
@@ -47,15 +50,17 @@ _TRUSTED = """
 _TORCHAX = import_torchax().ops.ops_registry.all_aten_ops
 
 
-def torchax_lowering(op: Any) -> Lowering | None:
+def torchax_lowering(op: OpOverload) -> Lowering | None:
     entry = _TORCHAX.get(op) or _TORCHAX.get(op.overloadpacket)
     return entry.func if entry and op.overloadpacket.__name__ in _TRUSTED else None
 
 
 def widen(x: Array) -> Array:
+    """Promote to at least float32."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def per_axis(option: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    """An option such as a stride for each of `rank` axes. One value stands for all."""
     values = (option,) if isinstance(option, int) else tuple(option)
     return values * rank if len(values) == 1 else values
