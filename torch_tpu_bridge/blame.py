@@ -23,7 +23,10 @@ def delegates[F: Callable[..., object]](function: F) -> F:
 def _is_our_bug(error: BaseException, prober: str | None) -> bool:
     """Whether the innermost of our functions that it passed through does work of its own."""
     ours = [frame for frame in _callees(error) if _is_ours(frame)]
-    return bool(ours) and ours[-1].f_code not in _DELEGATES and ours[-1].f_globals["__name__"] != prober
+    if not ours:
+        return False
+    innermost = ours[-1]
+    return innermost.f_code not in _DELEGATES and innermost.f_globals["__name__"] != prober
 
 
 def is_raised_by_us(error: BaseException) -> bool:

@@ -12,7 +12,7 @@ class InputError(BridgeError, ValueError):
 
 
 class CheckpointError(BridgeError, OSError, ValueError):
-    """A model cannot be found, or its files are not whole."""
+    """A model cannot be found, or its files are incomplete or damaged."""
 
 
 class UnsupportedError(BridgeError, NotImplementedError):
@@ -20,11 +20,11 @@ class UnsupportedError(BridgeError, NotImplementedError):
 
 
 def extra(name: str) -> str:
-    """How to get an optional part, with no full stop."""
+    """The sentence that says how to install an optional extra, with no full stop."""
     return f'It is in the extra torch-tpu-bridge[{name}]: run pip install ".[{name}]" in a clone'
 
 
 def cause_of(error: BaseException) -> str:
-    """On one line and with no full stop, to stand within another message."""
+    """An exception as text, on one line and with no full stop, to stand within another message."""
     text = str(error) if isinstance(error, BridgeError) else f"It raised {type(error).__name__}: {error}"
     return " ".join(text.split()).removesuffix(".")

@@ -12,6 +12,7 @@ _QUIET = ContextVar("quiet", default=False)
 
 
 def counted[T](items: Collection[T], doing: str, unit: str) -> Iterable[T]:
+    """Iterate over `items` with a progress bar."""
     if not items or _QUIET.get():
         return items
     return tqdm(items, doing, unit=f" {unit}", leave=False, mininterval=TICK_SECONDS)
@@ -19,7 +20,7 @@ def counted[T](items: Collection[T], doing: str, unit: str) -> Iterable[T]:
 
 @contextmanager
 def waiting(doing: str) -> Iterator[None]:
-    """For work that cannot be counted: a clock, once it has lasted a moment. Work within it shows nothing."""
+    """Show a clock for work that cannot be counted, once it has lasted a moment. Work within it shows nothing."""
     if _QUIET.get():
         yield
         return
@@ -43,6 +44,7 @@ def waiting(doing: str) -> Iterator[None]:
 
 @contextmanager
 def quiet(wanted: bool = True) -> Iterator[None]:
+    """Hide all progress within the block, if `wanted`."""
     token = _QUIET.set(wanted or _QUIET.get())
     try:
         yield

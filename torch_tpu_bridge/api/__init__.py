@@ -1,1 +1,1 @@
-"""The front door for notebooks and scripts: `load`, and the model that it returns."""
+"""The library's entry points for notebooks and scripts: `load`, `compile`, and the `Model` that `load` returns."""

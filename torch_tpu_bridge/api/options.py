@@ -16,6 +16,8 @@ from ..parallel.hosts import from_each
 
 @dataclass(frozen=True)
 class GenerationOptions:
+    """The sampling parameters and stopping conditions of one prompt."""
+
     max_new_tokens: int = 256
     temperature: float = 0.0
     top_k: int = 0
@@ -27,18 +29,20 @@ class GenerationOptions:
     ignore_eos: bool = False
 
 
-def whole_number(value: Any) -> bool:
+def whole_number(value: object) -> bool:
+    """Whether it is an integer of Python's or NumPy's, and not a bool."""
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _number(value: Any) -> bool:
+def _number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and abs(cast(float, value)) < 1e30
 
 
-def _texts(value: Any) -> bool:
+def _texts(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(text, str) and text for text in value)
 
 
+# For each option: the test of a value, and what the error says that it must be.
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "max_new_tokens": (lambda x: whole_number(x) and x >= 1, "a whole number of at least 1"),
     "temperature": (lambda x: _number(x) and x >= 0, "a number of at least 0"),
@@ -68,7 +72,7 @@ def unused_settings(config: GenerationConfig) -> dict[str, str]:
 
 
 def warn_of_unused(config: GenerationConfig, known: Mapping[str, str] = {}, stacklevel: int = 3) -> None:
-    """`known` are unused settings that the user has already been warned of."""
+    """Warn of settings that are not applied, but for those `known` from an earlier warning."""
     if unused := [name for name, value in unused_settings(config).items() if known.get(name) != value]:
         message = f"These settings of the generation config are not applied: {', '.join(unused)}."
         warnings.warn(message, stacklevel=stacklevel)
@@ -76,30 +80,34 @@ def warn_of_unused(config: GenerationConfig, known: Mapping[str, str] = {}, stac
 
 def resolve(given: Mapping[str, Any], config: GenerationConfig, lengths: Sequence[int]) -> list[GenerationOptions]:
     """The options for prompts of these lengths. A list has a value for each, unless it is `stop`'s strings."""
-    columns, prompts = {}, len(lengths)
+    count = len(lengths)
+    by_prompt: list[dict[str, Any]] = [{} for _ in lengths]
     for name, value in given.items():
         if name not in _RULES:
             raise InputError(f"There is no option {name!r}. The options are {', '.join(_RULES)}.")
-        each = isinstance(value, list | tuple) and not (name == "stop" and all(isinstance(x, str) for x in value))
-        if each and len(value) != prompts:
-            raise InputError(f"{name} has {len(value)} values for {prompts} prompts.")
-        columns[name] = value if each else [value] * prompts
-    return [
-        _complete({name: values[i] for name, values in columns.items()}, config, lengths[i]) for i in range(prompts)
-    ]
+        is_list = isinstance(value, list | tuple)
+        is_stop_strings = is_list and name == "stop" and all(isinstance(x, str) for x in value)
+        values = value if is_list and not is_stop_strings else [value] * count
+        if len(values) != count:
+            raise InputError(f"{name} has {len(values)} values for {count} prompts.")
+        for options, own_value in zip(by_prompt, values, strict=True):
+            options[name] = own_value
+    return [_complete(options, config, length) for options, length in zip(by_prompt, lengths, strict=True)]
 
 
 def check(given: Mapping[str, Any]) -> None:
+    """Raise if an option is not valid. It needs no model."""
     resolve(given, GenerationConfig(), [1])
 
 
 def _complete(given: Mapping[str, Any], config: GenerationConfig, length: int) -> GenerationOptions:
+    """One prompt's options: those `given`, then the generation config's, and then the defaults."""
     given = {name: value for name, value in given.items() if value is not None}
     saved = {name: getattr(config, name) for name in ("max_new_tokens", "repetition_penalty")}
     if config.max_new_tokens is None and config.max_length not in (None, _UNSET_MAX_LENGTH):
         saved["max_new_tokens"] = max(config.max_length - length, 1)
     saved["stop"] = config.stop_strings
-    if any(name in given for name in _FILTERS):  # a filter would be lost on a greedy choice
+    if any(name in given for name in _FILTERS):  # a filter would have no effect on greedy decoding
         saved["temperature"] = config.temperature or 1.0
     elif config.do_sample:
         saved["temperature"] = 1.0 if config.temperature is None else config.temperature
@@ -114,10 +122,10 @@ def _complete(given: Mapping[str, Any], config: GenerationConfig, length: int) -
             where = "" if name in given else " in the checkpoint's generation config"
             raise InputError(f"{name} is {value!r}{where}, but it must be {expected}.")
     if values.get("temperature") and "seed" not in values:
-        values["seed"] = _draw_seed()
+        values["seed"] = _random_seed()
     return GenerationOptions(**values)
 
 
-def _draw_seed() -> int:
+def _random_seed() -> int:
     """A seed from PyTorch's global generator, so that `torch.manual_seed` repeats it. All hosts take the first's."""
     return from_each(int(torch.randint(2**63 - 1, (), device="cpu")))[0]

@@ -1,9 +1,10 @@
-"""Keeps autograd from taking a compiled result for a constant, whose gradient would be zero."""
+"""Makes `backward` raise through a compiled result, which autograd would otherwise take for a constant."""
 
 import copy
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn, SupportsIndex
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
@@ -18,10 +19,10 @@ class CompiledResult(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         return self.detach().numpy(force=force)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.detach().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
@@ -29,22 +30,24 @@ class CompiledResult(torch.Tensor):
 
 
 class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, held: list[torch.Tensor], *sources: torch.Tensor) -> torch.Tensor:
-        """The result comes in a list, since autograd forbids writes to an input that is returned."""
-        return torch.Tensor._make_subclass(CompiledResult, held[0])
+    """An identity function of a result, which depends on its sources and whose `backward` raises."""
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+    def forward(ctx: object, boxed_result: list[torch.Tensor], *sources: torch.Tensor) -> torch.Tensor:
+        """The result comes in a list, since autograd forbids writes to an input that is returned."""
+        return torch.Tensor._make_subclass(CompiledResult, boxed_result[0])
+
+    @staticmethod
+    def backward(ctx: object, *gradients: torch.Tensor) -> NoReturn:
         raise UnsupportedError(f"{NO_GRADIENTS}. {_WAY_OUT}")
 
 
-def gradient_sources(arguments: Iterable[Any], weights: Collection[torch.Tensor]) -> list[torch.Tensor]:
+def gradient_sources(arguments: Iterable[object], weights: Collection[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors of a call that autograd is following, but for the module's parameters and what it made of those."""
     parameters = [x for x in weights if isinstance(x, torch.nn.Parameter)]
-    held = [x for x in weights if not isinstance(x, torch.nn.Parameter)]
+    buffers = [x for x in weights if not isinstance(x, torch.nn.Parameter)]
     tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
-    tensors += [x for x in held if x.grad_fn is None or not owed_only_to(x, parameters)]
+    tensors += [x for x in buffers if x.grad_fn is None or not owed_only_to(x, parameters)]
     if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
         raise UnsupportedError(f"{NO_GRADIENTS}, and applies no transform of torch.func. Call the original module.")
     if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
@@ -80,4 +83,5 @@ def is_being_trained(module: torch.nn.Module) -> bool:
     """Whether a call is for training: gradients are on, and trainable parameters are in training mode."""
     if not torch.is_grad_enabled():
         return False
-    return any(x.requires_grad for part in module.modules() if part.training for x in part.parameters())
+    in_training_mode = (submodule for submodule in module.modules() if submodule.training)
+    return any(parameter.requires_grad for submodule in in_training_mode for parameter in submodule.parameters())

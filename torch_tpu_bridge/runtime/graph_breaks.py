@@ -23,21 +23,28 @@ _ONE_CALL_AT_A_TIME = threading.RLock()
 
 
 def run_with_hooks(
-    calls: ModuleExecutor,
+    executor: ModuleExecutor,
     module: torch.nn.Module,
     call: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
 ) -> Any:
-    """`call` is `module`'s `__call__` or `forward`. Its results take part in autograd as those of one program do."""
+    """Let PyTorch make the call, with each hook-free `forward` compiled.
+
+    `call` is `module`'s `__call__` or `forward`. Its results take part in autograd as those of one program do.
+    """
     objects = Objects()
     objects.describe((args, dict(kwargs)))
     given = set(objects.known)
     sources = gradient_sources(objects.known.values(), ())
-    with _ONE_CALL_AT_A_TIME, _compiling_forwards(calls, module):
+    with _ONE_CALL_AT_A_TIME, _compiling_forwards(executor, module):
         result = call(*args, **kwargs)
     skeleton = objects.describe(result)
-    tracked = {n: x for n, x in objects.known.items() if n not in given and torch.is_tensor(x) and x.requires_grad}
+    tracked = {
+        number: x
+        for number, x in objects.known.items()
+        if number not in given and torch.is_tensor(x) and x.requires_grad
+    }
     for number, tensor in tracked.items():
         constant = not sources and owed_only_to(tensor, module.parameters())
         objects.known[number] = tensor.detach() if constant else guarded(tensor, [tensor])
@@ -51,12 +58,12 @@ def is_running(module: torch.nn.Module) -> bool:
 
 
 class _CompiledForward:
-    """Stands in for a module's `forward` during one thread's call."""
+    """A compiled replacement for a module's `forward`, installed during one thread's call."""
 
-    def __init__(self, calls: ModuleExecutor, module: torch.nn.Module) -> None:
+    def __init__(self, executor: ModuleExecutor, module: torch.nn.Module) -> None:
         update_wrapper(self, module.forward, updated=())
         self.thread: int | None = threading.get_ident()
-        self._calls = calls
+        self._executor = executor
         self._module = module
         self._original = module.forward
         self._shadowed = vars(module).get("forward")
@@ -75,7 +82,7 @@ class _CompiledForward:
         if self.thread == threading.get_ident() and not is_tracing() and self._can_compile(args):
             try:
                 with _original_forwards(self._module.modules()):
-                    return self._calls.run(self._module, args, kwargs, alone=True)
+                    return self._executor.run(self._module, args, kwargs, alone=True)
             except NotSelfContained:
                 pass
             except UnsupportedError as error:
@@ -84,17 +91,23 @@ class _CompiledForward:
         return self._original(*args, **kwargs)
 
     def _can_compile(self, args: tuple[Any, ...]) -> bool:
-        """Libraries' hooks count too: Transformers' write to a collector that a `forward` on the host has set."""
+        """Whether no submodule has a hook, and no argument is a nested tensor.
+
+        Libraries' hooks count too: Transformers' write to a collector that a `forward` on the host has set.
+        """
         if any(torch.is_tensor(x) and x.is_nested for x in args):  # `nn.TransformerEncoder` makes these on the host
             return False
-        _, *inner = self._module.modules()
-        return not (any(map(own_hooks, inner)) or (inner and has_global_hooks()))
+        _, *submodules = self._module.modules()
+        if not submodules:
+            return True
+        return not (any(map(own_hooks, submodules)) or has_global_hooks())
 
 
 @contextmanager
-def _compiling_forwards(calls: ModuleExecutor, root: torch.nn.Module) -> Iterator[None]:
-    parts = {id(vars(part)): getattr(part, "_uncompiled", part) for part in root.modules()}
-    forwards = [_CompiledForward(calls, part) for part in parts.values() if not is_running(part)]
+def _compiling_forwards(executor: ModuleExecutor, root: torch.nn.Module) -> Iterator[None]:
+    """Install a `_CompiledForward` on `root` and on each submodule that has none."""
+    modules = {id(vars(module)): getattr(module, "_uncompiled", module) for module in root.modules()}
+    forwards = [_CompiledForward(executor, module) for module in modules.values() if not is_running(module)]
     try:
         for forward in forwards:
             forward.install()
@@ -106,9 +119,12 @@ def _compiling_forwards(calls: ModuleExecutor, root: torch.nn.Module) -> Iterato
 
 
 @contextmanager
-def _original_forwards(parts: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """A program's key covers a module's attributes, and must not take in the stand-ins, which are new at each call."""
-    forwards = [vars(part)["forward"] for part in parts if is_running(part)]
+def _original_forwards(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Take the replacements off these modules for a while.
+
+    A program's key covers a module's attributes, and must not include the replacements, which are new at each call.
+    """
+    forwards = [vars(module)["forward"] for module in modules if is_running(module)]
     try:
         for forward in forwards:
             forward.remove()

@@ -1,15 +1,17 @@
-"""What each sequence asks of its next token, and the stages of the sampler that a batch of them needs."""
+"""The sampler's host side: it packs each sequence's sampling parameters, and runs the stages that a batch needs."""
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Int32
 
-from ..compile_cache.jit import Call, XlaCompiler
+from ..compile_cache.jit import Call, Jitted, XlaCompiler
 from .sampling import LAYOUT, Logprobs, SampledTokens, Scores, add, pick, report, restrict
+
+type _Stage = tuple[Jitted, tuple[np.ndarray, ...]]  # a program, and its arguments after the logits
 
 _ENTRIES_AT_ONCE = 2048
 # Top-k costs more as k grows, and each k is a program. 20 is the most that vLLM allows by default.
@@ -31,7 +33,7 @@ def top_bucket(wanted: Iterable[int], most: int) -> int:
 
 
 def token_bits(tokens: Iterable[int], vocab_size: int, bits: np.ndarray | None = None) -> np.ndarray:
-    """A set of tokens with a bit for each, lowest first. If `bits` are given, they are added to in place."""
+    """A set of tokens as a bitmask, lowest bit first. If `bits` are given, they are added to in place."""
     bits = np.zeros(-(-vocab_size // 8), np.uint8) if bits is None else bits
     ids = np.fromiter(tokens, np.int64)
     ids = ids[ids < vocab_size]
@@ -48,12 +50,18 @@ def pack_sampling_params(
     seed: int = 0,
 ) -> bytes:
     """A sequence's row of `SamplingArrays`, which is the same for all its tokens but for the position."""
-    numbers = min(temperature, 1e38), min(top_k, 2**31 - 1), top_p, min_p, early_min_p
-    return struct.pack(LAYOUT, *numbers, *divmod(int(seed) % 2**64, 2**32), 0)
+    temperature = min(temperature, 1e38)  # within float32
+    top_k = min(top_k, 2**31 - 1)
+    seed_high, seed_low = divmod(int(seed) % 2**64, 2**32)
+    position = 0  # filled in at each step
+    return struct.pack(LAYOUT, temperature, top_k, top_p, min_p, early_min_p, seed_high, seed_low, position)
 
 
 class LogitsAdjustments(NamedTuple):
-    """What is done to a sequence's logits before its draw, in this order."""
+    """The adjustments to one sequence's logits before it is sampled, applied in the order of these fields.
+
+    `banned` and `seen` are from `token_bits`. The repetition penalty applies to the tokens that are `seen`.
+    """
 
     bias: Mapping[int, float] = {}
     banned: np.ndarray | None = None
@@ -63,72 +71,101 @@ class LogitsAdjustments(NamedTuple):
 
 
 class Sampler:
-    """Every bucket's logits have `rows` rows, so each stage is compiled once."""
+    """Samples the next tokens from a step's logits, and computes their log-probabilities.
+
+    Every bucket's logits have `rows` rows, so each stage is compiled once.
+    """
 
     def __init__(self, compiler: XlaCompiler, rows: int, vocab_size: int, rows_at_once: int = 16) -> None:
-        self._scores, self._none = jax.ShapeDtypeStruct((rows, vocab_size), np.float32), token_bits((), vocab_size)
-        self._add, self._restrict, compiler = compiler.jit(add), compiler.jit(restrict), compiler.within(rows_at_once)
-        self._pick, self._report = compiler.jit(pick, rows_at_once), compiler.jit(report, rows_at_once, static=1)
+        self._rows = rows
+        self._logits_shape = jax.ShapeDtypeStruct((rows, vocab_size), np.float32)
+        self._no_tokens = token_bits((), vocab_size)
+        self._add = compiler.jit(add)
+        self._restrict = compiler.jit(restrict)
+        blockwise = compiler.within(rows_at_once)
+        self._pick = blockwise.jit(pick, rows_at_once)
+        self._report = blockwise.jit(report, rows_at_once, static=1)
 
     def choose(
         self,
         logits: Scores,
         slots: Sequence[int] | np.ndarray,
-        draws: Iterable[bytes],
+        sampling_params: Iterable[bytes],
         positions: Sequence[int] | np.ndarray,
         adjustments: Mapping[int, LogitsAdjustments],
     ) -> Int32[Array, " rows"]:
         """The tokens of `pick`, for a caller that finds faults by the NaN in their `report`."""
-        return self.pick(logits, slots, draws, positions, adjustments).tokens
+        return self.pick(logits, slots, sampling_params, positions, adjustments).tokens
 
     def pick(
         self,
         logits: Scores,
         slots: Sequence[int] | np.ndarray,
-        draws: Iterable[bytes],
+        sampling_params: Iterable[bytes],
         positions: Sequence[int] | np.ndarray,
         adjustments: Mapping[int, LogitsAdjustments],
     ) -> SampledTokens:
-        """The next token for each of `slots`, some of which have `adjustments`. A stage that none needs is not run."""
-        for function, *args in self._stages(adjustments) if adjustments else ():
-            logits = function(logits, *args)
-        return self._pick(logits, self._settings(slots, draws, positions))
+        """Sample a token for each of `slots`, some of which have `adjustments`. A stage that none needs is not run.
 
-    def report(self, logits: Scores, tokens: Any, count: int, top: int = 0) -> Logprobs:
+        Each slot has an entry of `positions`, and one of `sampling_params` from `pack_sampling_params`.
+        """
+        if adjustments:
+            for program, args in self._stages(adjustments):
+                logits = program(logits, *args)
+        return self._pick(logits, self._packed_rows(slots, sampling_params, positions))
+
+    def report(self, logits: Scores, tokens: Array | np.ndarray, count: int, top: int = 0) -> Logprobs:
+        """The log-probabilities of `tokens` and of the `top` likeliest, in the first `count` rows."""
         return self._report(top, logits, tokens, np.int32(count))
 
     def calls(self, top: int) -> list[Call]:
-        stages = self._stages({0: LogitsAdjustments({0: 0}, self._none)})
-        tokens = np.zeros(self._scores.shape[0], np.int32)
+        """The programs to warm up, if a request may ask for up to `top` log-probabilities."""
+        logits = self._logits_shape
+        stages = self._stages({0: LogitsAdjustments(bias={0: 0}, banned=self._no_tokens)})
+        tokens = np.zeros(self._rows, np.int32)
         return [
-            Call(self._pick, (self._scores, self._settings([], [], []))),
-            *(Call(self._report, (bucket, self._scores, tokens, np.int32(0))) for bucket in top_buckets(top)),
-            *(Call(function, (self._scores, *args)) for function, *args in stages),
+            Call(self._pick, (logits, self._packed_rows([], [], []))),
+            *(Call(self._report, (bucket, logits, tokens, np.int32(0))) for bucket in top_buckets(top)),
+            *(Call(program, (logits, *args)) for program, args in stages),
         ]
 
-    def _settings(self, slots: Any, draws: Iterable[bytes], positions: Any) -> np.ndarray:
-        settings, at = np.zeros((self._scores.shape[0], len(LAYOUT)), np.int32), np.asarray(slots, int)
-        settings[:, -1] = -1
-        settings[at] = np.frombuffer(b"".join(draws), np.int32).reshape(-1, len(LAYOUT))
-        settings[at, -1] = positions
-        return settings.view(np.uint32)
+    def _packed_rows(
+        self, slots: Sequence[int] | np.ndarray, sampling_params: Iterable[bytes], positions: Sequence[int] | np.ndarray
+    ) -> np.ndarray:
+        """The batch's `SamplingArrays` as one array. The last column is the position, which is -1 in unused rows."""
+        packed = np.zeros((self._rows, len(LAYOUT)), np.int32)
+        packed[:, -1] = -1
+        used = np.asarray(slots, int)
+        packed[used] = np.frombuffer(b"".join(sampling_params), np.int32).reshape(-1, len(LAYOUT))
+        packed[used, -1] = positions
+        return packed.view(np.uint32)
 
-    def _stages(self, adjustments: Mapping[int, LogitsAdjustments]) -> Iterable[tuple[Any, ...]]:
-        yield from self._additions({slot: each.bias for slot, each in adjustments.items()})
-        if any(each.banned is not None or each.seen is not None for each in adjustments.values()):
-            rows = self._scores.shape[0]
-            (banned, seen), penalty = np.zeros((2, rows, len(self._none)), np.uint8), np.ones(rows, np.float32)
-            for slot, each in adjustments.items():
-                banned[slot], seen[slot] = (0 if bits is None else bits for bits in (each.banned, each.seen))
-                penalty[slot] = min(max(each.repetition_penalty, 1 / _STRONGEST_PENALTY), _STRONGEST_PENALTY)
-            yield self._restrict, banned, seen, penalty
-        yield from self._additions({slot: each.penalties for slot, each in adjustments.items()})
+    def _stages(self, adjustments: Mapping[int, LogitsAdjustments]) -> Iterator[_Stage]:
+        yield from self._additions({slot: row.bias for slot, row in adjustments.items()})
+        if any(row.banned is not None or row.seen is not None for row in adjustments.values()):
+            yield self._restriction(adjustments)
+        yield from self._additions({slot: row.penalties for slot, row in adjustments.items()})
 
-    def _additions(self, rows: Mapping[int, Mapping[int, float]]) -> Iterable[tuple[Any, ...]]:
-        """In lots of one size, so that no number of entries needs a new program."""
+    def _restriction(self, adjustments: Mapping[int, LogitsAdjustments]) -> _Stage:
+        """The stage that bans tokens and applies repetition penalties."""
+        banned, seen = np.zeros((2, self._rows, len(self._no_tokens)), np.uint8)
+        penalty = np.ones(self._rows, np.float32)
+        for slot, row in adjustments.items():
+            if row.banned is not None:
+                banned[slot] = row.banned
+            if row.seen is not None:
+                seen[slot] = row.seen
+            penalty[slot] = min(max(row.repetition_penalty, 1 / _STRONGEST_PENALTY), _STRONGEST_PENALTY)
+        return self._restrict, (banned, seen, penalty)
+
+    def _additions(self, rows: Mapping[int, Mapping[int, float]]) -> Iterator[_Stage]:
+        """The stages that add to logits, in chunks of one size, so that no number of entries needs a new program."""
         entries = [(slot, token, amount) for slot, row in rows.items() for token, amount in row.items()]
         for start in range(0, len(entries), _ENTRIES_AT_ONCE):
-            lot, part = np.zeros((_ENTRIES_AT_ONCE, 3)), entries[start : start + _ENTRIES_AT_ONCE]
-            lot[: len(part)] = part
-            amounts = np.where(lot[:, 2] == -np.inf, -np.inf, lot[:, 2].clip(-_STRONGEST_BIAS, _STRONGEST_BIAS))
-            yield self._add, lot[:, :2].T.astype(np.int32), amounts.astype(np.float32)
+            chunk = entries[start : start + _ENTRIES_AT_ONCE]
+            padded = np.zeros((_ENTRIES_AT_ONCE, 3))
+            padded[: len(chunk)] = chunk
+            indices = padded[:, :2].T
+            amounts = padded[:, 2]
+            amounts = np.where(amounts == -np.inf, -np.inf, amounts.clip(-_STRONGEST_BIAS, _STRONGEST_BIAS))
+            yield self._add, (indices.astype(np.int32), amounts.astype(np.float32))

@@ -1,7 +1,7 @@
 """The sampler's stages on the device. Every option is an array, so one program serves any mix of them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ type Scores = Float[Array, "slots vocab"]
 
 
 class SamplingArrays(NamedTuple):
-    """A temperature of 0 is greedy, and a `top_k` of 0 is no limit. `early_min_p` comes before `top_p`.
+    """The sampling parameters of a batch, with an entry for each row.
 
-    A draw depends on the seed and the token's position alone, and not on the rest of the batch.
+    A temperature of 0 is greedy, and a `top_k` of 0 is no limit. `early_min_p` comes before `top_p`. A row's random
+    numbers depend on its seed and its token's position alone, and not on the rest of the batch.
     """
 
     temperature: Float[Array, " slots"]
@@ -34,9 +35,9 @@ NO_TOKEN = -3
 
 
 class SampledTokens(NamedTuple):
-    """Each row's token, twice. `tokens` are always in the vocabulary, so that the next step can read them unchecked.
+    """The token sampled for each row. `tokens` are always in the vocabulary, so the next step reads them unchecked.
 
-    `checked` has the fault in place of the token where a row has no answer.
+    `checked` is the same, but has the fault in place of the token where a row has no answer.
     """
 
     tokens: Int32[Array, " slots"]
@@ -44,9 +45,10 @@ class SampledTokens(NamedTuple):
 
 
 class Logprobs(NamedTuple):
-    """Column 0 is of a given token, and the rest are of the likeliest. The likeliest of all has rank 1.
+    """Log-probabilities for each row: column 0 is of a given token, and the rest are of the likeliest tokens.
 
-    The log-probabilities of a row are all NaN if its logits hold NaN or +inf, or nothing but -inf.
+    `ranks` are those of the given tokens, and the likeliest of all has rank 1. The log-probabilities of a row are all
+    NaN if its logits hold NaN or +inf, or nothing but -inf.
     """
 
     token_ids: Int32[Array, "rows 1+top"]
@@ -55,6 +57,7 @@ class Logprobs(NamedTuple):
 
 
 def add(scores: Scores, where: Int32[Array, "2 entries"], amounts: Float[Array, " entries"]) -> Scores:
+    """Add `amounts` to the logits at the rows and tokens in `where`."""
     return scores.at[where[0], where[1]].add(amounts, mode="drop")
 
 
@@ -72,25 +75,32 @@ def restrict(
 
 
 def pick(rows_at_once: int, scores: Scores, settings: UInt32[Array, "slots 8"]) -> SampledTokens:
-    """Each row of `settings` is a packed `SamplingArrays`. Trailing rows with a negative position are skipped."""
+    """Sample a token for each row.
+
+    Each row of `settings` is a packed `SamplingArrays`. Trailing rows with a negative position are skipped.
+    """
     sampling = SamplingArrays._make(column.view(kind) for column, kind in zip(settings.T, LAYOUT, strict=True))
 
     def one_block(scores: Array, sampling: SamplingArrays) -> SampledTokens:
         best = jnp.where(jnp.isnan(scores), jnp.inf, scores).max(1)  # not every back end's maximum keeps NaN
         greedy = _argmax(scores, best)
-        random = (sampling.temperature > 0) & jnp.isfinite(best)
-        tokens = lax.cond(random.any(), lambda: jnp.where(random, _draw(scores, sampling), greedy), lambda: greedy)
+        is_random = (sampling.temperature > 0) & jnp.isfinite(best)
+
+        def mixed() -> Array:
+            return jnp.where(is_random, _sample_randomly(scores, sampling), greedy)
+
+        tokens = lax.cond(is_random.any(), mixed, lambda: greedy)
         fault = jnp.where(best > 0, NOT_FINITE, NO_TOKEN)
         return SampledTokens(tokens, jnp.where(jnp.isfinite(best), tokens, fault))
 
-    count = (jnp.arange(1, len(scores) + 1) * (sampling.position >= 0)).max()
+    count = (jnp.arange(1, len(scores) + 1) * (sampling.position >= 0)).max()  # up to the last row in use
     return _by_blocks(one_block, rows_at_once, count, scores, sampling)
 
 
 def report(
     rows_at_once: int, top: int, logits: Scores, tokens: Int32[Array, " slots"], count: Int32[Array, ""]
 ) -> Logprobs:
-    """On the first `count` rows."""
+    """The log-probabilities of `tokens` and of the `top` likeliest, in the first `count` rows."""
 
     def one_block(logits: Array, tokens: Array) -> Logprobs:
         ids = jnp.concatenate([tokens[:, None], lax.top_k(logits, top)[1]], 1) if top else tokens[:, None]
@@ -102,30 +112,28 @@ def report(
     return _by_blocks(one_block, rows_at_once, count, logits, tokens)
 
 
-def _by_blocks(function: Callable[..., Any], rows_at_once: int, count: Array, *args: Any) -> Any:
+def _by_blocks[T](function: Callable[..., T], rows_at_once: int, count: Array, *args: Array | SamplingArrays) -> T:
     """Apply `function` to at least `count` rows, so that one program's cost follows the size of any batch."""
     rows = len(args[0])
     size = min(rows_at_once, rows)
 
-    def block(i: Array | int) -> Any:
+    def block(i: Array | int) -> T:
         return function(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * size, size), args))
 
-    def fill(i: Array, out: Any) -> Any:
-        return jax.tree.map(
-            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, i * size, 0), out, block(i)
-        )
+    def fill(i: Array, out: T) -> T:
+        return jax.tree.map(lambda full, new: lax.dynamic_update_slice_in_dim(full, new, i * size, 0), out, block(i))
 
     blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), jax.eval_shape(block, 0))
     return lax.fori_loop(0, (count + size - 1) // size, fill, blank)
 
 
-def _draw(scores: Array, sampling: SamplingArrays) -> Array:
-    """Apply the temperature and the filters, and draw by the Gumbel-max trick."""
+def _sample_randomly(scores: Array, sampling: SamplingArrays) -> Array:
+    """Apply the temperature and the filters, and sample by the Gumbel-max trick."""
     scores = (scores - scores.max(1, keepdims=True)) / jnp.maximum(sampling.temperature, 1e-30)[:, None]
     odds = jnp.exp(scores)  # relative to the likeliest token
     odds = jnp.where(odds >= sampling.early_min_p[:, None], odds, 0)
-    odds = _likeliest(odds, jnp.ones_like(odds), sampling.top_k, sampling.top_k > 0)
-    odds = _likeliest(odds, odds, sampling.top_p * odds.sum(1), sampling.top_p < 1)
+    odds = _keep_likeliest(odds, jnp.ones_like(odds), sampling.top_k, sampling.top_k > 0)
+    odds = _keep_likeliest(odds, odds, sampling.top_p * odds.sum(1), sampling.top_p < 1)
 
     def noise(seed: Array, position: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
@@ -142,7 +150,7 @@ def _argmax(scores: Array, best: Array) -> Array:
     return jnp.where(scores < best[:, None], scores.shape[1], jnp.arange(scores.shape[1])).min(1)
 
 
-def _likeliest(odds: Array, weights: Array, target: Array, wanted: Array) -> Array:
+def _keep_likeliest(odds: Array, weights: Array, target: Array, wanted: Array) -> Array:
     """In the `wanted` rows, keep the fewest likeliest tokens whose weights reach `target`, and any that tie with them.
 
     A TPU sorts slowly. Floats from 0 to 1 are ordered like their 30 low bits, so the cut-off is found bit by bit.

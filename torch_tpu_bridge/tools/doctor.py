@@ -1,4 +1,4 @@
-"""What is installed here, what devices there are, and what stands in the way."""
+"""The `doctor` command's report: installed versions, devices, the vLLM plugin's state, and conflicts."""
 
 import os
 import platform
@@ -13,17 +13,18 @@ from ..errors import BridgeError, cause_of, extra
 from ..impl import chosen_impl
 from ..table import Table
 
-_NAME, _PLUGIN = "torch-tpu-bridge", "torch_tpu_bridge"
-_PACKAGES = "jax jaxlib torch torchax transformers"
+_NAME = "torch-tpu-bridge"
+_PLUGIN = "torch_tpu_bridge"
+_PACKAGES = "jax", "jaxlib", "torch", "torchax", "transformers"
 _EXTRAS = {"libtpu": "tpu", "vllm": "vllm", "flax": "flax", "ray": "ray"}
-_RIVALS = "tpu-inference", "vllm-tpu", "torch-xla"
+_CONFLICTING = "tpu-inference", "vllm-tpu", "torch-xla"
 
 
 def examine() -> Table:
-    """Its notes are the problems. It imports little, so that it works where an import would fail."""
-    problems = [*_mismatches(), *_rivals()]
-    versions = {name: _version(name) or "missing" for name in (_NAME, *_PACKAGES.split())}
-    versions |= {name: _version(name) or f"not installed (the {its} extra)" for name, its in _EXTRAS.items()}
+    """The report, whose notes are the problems. It imports little, so that it works where an import would fail."""
+    problems = [*_version_mismatches(), *_conflicts()]
+    versions = {name: _version(name) or "missing" for name in (_NAME, *_PACKAGES)}
+    versions |= {name: _version(name) or f"not installed (the {group} extra)" for name, group in _EXTRAS.items()}
     sections = {
         "Versions": {"Python": platform.python_version(), **versions},
         "Devices": _devices(problems),
@@ -36,21 +37,25 @@ def _version(name: str) -> str | None:
     return next((each.version for each in metadata.distributions(name=name)), None)
 
 
-def _mismatches() -> Iterator[str]:
-    for needed in {each.name: each for each in map(Requirement, metadata.requires(_NAME) or ())}.values():
-        if not (version := _version(needed.name)):
+def _version_mismatches() -> Iterator[str]:
+    requirements = map(Requirement, metadata.requires(_NAME) or ())
+    by_name = {requirement.name: requirement for requirement in requirements}
+    for needed in by_name.values():
+        version = _version(needed.name)
+        if not version:
             if not needed.marker:
                 yield f"{needed.name} is missing. Install {_NAME} again."
         elif not needed.specifier.contains(version, prereleases=True):
             yield f"{needed.name} is {version}, and not {needed.specifier}. Install {_NAME} again, with its extras."
 
 
-def _rivals() -> Iterator[str]:
-    for name in filter(_version, _RIVALS):
+def _conflicts() -> Iterator[str]:
+    for name in filter(_version, _CONFLICTING):
         yield f"{name} is installed. It also claims the TPU, and pins other versions. Use an environment without it."
 
 
 def _devices(problems: list[str]) -> dict[str, str]:
+    """The rows about devices. Whatever is wrong is added to `problems`."""
     rows = {}
     try:
         from .. import compat, machine
@@ -72,9 +77,11 @@ def _devices(problems: list[str]) -> dict[str, str]:
 
 
 def _plugin(problems: list[str]) -> dict[str, str]:
+    """The rows about the vLLM plugin. Whatever is wrong is added to `problems`."""
     if not _version("vllm"):
         return {"State": f"unused, since vLLM is missing. {extra('vllm')}."}
-    declared, allowed = metadata.entry_points(group="vllm.platform_plugins"), os.environ.get("VLLM_PLUGINS")
+    declared = metadata.entry_points(group="vllm.platform_plugins")
+    allowed = os.environ.get("VLLM_PLUGINS")
     loaded = [each.name for each in declared if allowed is None or each.name in allowed.split(",")]
     state = "active"
     try:

@@ -1,8 +1,8 @@
-"""What a module holds in its attributes, and a key that changes whenever that does."""
+"""Walks a module's attributes, and derives from them a cache key that changes whenever they do."""
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,63 +12,78 @@ from transformers import PreTrainedConfig
 from .checksum import checksum
 from .structure import atom
 
-type Address = tuple[torch.nn.Module, str]
+type Address = tuple[torch.nn.Module, str]  # an attribute's owner, and its name
 
-_MACHINERY = {*vars(torch.nn.Module())} - {"training"}
+_MODULE_INTERNALS = {*vars(torch.nn.Module())} - {"training"}
 # Their objects are not looked into. They hold locks, process groups and tokenizers, and no state of a model's.
-_LIBRARIES = {*sys.stdlib_module_names, "jax", "numpy", "torch", "torch_tpu_bridge", "transformers", "vllm"}
-_PLAIN = {bool, int, float, str, type(None)}
-_DEPTH = 6
+_OPAQUE_LIBRARIES = {*sys.stdlib_module_names, "jax", "numpy", "torch", "torch_tpu_bridge", "transformers", "vllm"}
+_SCALARS = {bool, int, float, str, type(None)}
+_MAX_DEPTH = 6
 
 
 def attributes(root: torch.nn.Module) -> Iterator[tuple[Address, Any]]:
+    """Every parameter, buffer and plain attribute of `root` and its submodules."""
     for module in root.modules():
         for table in module._parameters, module._buffers, vars(module):
-            yield from (((module, name), value) for name, value in table.items() if name not in _MACHINERY)
+            for name, value in table.items():
+                if name not in _MODULE_INTERNALS:
+                    yield (module, name), value
 
 
-def within(value: Any, holder: Any = None, depth: int = _DEPTH) -> Iterator[tuple[Any, Any]]:
-    """`value` and whatever containers and plain objects in it hold, each after the container that it is in."""
+def within(value: object, holder: object = None, depth: int = _MAX_DEPTH) -> Iterator[tuple[object, object]]:
+    """`(container, item)` for `value` and for everything nested in it, depth first."""
     yield holder, value
-    for part in (depth and parts(value)) or ():
-        yield from within(part, value, depth - 1)
+    if depth:
+        for child in parts(value) or ():
+            yield from within(child, value, depth - 1)
 
 
-def parts(x: Any) -> Iterable[Any] | None:
-    if type(x) in _PLAIN or isinstance(x, torch.Tensor | torch.nn.Module | PreTrainedConfig | type):
+def parts(x: object) -> Iterable[object] | None:
+    """The children of a container or a plain object, or None if `x` is a leaf."""
+    if type(x) in _SCALARS or isinstance(x, torch.Tensor | torch.nn.Module | PreTrainedConfig | type):
         return None
     if isinstance(x, dict):
         return [*x, *x.values()]
     if isinstance(x, list | tuple | set | deque):
         return x
-    own = isinstance(x, SimpleNamespace) or type(x).__module__.partition(".")[0] not in _LIBRARIES
-    return [vars(x)] if own and isinstance(getattr(x, "__dict__", None), dict) else None
+    package = type(x).__module__.partition(".")[0]
+    if package in _OPAQUE_LIBRARIES and not isinstance(x, SimpleNamespace):
+        return None
+    return [vars(x)] if isinstance(getattr(x, "__dict__", None), dict) else None
 
 
-def settings(root: torch.nn.Module, root_hooks: bool = True) -> tuple[Any, ...]:
-    """It covers parts, hooks, plain values, ties between weights, and tensors that a trace takes for constants."""
-    values, numbers, configs = [value for _, value in attributes(root)], dict[int, int](), set[int]()
+def settings(root: torch.nn.Module, root_hooks: bool = True) -> tuple[object, ...]:
+    """A cache key for everything in a module that a trace depends on.
+
+    It covers submodules, hooks, plain values, ties between weights, and tensors that a trace takes for constants.
+    """
+    values = [value for _, value in attributes(root)]
+    weight_numbers: dict[int, int] = {}
     for value in values:
         if isinstance(value, torch.Tensor):
-            numbers.setdefault(id(value), len(numbers))
+            weight_numbers.setdefault(id(value), len(weight_numbers))
+    seen_configs: set[int] = set()
 
-    def setting(holder: Any, x: Any) -> Any:
-        if type(x) in _PLAIN:
+    def key_of(holder: object, x: object) -> object:
+        if type(x) in _SCALARS:
             return repr(x)
         if isinstance(x, torch.Tensor):
-            replaced = id(x) in numbers and (holder is None or isinstance(holder, list | dict))
-            return (numbers[id(x)], x.shape, x.dtype) if replaced else stamp(x)
-        if isinstance(x, PreTrainedConfig) and id(x) not in configs:
-            configs.add(id(x))
-            return tuple(setting(*each) for each in within(vars(x)))
-        return atom(x) if parts(x) is None else (type(x), len(x) if isinstance(x, list | tuple | dict) else id(x))
+            is_argument = id(x) in weight_numbers and (holder is None or isinstance(holder, list | dict))
+            return (weight_numbers[id(x)], x.shape, x.dtype) if is_argument else stamp(x)
+        if isinstance(x, PreTrainedConfig) and id(x) not in seen_configs:
+            seen_configs.add(id(x))
+            return tuple(key_of(*pair) for pair in within(vars(x)))
+        if parts(x) is None:
+            return atom(x)
+        return type(x), len(x) if isinstance(x, list | tuple | dict) else id(x)
 
     hooks = [(id(module), *module._forward_pre_hooks, *module._forward_hooks) for module in root.modules()]
-    hooks = hooks if root_hooks else hooks[1:]
-    return *hooks, *(setting(*each) for value in values for each in within(value))
+    if not root_hooks:
+        hooks = hooks[1:]
+    return *hooks, *(key_of(*pair) for value in values for pair in within(value))
 
 
-def stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
+def stamp(tensor: torch.Tensor) -> tuple[Hashable, ...]:
     """A value that changes whenever the tensor does."""
     version = None if tensor.is_inference() else tensor._version
     # `data_ptr` would count as a write.

@@ -1,8 +1,8 @@
-"""One call of any module, traced to a program."""
+"""Traces one call of any module to a program."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import torch
@@ -16,45 +16,61 @@ from .attributes import Address
 from .hooks import recording_outsiders
 from .named_weights import NamedWeights
 from .snapshot import Snapshot
-from .structure import Leaf, Objects, leaves
+from .structure import Leaf, Objects, Skeleton, leaves
 
 
 @dataclass
 class TracedCall:
-    """The program takes the weights and then the arguments' tensors. It returns `made` and then `buffers`.
+    """A traced call: its program, and what is needed to rebuild its Python result and side effects.
+
+    The program takes the weights and then the arguments' tensors. It returns `made` and then `buffers`.
 
     `after` is the skeleton of the arguments and the result once the call is over. `made` are its tensors that are new,
     or that the call wrote to. `outsiders` are the modules that it called and that are not its submodules.
     """
 
     program: Program
-    after: Any
+    after: Skeleton
     made: list[Leaf]
     buffers: list[tuple[Address, torch.dtype]]
     sets_attributes: bool
     outsiders: list[torch.nn.Module]
 
 
-def trace_call(module: torch.nn.Module, weights: NamedWeights, given: Any, alone: bool = False) -> TracedCall:
-    """`given` is the skeleton of `(args, kwargs)`. With `alone`, the module's own hooks are left out."""
-    inputs, found = leaves(given), []
+class _Effects(NamedTuple):
+    """The fields of a `TracedCall` that are noted while the module runs."""
+
+    after: Skeleton
+    made: list[Leaf]
+    buffers: list[tuple[Address, torch.dtype]]
+    sets_attributes: bool
+
+
+def trace_call(module: torch.nn.Module, weights: NamedWeights, given: Skeleton, alone: bool = False) -> TracedCall:
+    """Trace a call whose `(args, kwargs)` have the skeleton `given`. `alone` skips the module's own hooks."""
+    inputs = leaves(given)
+    effects: list[_Effects] = []  # the module may be traced several times, and the program is that of the first
 
     @delegates
     def call(arrays: Sequence[Array], before: Snapshot) -> list[Array]:
         objects = traced_objects(inputs, arrays)
-        untouched = {leaf.number: array for leaf, array in zip(inputs, arrays, strict=True)}
+        originals = {leaf.number: array for leaf, array in zip(inputs, arrays, strict=True)}
         args, kwargs = objects.build(given)
-        after = objects.describe(((args, kwargs), (module.forward if alone else module)(*args, **kwargs)))
+        function = module.forward if alone else module
+        result = function(*args, **kwargs)
+        after = objects.describe(((args, kwargs), result))
         made = [
-            leaf for leaf in leaves(after) if value_of(objects.known[leaf.number]) is not untouched.get(leaf.number)
+            leaf for leaf in leaves(after) if value_of(objects.known[leaf.number]) is not originals.get(leaf.number)
         ]
-        buffers = before.claim(lambda part, name, value: name in part._buffers and value is not None)
-        found.append((after, made, [(at, tensor.dtype) for at, tensor in buffers.items()], bool(before.changes())))
-        return [value_of(tensor) for tensor in (*(objects.known[leaf.number] for leaf in made), *buffers.values())]
+        buffers = before.claim(lambda owner, name, value: name in owner._buffers and value is not None)
+        buffer_types = [(address, tensor.dtype) for address, tensor in buffers.items()]
+        effects.append(_Effects(after, made, buffer_types, sets_attributes=bool(before.changes())))
+        outputs = [objects.known[leaf.number] for leaf in made]
+        return [value_of(tensor) for tensor in (*outputs, *buffers.values())]
 
     with recording_outsiders(module) as outsiders:
         program = weights.trace(call, shapes_of(inputs))
-    return TracedCall(program, *found[0], outsiders)
+    return TracedCall(program, *effects[0], outsiders)
 
 
 def shapes_of(tensors: Sequence[Leaf]) -> list[jax.ShapeDtypeStruct]:
@@ -62,4 +78,5 @@ def shapes_of(tensors: Sequence[Leaf]) -> list[jax.ShapeDtypeStruct]:
 
 
 def traced_objects(tensors: Sequence[Leaf], arrays: Sequence[Array]) -> Objects:
+    """An object table in which each leaf is a traced tensor that wraps its array."""
     return Objects({leaf.number: traced(array, leaf.dtype) for leaf, array in zip(tensors, arrays, strict=True)})

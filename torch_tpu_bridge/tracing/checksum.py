@@ -10,7 +10,6 @@ import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +21,10 @@ _SMALL_BYTES = 1 << 15
 _SAMPLE_BYTES = 64
 _ROW_WORDS = 1021  # a prime, so that rows do not line up with a matrix's
 _PRIVATE_FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) ...p \S+ \S+ [1-9]", re.MULTILINE)
-_PRESENT, _SWAPPED, _FILE_BACKED = 4, 2, 1  # the top three bits of an entry of Linux's pagemap
+# The top three bits of an entry of Linux's pagemap.
+_PRESENT = 4
+_SWAPPED = 2
+_FILE_BACKED = 1
 
 _watched = WeakIdKeyDictionary()  # for each storage that was marked copy-on-write: the bytes read, and their checksum
 _mapped = WeakIdKeyDictionary()  # for each storage: its address, and whether that is in a private mapping of a file
@@ -35,17 +37,19 @@ def checksum(tensor: torch.Tensor) -> int:
     if not tensor.is_cpu:
         return checksum(tensor.cpu())
     storage = tensor.untyped_storage()
-    extent = slice(int(tensor.storage_offset()) * tensor.itemsize, Strided.of(tensor).end * tensor.itemsize)
-    if extent.stop - extent.start <= _SMALL_BYTES:
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    stop = Strided.of(tensor).end * tensor.itemsize
+    extent = slice(start, stop)
+    if stop - start <= _SMALL_BYTES:
         return zlib.crc32(_bytes(storage)[extent])
-    read, found = _watched.pop(storage, (None, 0))
-    if read == extent and torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
-        _watched[storage] = read, found
-        return found
-    found = _read(storage, extent)
+    known_extent, known_digest = _watched.pop(storage, (None, 0))
+    if known_extent == extent and torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
+        _watched[storage] = known_extent, known_digest
+        return known_digest
+    digest = _read(storage, extent)
     if isinstance(tensor, torch.nn.Parameter) and not _is_mapped(storage) and _watch(tensor):
-        _watched[storage] = extent, found
-    return found
+        _watched[storage] = extent, digest
+    return digest
 
 
 def _watch(tensor: torch.Tensor) -> bool:
@@ -59,13 +63,14 @@ def _watch(tensor: torch.Tensor) -> bool:
 
 
 def _read(storage: torch.UntypedStorage, extent: slice) -> int:
+    """Hash a storage's bytes. Of a memory-mapped file, only the dirty pages and a sample are read."""
     data = _bytes(storage)[extent]
     sample = data[:: len(data) // _SAMPLE_BYTES | 1].tobytes()  # a mapped file may itself be overwritten
     dirty = _dirty_span(data) if _is_mapped(storage) else slice(None)
     return hash((sample, _digest(data[dirty])))
 
 
-def _bytes(storage: Any) -> np.ndarray:
+def _bytes(storage: torch.UntypedStorage) -> np.ndarray:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
 
@@ -92,8 +97,8 @@ def _is_mapped(storage: torch.UntypedStorage) -> bool:
 
 def _dirty_span(data: np.ndarray) -> slice:
     """The bytes from the first to the last page that is no longer the file's own. All, if the kernel does not say."""
-    first, lead = divmod(data.ctypes.data, mmap.PAGESIZE)
-    count = -(-(lead + len(data)) // mmap.PAGESIZE)
+    first, page_offset = divmod(data.ctypes.data, mmap.PAGESIZE)
+    count = -(-(page_offset + len(data)) // mmap.PAGESIZE)
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
             flags = np.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * first), np.uint64) >> 61
@@ -101,7 +106,11 @@ def _dirty_span(data: np.ndarray) -> slice:
         return slice(None)
     if len(flags) != count or not flags[0] & _PRESENT:  # the first page has just been read
         return slice(None)
-    pages = np.flatnonzero((flags & (_PRESENT | _SWAPPED) != 0) & (flags & _FILE_BACKED == 0))
+    allocated = flags & (_PRESENT | _SWAPPED) != 0
+    anonymous = flags & _FILE_BACKED == 0
+    pages = np.flatnonzero(allocated & anonymous)
     if not len(pages):
         return slice(0)
-    return slice(max(pages[0] * mmap.PAGESIZE - lead, 0), (pages[-1] + 1) * mmap.PAGESIZE - lead)
+    start = max(pages[0] * mmap.PAGESIZE - page_offset, 0)
+    stop = (pages[-1] + 1) * mmap.PAGESIZE - page_offset
+    return slice(start, stop)

@@ -1,7 +1,7 @@
 """Builds a module without allocating its large parameters."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,13 +28,14 @@ def build_empty[M: torch.nn.Module](constructor: Callable[[], M]) -> M:
             with mode, torch.nn.modules.module.register_module_parameter_registration_hook(mode.note_parameter):
                 module = constructor()
         except (NotImplementedError, RuntimeError, TypeError):  # as PyTorch refuses to read a meta tensor
-            if not (suspects := mode.shapes_of_other_tensors()):
+            suspects = mode.shapes_of_other_tensors()
+            if not suspects:
                 raise
         else:
             lacking = _shapes_without_values(module)
             if not (lacking and mode.meta_shapes):
                 return module
-            suspects = lacking & mode.meta_shapes or mode.shapes_of_other_tensors() or mode.meta_shapes
+            suspects = (lacking & mode.meta_shapes) or mode.shapes_of_other_tensors() or mode.meta_shapes
         real_shapes.add(min(suspects, key=math.prod))
 
 
@@ -47,7 +48,7 @@ def allocate(parameter: torch.Tensor) -> None:
 
 
 class _LargeOnMeta(TorchFunctionMode):
-    """Makes each large new tensor on the meta device, unless its shape is among `real_shapes`."""
+    """A mode that creates each large tensor on the meta device, unless its shape is among `real_shapes`."""
 
     def __init__(self, real_shapes: set[Shape]) -> None:
         super().__init__()
@@ -56,7 +57,13 @@ class _LargeOnMeta(TorchFunctionMode):
         self.meta_shapes: set[Shape] = set()
 
     @delegates
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
         if function in _FACTORIES and "out" not in kwargs:
             empty = function(*args, **kwargs | {"device": "meta"})
@@ -71,6 +78,7 @@ class _LargeOnMeta(TorchFunctionMode):
             self._parameter_shapes.add(tuple(parameter.shape))
 
     def shapes_of_other_tensors(self) -> set[Shape]:
+        """The shapes that were put on the meta device and that no parameter has."""
         return self.meta_shapes - self._parameter_shapes
 
 

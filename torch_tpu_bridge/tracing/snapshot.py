@@ -10,39 +10,48 @@ import torch
 from ..ops.tensor import TracedTensor
 from .attributes import Address, attributes, parts, within
 
+type _Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
+
 
 class Snapshot:
+    """A record of a module's attributes at one moment, against which later changes are found."""
+
     def __init__(self, root: torch.nn.Module) -> None:
         self._root = root
-        self._marks = {address: _marks(value) for address, value in attributes(root)}
+        self._recorded = {address: _flatten(value) for address, value in attributes(root)}
 
     def changes(self) -> dict[Address, Any]:
         """The attributes, buffers and parameters that have been set or written to, with their new values."""
-        return {at: x for at, x in attributes(self._root) if not _same(self._marks.get(at, []), _marks(x))}
+        return {
+            address: value
+            for address, value in attributes(self._root)
+            if not _same(self._recorded.get(address, []), _flatten(value))
+        }
 
     def claim(self, wanted: Callable[[torch.nn.Module, str, Any], bool]) -> dict[Address, Any]:
         """The changes that the caller undertakes to carry on to the next call. They no longer count as changes."""
-        claimed = {at: value for at, value in self.changes().items() if wanted(*at, value)}
-        self._marks |= {at: _marks(value) for at, value in claimed.items()}
+        claimed = {address: value for address, value in self.changes().items() if wanted(*address, value)}
+        self._recorded |= {address: _flatten(value) for address, value in claimed.items()}
         return claimed
 
 
 @contextmanager
 def undoing(root: torch.nn.Module) -> Iterator[list[Any]]:
-    """Give the module's tables, and the dicts, lists and such that those lead to. Their contents are put back after."""
+    """Restore, on exit, every submodule's `__dict__` and the containers reachable from it. Yields those containers."""
     tables = [vars(module) for module in root.modules()]
-    found = (x for table in tables for value in table.values() for _, x in within(value))
-    containers = [*{id(x): x for x in (*tables, *found) if isinstance(x, dict | list | set | deque)}.values()]
-    contents = list(map(_contents, containers))
+    reachable = (x for table in tables for value in table.values() for _, x in within(value))
+    by_identity = {id(x): x for x in (*tables, *reachable) if isinstance(x, dict | list | set | deque)}
+    containers = list(by_identity.values())
+    saved = [_contents(container) for container in containers]
     try:
         yield containers
     finally:
-        for container, old in zip(containers, contents, strict=True):
+        for container, old in zip(containers, saved, strict=True):
             if [*map(id, _contents(container))] != [*map(id, old)]:
                 _refill(container, old)
 
 
-def _refill(container: Any, contents: list[Any]) -> None:
+def _refill(container: _Container, contents: list[object]) -> None:
     container.clear()
     if isinstance(container, dict):
         for key, value in zip(contents[::2], contents[1::2], strict=True):
@@ -53,16 +62,25 @@ def _refill(container: Any, contents: list[Any]) -> None:
         container.extend(contents)
 
 
-def _contents(container: Any) -> list[Any]:
-    return [x for pair in container.items() for x in pair] if isinstance(container, dict) else list(container)
+def _contents(container: _Container) -> list[object]:
+    """A container's items. A dict's keys and values alternate."""
+    if isinstance(container, dict):
+        return [x for pair in container.items() for x in pair]
+    return list(container)
 
 
-def _same(old: list[Any], new: list[Any]) -> bool:
-    plain = int, float, str
-    pairs = zip(old, new, strict=False)
-    return len(old) == len(new) and all(a is b or (type(a) is type(b) in plain and a == b) for a, b in pairs)
+def _same(old: list[object], new: list[object]) -> bool:
+    return len(old) == len(new) and all(map(_same_item, old, new))
 
 
-def _marks(value: Any) -> list[Any]:
-    found = (x if parts(x) is None else type(x) for _, x in within(value))
-    return [x.read() if isinstance(x, TracedTensor) else x for x in found]
+def _same_item(a: object, b: object) -> bool:
+    """Numbers and strings compare by value, and all else by identity."""
+    if a is b:
+        return True
+    return type(a) is type(b) and type(a) in (int, float, str) and a == b
+
+
+def _flatten(value: object) -> list[object]:
+    """Everything nested in `value`, with a container's type for the container, and a traced tensor's current array."""
+    items = (x if parts(x) is None else type(x) for _, x in within(value))
+    return [x.read() if isinstance(x, TracedTensor) else x for x in items]

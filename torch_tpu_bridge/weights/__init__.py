@@ -1,1 +1,1 @@
-"""Finds a checkpoint and streams its tensors."""
+"""Takes a checkpoint to the devices: its files, conversion, quantization, the parameter store and live updates."""

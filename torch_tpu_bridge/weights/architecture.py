@@ -1,4 +1,4 @@
-"""Compares two models in all but the values of their weights: their layers, and the settings that they compute by."""
+"""Compares the architectures of two models: their layers, and the config settings that affect what they compute."""
 
 import copy
 import inspect
@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig, masking_utils, modeling_rope_utils
 
-_NUMBERED = re.compile(r"(?:^|\.)(\d+)\.")
+_LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
 # Settings that matter only to training, to loading, to other heads or to what a call returns.
 _HARMLESS = re.compile(
     r"""_(?!remove_final_layer_norm).* | ignore_keys_at_rope_validation
@@ -30,8 +30,8 @@ _ROPE_BY_LENGTH = "dynamic", "longrope", "yarn"  # their frequencies may depend 
 
 def stack_of(name: str) -> str | None:
     """The path of the list of layers that a weight is in, if it is in one."""
-    found = _NUMBERED.search(name)
-    return name[: found.start()] if found else None
+    match = _LAYER_NUMBER.search(name)
+    return name[: match.start()] if match else None
 
 
 def layer_numbers(sizes: Mapping[str, int]) -> list[int]:
@@ -39,10 +39,14 @@ def layer_numbers(sizes: Mapping[str, int]) -> list[int]:
     totals: Counter[str] = Counter()
     numbers = defaultdict(set)
     for name, size in sizes.items():
-        if found := _NUMBERED.search(name):
-            totals[name[: found.start()]] += size
-            numbers[name[: found.start()]].add(int(found[1]))
-    return sorted(numbers[max(totals, key=totals.__getitem__)]) if totals else []
+        if match := _LAYER_NUMBER.search(name):
+            stack = name[: match.start()]
+            totals[stack] += size
+            numbers[stack].add(int(match[1]))
+    if not totals:
+        return []
+    largest = max(totals, key=totals.__getitem__)
+    return sorted(numbers[largest])
 
 
 def differences(new: PreTrainedConfig, loaded: PreTrainedConfig) -> list[str]:
@@ -59,44 +63,52 @@ def _differences(new: PreTrainedConfig, loaded: PreTrainedConfig, path: str) -> 
     names = {name for name in (*vars(new), *vars(loaded)) if not _HARMLESS.fullmatch(name)}
     if _layer_overrides(new) != _layer_overrides(loaded):
         yield f"{path}per_layer_config is {_layer_overrides(new)}, not {_layer_overrides(loaded)}"
-    theirs, ours = _settings(new, names), _settings(loaded, names)
+    new_settings = _settings(new, names)
+    loaded_settings = _settings(loaded, names)
     words = _words_in_modeling_code(type(new).__module__)
     for name in sorted(names):
-        value, old = theirs.get(name), ours.get(name)
+        value = new_settings.get(name)
+        old = loaded_settings.get(name)
         if isinstance(value, PreTrainedConfig) and isinstance(old, PreTrainedConfig):
             yield from _differences(value, old, f"{path}{name}.")
         elif value != old and (words is None or name in words or hasattr(PreTrainedConfig, name)):
             yield f"{path}{name} is {value!r}, not {old!r}"
 
 
-def _layer_overrides(config: PreTrainedConfig) -> Any:
-    return _plain(getattr(vars(config).get("_heterogeneity_spec"), "per_layer_overrides", {}))
+def _layer_overrides(config: PreTrainedConfig) -> object:
+    spec = vars(config).get("_heterogeneity_spec")
+    return _normalized(getattr(spec, "per_layer_overrides", {}))
 
 
 def _settings(config: PreTrainedConfig, names: set[str]) -> dict[str, Any]:
+    """The named settings, normalized so that two configs can be compared."""
     config = copy.deepcopy(config)
     if getattr(config, "rope_parameters", None):
         config.standardize_rope_params()  # building a model does this to its config
     own = vars(config)  # `getattr` refuses a setting that some layers override
-    found = {name: _plain(own[name] if name in own else getattr(config, name, None)) for name in names}
-    rope = found.get("rope_parameters") or {}
-    kinds = [each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict) and "rope_type" in each]
-    if kinds and not any(kind in _ROPE_BY_LENGTH for kind in kinds):
-        found.pop("max_position_embeddings", None)
-    return found
+    settings = {name: _normalized(own[name] if name in own else getattr(config, name, None)) for name in names}
+    rope = settings.get("rope_parameters") or {}
+    levels = [level for level in (rope, *rope.values()) if isinstance(level, dict)]  # it may be nested by layer type
+    rope_types = [level["rope_type"] for level in levels if "rope_type" in level]
+    if rope_types and not any(rope_type in _ROPE_BY_LENGTH for rope_type in rope_types):
+        settings.pop("max_position_embeddings", None)
+    return settings
 
 
-def _plain(value: Any) -> Any:
-    """Without what differs only in spelling: tuples, entries that are None, and the older name of `rope_type`."""
+def _normalized(value: Any) -> Any:
+    """A setting without what is only spelling: tuples, entries that are None, and the older name of `rope_type`."""
     if isinstance(value, dict):
         older = "type" if "rope_type" in value else None
-        return {str(name): _plain(x) for name, x in value.items() if x is not None and name != older}
-    return [_plain(x) for x in value] if isinstance(value, list | tuple) else value
+        return {str(name): _normalized(x) for name, x in value.items() if x is not None and name != older}
+    return [_normalized(x) for x in value] if isinstance(value, list | tuple) else value
 
 
 @cache
 def _words_in_modeling_code(config_module: str) -> frozenset[str] | None:
-    """What the models beside a config may read, or None if their code is not found. The rest are notes."""
+    """Every identifier in the modeling code beside a config, or None if that code is not found.
+
+    A setting that is not among them is never read, so it is only a note.
+    """
     with suppress(KeyError, OSError, TypeError):
         sources = sys.modules[config_module], masking_utils, modeling_rope_utils
         shared = [Path(inspect.getfile(source)) for source in sources]

@@ -1,4 +1,4 @@
-"""Streams the tensors of a checkpoint, in the forms that a module wants."""
+"""Streams the tensors of a checkpoint, converted for the module that will hold them."""
 
 import warnings
 from collections.abc import Iterator
@@ -19,45 +19,50 @@ from .quantization.scheme import Quantization
 from .quantization.unpack import bundles, unpack
 from .source import Source
 
-_RANGES = {"int": 127, "float": 448}
+_LARGEST_CACHE_VALUE = {"int": 127, "float": 448}
 
 
 class Checkpoint:
-    """Reads only the files' headers until asked for tensors, and then holds one at a time."""
+    """A model's saved weights, quantized or not.
+
+    It reads only the files' headers until asked for tensors, and then holds one at a time.
+    """
 
     def __init__(self, source: Source, config: PreTrainedConfig | None = None) -> None:
         config = config or source.config()
         files = WeightFiles(source, config)
-        self._format, self._files, self._read = format_of(config), files.homes, files.read
+        self._format = format_of(config)
+        self._files = files.homes
+        self._read = files.read
         self._bundles = bundles(self._files) if self._format else {}
         self.cache_scales = [*filter(is_cache_scale, self._files)]
-        self._idle = [*filter(is_activation_scale, self._files)] if self._format else []
-        others = {*self.cache_scales, *self._idle, *(key for parts in self._bundles.values() for key in parts.values())}
+        self._activation_scales = [*filter(is_activation_scale, self._files)] if self._format else []
+        bundled = (key for parts in self._bundles.values() for key in parts.values())
+        others = {*self.cache_scales, *self._activation_scales, *bundled}
         self._plain = [key for key in self._files if key not in others]
 
     def quantization(self, asked: Quantization) -> Quantization:
-        """With what the files say in place of what the config does."""
-        if unused := self._idle + ([] if asked.cache else self.cache_scales):
-            what = (
-                "Activations are"
-                if asked.cache or not self.cache_scales
-                else "Without kv_cache_dtype, keys and values are"
-            )
-            warnings.warn(
-                f"{what} not rounded as saved, so {len(unused)} scales like {unused[-1]} are unused.", stacklevel=2
-            )
-        ours, theirs = "int" if asked.cache == "int8" else "float", self._format and self._format.cache
-        factor = _RANGES[theirs or ours] / _RANGES[ours]
+        """Complete the `asked` scheme with the encodings and KV cache scales that the files hold."""
+        unused_cache_scales = [] if asked.cache else self.cache_scales
+        if unused := self._activation_scales + unused_cache_scales:
+            what = "Without kv_cache_dtype, keys and values are" if unused_cache_scales else "Activations are"
+            message = f"{what} not rounded as saved, so {len(unused)} scales like {unused[-1]} are unused."
+            warnings.warn(message, stacklevel=2)
+        # Scales that were chosen for one 8-bit type are stretched to the range of the one in use.
+        cache_type = "int" if asked.cache == "int8" else "float"
+        saved_type = (self._format and self._format.cache) or cache_type
+        factor = _LARGEST_CACHE_VALUE[saved_type] / _LARGEST_CACHE_VALUE[cache_type]
         scales = read_cache_scales(self.cache_scales if asked.cache else (), self._read, factor)
-        return replace(
-            asked, saved=self._encodings if self._format and self._format.usual else None, cache_scales=scales
-        )
+        has_quantized_weights = self._format and self._format.usual
+        return replace(asked, saved=self._encodings if has_quantized_weights else None, cache_scales=scales)
 
     def _encodings(self, module: PreTrainedModel) -> dict[str, Encoding]:
+        """The encoding of each of the module's weights that is saved quantized."""
         targets = Conversion(module).targets
         return {name: self._unpack(key, meta=True).encoding for key in self._bundles for name in targets(key)}
 
     def dtype(self) -> torch.dtype:
+        """The type of the first unquantized floating-point weight."""
         tensors = map(self._read, self._plain)
         return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
 
@@ -70,33 +75,34 @@ class Checkpoint:
         conversion = Conversion(module)
         keys = {conversion.match(key)[0]: key for key in self._plain}
         for target, source in list(module.all_tied_weights_keys.items()):
-            if (
-                target in keys
-                and source in keys
-                and not torch.equal(self._read(keys[target]), self._read(keys[source]))
-            ):
-                warnings.warn(
-                    f"The config ties {target} to {source}, but they differ, so both are loaded.", stacklevel=2
-                )
+            if target not in keys or source not in keys:
+                continue
+            if not torch.equal(self._read(keys[target]), self._read(keys[source])):
+                message = f"The config ties {target} to {source}, but they differ, so both are loaded."
+                warnings.warn(message, stacklevel=2)
                 del module.all_tied_weights_keys[target]
         return module
 
     def names(self, module: PreTrainedModel) -> set[str]:
-        """Those that `stream` will give, found with no weight read."""
+        """The names that `stream` will give, found with no weight read."""
         targets = Conversion(module).targets
         return {name for key in (*self._plain, *self._bundles) for name in targets(key)}
 
     def stream(self, module: PreTrainedModel) -> Iterator[Named]:
+        """The weights, one at a time, under the module's names."""
         keys = sorted([*self._plain, *self._bundles], key=dot_natural_key)
-        return Conversion(module)(
+        convert = Conversion(module)
+        return convert(
             (key, self._unpack(key) if key in self._bundles else self._read(key))
             for key in counted(keys, "Loading weights", "tensors")
         )
 
     def _unpack(self, key: str, meta: bool = False) -> HostQuantized:
+        """Read a quantized weight. With `meta`, only its encoding and shapes are worked out."""
         assert self._format
         parts = {role: self._read(part) for role, part in self._bundles[key].items()}
-        parts |= {role: x.to("meta") for role, x in parts.items() if meta and role not in ("groups", "shape")}
+        if meta:
+            parts |= {role: x.to("meta") for role, x in parts.items() if role not in ("groups", "shape")}
         try:
             return unpack(self._format, parts)
         except (IndexError, RuntimeError, ValueError) as error:

@@ -23,7 +23,8 @@ def find_weight_files(source: Source, config: PreTrainedConfig) -> list[str]:
 
     That is the first there is of `model.safetensors`, the shards in its index, and the same two as `.bin` files.
     """
-    if not (found := next(filter(None, map(source.find, _names(config))), None)):
+    found = next(filter(None, map(source.find, _names(config))), None)
+    if not found:
         return []
     if not found.endswith(".json"):
         return [found]
@@ -32,7 +33,7 @@ def find_weight_files(source: Source, config: PreTrainedConfig) -> list[str]:
 
 
 def _names(config: PreTrainedConfig) -> Sequence[str]:
-    """A config may name a file in place of the usual ones."""
+    """The file names to try, in order. A config may name a file in place of the usual ones."""
     named = getattr(config, "transformers_weights", None)
     return [Path(named).name] if named else _NAMES
 
@@ -41,13 +42,16 @@ class WeightFiles:
     """A model's tensors by name. `homes` gives each tensor's file."""
 
     def __init__(self, source: Source, config: PreTrainedConfig) -> None:
-        if not (files := find_weight_files(source, config)):
-            raise source.lacks(" or ".join(_names(config)[::2]))
+        files = find_weight_files(source, config)
+        if not files:
+            without_indexes = _names(config)[::2]
+            raise source.lacks(" or ".join(without_indexes))
         self._open: dict[str, dict[str, torch.Tensor]] = {}
         self.homes = {key: file for file in files for key in self._keys(file)}
 
     def read(self, key: str) -> torch.Tensor:
-        if not (file := self.homes[key]).endswith(".safetensors"):
+        file = self.homes[key]
+        if not file.endswith(".safetensors"):
             return self._unpickled(file)[key]
         with safe_open(file, "pt") as tensors:  # closed at once, so that the pages read do not add up
             return tensors.get_tensor(key)
@@ -65,7 +69,7 @@ class WeightFiles:
             raise CheckpointError(damage([Path(file)]) or f"Cannot read {file}: {cause}.") from error
 
     def _unpickled(self, file: str) -> dict[str, torch.Tensor]:
-        """One file is open at a time."""
+        """The tensors of a `.bin` file. One file is open at a time."""
         if file not in self._open:
             self._open.clear()
             saved = dict(load_state_dict(file, weights_only=True))

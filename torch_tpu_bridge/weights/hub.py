@@ -1,4 +1,4 @@
-"""Asks the hub once how it stands with a model, since each read would otherwise retry for twenty seconds."""
+"""Asks the hub once whether it can serve a model, since each read would otherwise retry for twenty seconds."""
 
 from typing import NamedTuple
 
@@ -18,13 +18,17 @@ _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 class HubStatus(NamedTuple):
-    """`fault` is what to say if a file then turns out to be missing."""
+    """The hub's answer about one model.
+
+    `fault` is what to say if a file then turns out to be missing. With `cache_only`, the hub is not asked again.
+    """
 
     fault: str | None = None
     cache_only: bool = False
 
 
 def ask(name: str, revision: str | None, token: bool | str | None = None, cache_dir: str | None = None) -> HubStatus:
+    """Request the metadata of the model's `config.json`, with no retry."""
     try:
         get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision), token=token)
     except HFValidationError:
@@ -34,9 +38,10 @@ def ask(name: str, revision: str | None, token: bool | str | None = None, cache_
         return HubStatus()
     except Exception as error:  # the HTTP library has its own
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else 0
-        busy = status == 429 or status >= 500 or type(error).__name__ == "ReadTimeout"
+        timed_out = type(error).__name__ == "ReadTimeout"  # httpx's or httpx2's, by the release of huggingface_hub
+        busy = status == 429 or status >= 500 or timed_out
         cached = isinstance(try_to_load_from_cache(name, "config.json", cache_dir, revision), str)
-        return HubStatus(_fault(error, status, name, revision), cached or not busy)
+        return HubStatus(_fault(error, status, name, revision), cache_only=cached or not busy)
     return HubStatus()
 
 
@@ -47,8 +52,12 @@ def _fault(error: Exception, status: int, name: str, revision: str | None) -> st
         return f"{name} is neither a folder here nor a model on the hub. Check the name. If it is private, {_LOG_IN}."
     if isinstance(error, RevisionNotFoundError):
         return f"{name} has no revision {revision!r}. Give one of its branches, tags or commits."
-    state = f"answers with HTTP {status}" if status else f"is offline ({str(error).rstrip('.')})"
-    cure = f"Check your access, and {_LOG_IN}" if status in (401, 403) else "Try later" if status else "Go online"
+    if status:
+        state = f"answers with HTTP {status}"
+        cure = f"Check your access, and {_LOG_IN}" if status in (401, 403) else "Try later"
+    else:
+        state = f"is offline ({str(error).rstrip('.')})"
+        cure = "Go online"
     return (
         f"{name} is not a folder or wholly in the cache, and the hub {state}. "
         f"{cure}, or give a folder made elsewhere by `hf download {name} --local-dir FOLDER`."

@@ -1,4 +1,4 @@
-"""A checkpoint's own code, and the class of Transformers' that can stand in for it."""
+"""A checkpoint's remote code (`trust_remote_code`), and the Transformers classes that can stand in for it."""
 
 from functools import cache
 from typing import Any
@@ -22,7 +22,8 @@ def own_classes(saved: dict[str, Any]) -> dict[str, str]:
 
 def transformers_name(name: str) -> str | None:
     """Transformers' name for a class. It sometimes changes the case or adds an underscore as it takes a model in."""
-    return _exported().get(name) or _exported().get(_plain(name))
+    exported = _exported()
+    return exported.get(name) or exported.get(_normalized(name))
 
 
 def standing_in(saved: dict[str, Any]) -> str | None:
@@ -34,10 +35,10 @@ def standing_in(saved: dict[str, Any]) -> str | None:
         return saved["model_type"]
     if len(names) < len(_ENTRY_POINTS):
         return None
-    return next((kind for kind, name in CONFIG_MAPPING_NAMES.items() if name == names["AutoConfig"]), None)
+    return next((model_type for model_type, name in CONFIG_MAPPING_NAMES.items() if name == names["AutoConfig"]), None)
 
 
-def failure_of(name: str, saved_with: Any, cause: str) -> str:
+def failure_of(name: str, saved_with: object, cause: str) -> str:
     """What to say of a checkpoint whose own code has failed. `saved_with` is its `transformers_version`."""
     version = transformers.__version__
     origin = "If it was written for Transformers 4, that is the likely cause"
@@ -46,11 +47,11 @@ def failure_of(name: str, saved_with: Any, cause: str) -> str:
     return f"The own code of {name} fails under Transformers {version}. {cause}. {origin}."
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return name.replace("_", "").lower()
 
 
 @cache
 def _exported() -> dict[str, str]:
-    """Its classes, by their names and by their plain ones. None is imported."""
-    return {key: name for name in dir(transformers) if name[0].isupper() for key in (_plain(name), name)}
+    """The names of Transformers' classes, by themselves and by their normalized forms. None is imported."""
+    return {key: name for name in dir(transformers) if name[0].isupper() for key in (_normalized(name), name)}

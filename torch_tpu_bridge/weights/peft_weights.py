@@ -22,31 +22,34 @@ def adapted_layers(module: torch.nn.Module) -> dict[str, Any]:
     from peft.utils import AuxiliaryTrainingWrapper
 
     layers: dict[str, Any] = {}
-    for path, part in module.named_modules(remove_duplicate=False):
-        if isinstance(part, BaseTunerLayer | AuxiliaryTrainingWrapper) and not _inside(path, layers):
-            layers[path] = part
+    for path, submodule in module.named_modules(remove_duplicate=False):
+        if isinstance(submodule, BaseTunerLayer | AuxiliaryTrainingWrapper) and not _inside(path, layers):
+            layers[path] = submodule
     return layers
 
 
 def merged_state(module: torch.nn.Module) -> dict[str, torch.Tensor | MergedWeight]:
-    """The `state_dict`, under the base model's names."""
+    """The `state_dict` with adapters merged, under the base model's names."""
     layers = adapted_layers(module)
     state = {name: tensor for name, tensor in module.state_dict().items() if not _inside(name, layers)}
     merge = lru_cache(1)(_merged)  # a layer's weight and bias are asked for in turn
 
-    def merged(layer: Any, name: str) -> torch.Tensor:
+    def merged(layer: torch.nn.Module, name: str) -> torch.Tensor:
         return merge(layer)[name]
 
     for path, layer in layers.items():
         state |= {f"{path}.{name}": MergedWeight(merged, layer, name) for name in _base(layer).state_dict()}
-    for wrapped, path in _wrapped_paths(module).items():
-        state = {
-            path + name.removeprefix(wrapped) if name.startswith(wrapped) else name: x for name, x in state.items()
-        }
+    for wrapped_prefix, prefix in _wrapped_paths(module).items():
+        state = {_with_prefix(name, wrapped_prefix, prefix): weight for name, weight in state.items()}
     return state
 
 
+def _with_prefix(name: str, old: str, new: str) -> str:
+    return new + name.removeprefix(old) if name.startswith(old) else name
+
+
 def _inside(path: str, layers: dict[str, Any]) -> bool:
+    """Whether `path` is below one of the paths in `layers`."""
     return any(path[:end] in layers for end, letter in enumerate(path) if letter == ".")
 
 
@@ -57,9 +60,9 @@ def _wrapped_paths(root: torch.nn.Module) -> dict[str, str]:
     from peft import PeftMixedModel, PeftModel
 
     paths = {}
-    for path, part in root.named_modules():
-        if isinstance(part, PeftModel | PeftMixedModel):
-            for config in part.peft_config.values():
+    for path, submodule in root.named_modules():
+        if isinstance(submodule, PeftModel | PeftMixedModel):
+            for config in submodule.peft_config.values():
                 if config.is_prompt_learning or config.is_adaption_prompt or config.peft_type == "XLORA":
                     raise _unmergeable(f"{type(config).__name__} adds more than weights")
             prefix = f"{path}." if path else ""
@@ -68,6 +71,7 @@ def _wrapped_paths(root: torch.nn.Module) -> dict[str, str]:
 
 
 def _base(layer: Any) -> torch.nn.Module:
+    """The layer that PEFT wrapped."""
     layer = getattr(layer, "original_module", layer)
     return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
 
@@ -77,9 +81,9 @@ def _merged(layer: Any) -> dict[str, torch.Tensor]:
     try:
         layer = copy.deepcopy(layer).float()
         if layer.disable_adapters:
-            for part in layer.modules():
-                if vars(part).get("merged_adapters"):
-                    part.unmerge()
+            for submodule in layer.modules():
+                if vars(submodule).get("merged_adapters"):
+                    submodule.unmerge()
             return _base(layer).state_dict()
         if vars(layer).get("merged_adapters"):
             return _base(layer).state_dict()

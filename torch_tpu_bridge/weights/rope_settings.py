@@ -18,7 +18,7 @@ _SCALING = re.compile(
     r"|(attention|short|long|low_freq|high_freq)_factor"
 )
 # Settings that Transformers 4 kept at a config's top level, and their names in `rope_parameters`.
-_KEPT_APART = {
+_TOP_LEVEL_NAMES = {
     "rope_theta": "rope_theta",
     "rotary_emb_base": "rope_theta",
     "partial_rotary_factor": "partial_rotary_factor",
@@ -27,7 +27,7 @@ _KEPT_APART = {
 
 
 def keep_saved_theta(config: PreTrainedConfig, saved: dict[str, Any]) -> None:
-    """For a `config.json` that has `rope_parameters`, and to which `rope_scaling` was then added."""
+    """Keep `rope_theta` and the like where `rope_scaling` was added to a `config.json` that has `rope_parameters`."""
     saved = saved.get("text_config") or saved
     old = saved.get("rope_parameters")
     scaling = saved.get("rope_scaling")
@@ -47,26 +47,29 @@ def keep_saved_theta(config: PreTrainedConfig, saved: dict[str, Any]) -> None:
 def complete_rope(config: PreTrainedConfig, original: PreTrainedConfig) -> None:
     """Give a config's overridden RoPE settings what they left out of the `original` ones."""
     text = config.get_text_config()
-    if not (old := getattr(original.get_text_config(), "rope_parameters", None)):
+    old = getattr(original.get_text_config(), "rope_parameters", None)
+    if not old:
         return
 
     def changed(name: str) -> Any:
-        pairs = (config, original), (text, original.get_text_config())
-        return next(
-            (vars(now).get(name) or {} for now, was in pairs if vars(now).get(name) != vars(was).get(name)), None
-        )
+        """A setting's overridden value, with `{}` for one that was cleared, or None if it is unchanged."""
+        for now, was in (config, original), (text, original.get_text_config()):
+            value = vars(now).get(name)
+            if value != vars(was).get(name):
+                return value or {}
+        return None
 
     new = changed("rope_parameters")
-    apart = {key: value for name, key in _KEPT_APART.items() if (value := changed(name))}
+    top_level = {key: changed(name) for name, key in _TOP_LEVEL_NAMES.items() if changed(name)}
     local_theta = changed("rope_local_base_freq")
-    if new is None and not apart and not local_theta:
+    if new is None and not top_level and not local_theta:
         return
     if not _by_layer_type(old):
-        parameters = _completed(new, old) | apart
+        parameters = _completed(new, old) | top_level
     elif new and _by_layer_type(new):
-        parameters = old | {kind: _completed(each, old.get(kind) or {}) for kind, each in new.items()}
+        parameters = old | {layer_type: _completed(each, old.get(layer_type) or {}) for layer_type, each in new.items()}
     elif "full_attention" in old:
-        parameters = old | {"full_attention": _completed(new, old["full_attention"]) | apart}
+        parameters = old | {"full_attention": _completed(new, old["full_attention"]) | top_level}
     else:
         raise InputError(f"--hf-overrides must give rope_parameters for each of {', '.join(old)}.")
     if local_theta and "sliding_attention" in parameters:
@@ -76,10 +79,12 @@ def complete_rope(config: PreTrainedConfig, original: PreTrainedConfig) -> None:
 
 
 def _by_layer_type(parameters: dict[str, Any]) -> bool:
+    """Whether there is a set of parameters for each type of layer."""
     return any(isinstance(each, dict) for each in parameters.values())
 
 
 def _completed(new: dict[str, Any] | None, old: dict[str, Any]) -> dict[str, Any]:
+    """`new` on top of `old`, less the scaling of `old`. If `new` is None, all of `old` stays."""
     base = old if new is None else {name: value for name, value in old.items() if not _SCALING.fullmatch(name)}
     given = {name: value for name, value in (new or {}).items() if value is not None}
     return base | given

@@ -1,4 +1,4 @@
-"""A model's weights on the mesh. Those that a loop reads in turn share one array, a stack."""
+"""The parameter store, which puts a model's weights on the mesh. Those of a layer loop share one array, a stack."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..compile_cache.jit import Call, Jitted, XlaCompiler, compile_all
 from ..errors import UnsupportedError
+from ..kernels.quantized import Quantized
 from ..ops.tensor import to_numpy
 from ..parallel.mesh import STAGE, stages_of
 from ..parallel.pipeline import share
@@ -27,7 +28,11 @@ type Params = dict[str, Any]  # arrays, and `Quantized` ones
 
 
 class ParamStore:
-    """In `Params`, a stack goes by the name of its first weight."""
+    """The placement and shape of each weight, with the programs that write weights into a `Params` dict.
+
+    In `Params`, a stack goes by the name of its first weight. `stacked` gives that name and the index for each weight
+    in one.
+    """
 
     def __init__(
         self,
@@ -35,7 +40,8 @@ class ParamStore:
         stacks: Sequence[Sequence[str]],
         compiler: XlaCompiler,
     ) -> None:
-        self.placements, self._compiler = placements, compiler
+        self.placements = placements
+        self._compiler = compiler
         self.stacked = {name: (stack[0], index) for stack in stacks for index, name in enumerate(stack)}
         self.shapes = {name: placement.abstract for name, placement in placements.items() if name not in self.stacked}
         for stack in stacks:
@@ -47,8 +53,12 @@ class ParamStore:
         self._randoms: dict[NamedSharding, Jitted] = {}
 
     def put(self, params: Params, name: str, weight: Tensor | HostQuantized | np.ndarray) -> None:
-        """Return once the devices have copies. A stack is filled in place, so it takes no more room than its parts."""
-        if isinstance(placement := self.placements[name], QuantizedPlacement):
+        """Copy a weight to the devices, and return once they have it.
+
+        A stack is filled in place, so it takes no more memory than its weights.
+        """
+        placement = self.placements[name]
+        if isinstance(placement, QuantizedPlacement):
             assert not isinstance(weight, np.ndarray)
             self._keep(params, name, placement.put(name, weight))
         else:
@@ -58,67 +68,82 @@ class ParamStore:
 
     def get(self, params: Params, name: str) -> np.ndarray:
         """Bring a weight back to the host."""
-        if isinstance(placement := self.placements[name], QuantizedPlacement):
+        placement = self.placements[name]
+        if isinstance(placement, QuantizedPlacement):
             raise UnsupportedError(f"{name} is quantized, so it cannot be read back")
-        first, index = self.stacked.get(name, (name, ...))
-        held, layout = params[first], placement.layout
-        array = np.asarray(held if held.is_fully_addressable else process_allgather(held, tiled=True))[index]
+        key, index = self.stacked.get(name, (name, ...))
+        sharded = params[key]
+        gathered = sharded if sharded.is_fully_addressable else process_allgather(sharded, tiled=True)
+        array = np.asarray(gathered)[index]
+        layout = placement.layout
         return array.take(layout.owners(), layout.axis) if layout else array.copy()
 
     def shape_of(self, name: str) -> tuple[int, ...]:
+        """A weight's shape in the PyTorch module."""
         placement = self.placements[name]
         return (placement if isinstance(placement, Placement) else placement.plain).shape
 
     def put_random(self, params: Params, name: str, seed: int) -> None:
-        """Small random values, each made on the device that holds it."""
+        """Fill a weight with small random values, each made on the device that holds it."""
 
         def random(like: jax.ShapeDtypeStruct, bound: float) -> Array:
             make = self._compiler.jit(_random, static=2, out_shardings=like.sharding)
             make = self._randoms.setdefault(like.sharding, make)
             return make(like.shape, like.dtype, np.uint32(seed), np.float32(bound))
 
-        like, bounds = self.placements[name].abstract, 0.03
+        like = self.placements[name].abstract
+        bounds = 0.03
         if isinstance(self.placements[name], QuantizedPlacement):
             bounds = replace(jax.tree.map(lambda _: 0, like), values=6, scales=bounds / 4)
         self._keep(params, name, jax.tree.map(random, like, bounds))
 
     def calls(self) -> list[Call]:
         """The programs that fill the stacks."""
-        firsts = dict(self.stacked.values())
-        stacks = jax.tree.leaves([self.shapes[first] for first in firsts])
-        entries = jax.tree.leaves([self.placements[first].abstract for first in firsts])
-        setters = (Call(self._setters[s.sharding], (s, x, np.int32(0))) for s, x in zip(stacks, entries, strict=True))
+        keys = dict(self.stacked.values())
+        stacks = jax.tree.leaves([self.shapes[key] for key in keys])
+        entries = jax.tree.leaves([self.placements[key].abstract for key in keys])
+        setters = (
+            Call(self._setters[stack.sharding], (stack, entry, np.int32(0)))
+            for stack, entry in zip(stacks, entries, strict=True)
+        )
         return [*map(self._compiler.zeros, stacks), *setters]
 
-    def _keep(self, params: Params, name: str, weight: Any) -> None:
-        if name in self.stacked:
-            name, index = self.stacked[name]
-            if not params.keys() & self.stacked.keys():
-                with quiet():
-                    compile_all(self.calls())
-            like = self.shapes[name]
-            stack = params[name] if name in params else jax.tree.map(lambda x: self._compiler.zeros(x)(), like)
-            weight = jax.tree.map(lambda x, *own: self._setters[x.sharding](*own, np.int32(index)), like, stack, weight)
-        params[name] = jax.block_until_ready(weight)
+    def _keep(self, params: Params, name: str, weight: Array | Quantized) -> None:
+        """Store a weight that is on the devices: under its own name, or in its stack."""
+        if name not in self.stacked:
+            params[name] = jax.block_until_ready(weight)
+            return
+        key, index = self.stacked[name]
+        if not params.keys() & self.stacked.keys():  # this is the first weight of any stack
+            with quiet():
+                compile_all(self.calls())
+
+        def write(like: jax.ShapeDtypeStruct, stack: Array, entry: Array) -> Array:
+            return self._setters[like.sharding](stack, entry, np.int32(index))
+
+        shapes = self.shapes[key]
+        stack = params[key] if key in params else jax.tree.map(lambda like: self._compiler.zeros(like)(), shapes)
+        params[key] = jax.block_until_ready(jax.tree.map(write, shapes, stack, weight))
 
 
 def _stack_of(count: int, one: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """The shape of a stack of `count` weights like `one`, padded to divide evenly among the pipeline stages."""
     stages = stages_of(one.sharding.mesh)
     sharding = NamedSharding(one.sharding.mesh, PartitionSpec(STAGE if stages > 1 else None, *one.sharding.spec))
     return jax.ShapeDtypeStruct((share(count, stages) * stages, *one.shape), one.dtype, sharding=sharding)
 
 
 def _set(sharding: NamedSharding, stack: Array, array: Array, index: Array) -> Array:
+    """Write `array` at `index` of a stack. If the stack is partitioned by pipeline stage, only its owner writes."""
     if sharding.spec[:1] != (STAGE,):
         return lax.dynamic_update_index_in_dim(stack, array, index, 0)
     specs = sharding.spec, PartitionSpec(*sharding.spec[1:]), PartitionSpec()
 
     @partial(jax.shard_map, mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec, check_vma=False)
     def in_its_stage(stack: Array, array: Array, index: Array) -> Array:
-        stage, at = jnp.divmod(index, len(stack))
-        return lax.dynamic_update_index_in_dim(
-            stack, jnp.where(stage == lax.axis_index(STAGE), array, stack[at]), at, 0
-        )
+        stage, local_index = jnp.divmod(index, len(stack))
+        entry = jnp.where(stage == lax.axis_index(STAGE), array, stack[local_index])
+        return lax.dynamic_update_index_in_dim(stack, entry, local_index, 0)
 
     return in_its_stage(stack, array, index)
 

@@ -1,7 +1,7 @@
 """New weights for a model that is running, in whatever form a trainer holds them."""
 
 from collections.abc import Callable, ItemsView, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,27 +19,40 @@ _FLAX_NAMES = "kernel", "embedding", "scale"
 _WAY_OUT = "Save the module and load it anew. To replace weights by name regardless, give them in a dict."
 
 
-class WeightUpdate:
-    """Each pass over it brings the tensors to the host one at a time, so that it can be checked and then used."""
+class _NewWeight(NamedTuple):
+    """A weight as it was given. A Flax kernel is `transposed`: it is `[in, out]`, where PyTorch has `[out, in]`."""
 
-    def __init__(self, weights: Any, mapping: NameMap) -> None:
+    array: Any
+    transposed: bool
+
+
+class WeightUpdate:
+    """New weights under the loaded model's names, as an iterable of named tensors.
+
+    Each pass over it brings the tensors to the host one at a time, so that it can be checked and then used.
+    """
+
+    def __init__(self, weights: object, mapping: NameMap) -> None:
         if not (mapping is None or isinstance(mapping, Mapping) or callable(mapping)):
             raise InputError(f"The mapping must be a dict or a function, not {type(mapping).__name__}.")
-        self._arrays: dict[str, tuple[Any, bool]] = {}
+        self._weights: dict[str, _NewWeight] = {}
         weights = getattr(weights, "_orig_mod", weights)  # from torch.compile
         self._module = weights if isinstance(weights, torch.nn.Module) else None
         self._drops_layers = False
         self.has_adapters = self._module is not None and bool(adapted_layers(self._module))
-        for given, array in _named(weights if self._module is None else merged_state(self._module)):
-            name = mapping.get(given, given) if isinstance(mapping, Mapping) else mapping(given) if mapping else given
-            self._drops_layers |= name is None and stack_of(given) is not None
-            if name is not None:
-                path, _, last = str(name).rpartition(".")
-                flax = last in _FLAX_NAMES and not isinstance(array, torch.Tensor | MergedWeight)
-                if (name := f"{path}.weight" if flax else name) in self._arrays:
-                    raise InputError(f"Two of the new weights are named {name}.")
-                self._arrays[name] = array, given.endswith(".kernel") and array.ndim == 2
-        if not self._arrays:
+        tree = weights if self._module is None else merged_state(self._module)
+        for given, array in _named(tree):
+            name = _renamed(given, mapping)
+            if name is None:
+                self._drops_layers |= stack_of(given) is not None
+                continue
+            path, _, last = str(name).rpartition(".")
+            if last in _FLAX_NAMES and not isinstance(array, torch.Tensor | MergedWeight):
+                name = f"{path}.weight"
+            if name in self._weights:
+                raise InputError(f"Two of the new weights are named {name}.")
+            self._weights[name] = _NewWeight(array, transposed=given.endswith(".kernel") and array.ndim == 2)
+        if not self._weights:
             raise InputError("There are no new weights.")
 
     def check(self, loaded: torch.nn.Module, config: PreTrainedConfig) -> None:
@@ -47,11 +60,12 @@ class WeightUpdate:
         if self._module is None:
             return
         new = type(self._module).__name__
-        configs = (x for part in self._module.modules() if isinstance(x := vars(part).get("config"), PreTrainedConfig))
-        if (theirs := next(configs, None)) and (found := differences(theirs, config)):
-            raise InputError(f"{new} is not configured as the loaded model is: {'; '.join(found)}. {_WAY_OUT}")
+        new_config = _config_of(self._module)
+        if new_config and (changed := differences(new_config, config)):
+            raise InputError(f"{new} is not configured as the loaded model is: {'; '.join(changed)}. {_WAY_OUT}")
         self._check_ties(loaded)
-        layers, wanted = _layers(self._module), _layers(loaded)
+        layers = _layers(self._module)
+        wanted = _layers(loaded)
         if not layers and not isinstance(self._module, PreTrainedModel):
             return  # it is one part of a model, which the mapping puts in its place
         if len(layers) != len(wanted):
@@ -60,11 +74,14 @@ class WeightUpdate:
             raise InputError(f"The layers of {new} lack {', '.join(missing[:5])}. {_WAY_OUT}")
 
     def _check_ties(self, loaded: torch.nn.Module) -> None:
-        """An adapter on the head or the embedding alone makes two weights of what the loaded model holds as one."""
+        """Raise if an adapter breaks a tie between weights.
+
+        An adapter on the head or the embedding alone makes two weights of what the loaded model holds as one.
+        """
         for pair in getattr(loaded, "all_tied_weights_keys", {}).items():
-            arrays = [self._arrays[name][0] for name in pair if name in self._arrays]
+            arrays = [self._weights[name].array for name in pair if name in self._weights]
             if len(arrays) == 2 and any(isinstance(x, MergedWeight) for x in arrays):
-                first, second = ((x() if isinstance(x, MergedWeight) else x).float() for x in arrays)
+                first, second = (_materialized(x).float() for x in arrays)
                 if not first.equal(second):
                     raise InputError(
                         f"The adapter makes {' and '.join(pair)} differ, but they are tied in the loaded model. Save "
@@ -76,43 +93,73 @@ class WeightUpdate:
         if self._drops_layers or not isinstance(loaded, PreTrainedModel):  # vLLM's classes fuse and rename weights
             return []
         conversion = Conversion(loaded)
-        covered = {target for name in self._arrays for target in conversion.targets(name)}
+        covered = {target for name in self._weights for target in conversion.targets(name)}
         stacks = set(map(stack_of, covered)) - {None}
         return [name for name in loaded.state_dict() if stack_of(name) in stacks and name not in covered]
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, (array, transposed) in self._arrays.items():
-            array = array() if isinstance(array, MergedWeight) else array
+        for name, (array, transposed) in self._weights.items():
+            array = _materialized(array)
             if isinstance(array, torch.Tensor) and array.is_meta:
                 raise InputError(f"The new {name} is on the meta device, and so has no values.")
             if not isinstance(array, torch.Tensor):
                 array = to_torch(np.asarray(array), getattr(torch, array.dtype.name))
-            if not (tensor := array.detach().cpu()).float().isfinite().all():
+            tensor = array.detach().cpu()
+            if not tensor.float().isfinite().all():
                 raise InputError(f"The new {name} holds NaN or infinity.")
             yield name, tensor.T if transposed else tensor
+
+
+def _renamed(name: str, mapping: NameMap) -> str | None:
+    """The loaded model's name for a new weight, or None if the mapping drops it."""
+    if isinstance(mapping, Mapping):
+        return mapping.get(name, name)
+    return mapping(name) if mapping else name
+
+
+def _materialized(array: Any) -> Any:
+    return array() if isinstance(array, MergedWeight) else array
+
+
+def _config_of(root: torch.nn.Module) -> PreTrainedConfig | None:
+    """The config of the outermost Transformers model in `root`."""
+    for module in root.modules():
+        config = vars(module).get("config")
+        if isinstance(config, PreTrainedConfig):
+            return config
+    return None
 
 
 def _layers(module: torch.nn.Module) -> list[int]:
     return layer_numbers({name: x.numel() for name, x in module.named_parameters(remove_duplicate=False)})
 
 
-def _joined(path: str, key: Any) -> str:
-    return ".".join(map(str, [*([path] if path else []), *(key if isinstance(key, tuple) else [key])]))
+def _joined(path: str, key: object) -> str:
+    """Extend a dotted path by a key, which may itself be a tuple of keys."""
+    keys = key if isinstance(key, tuple) else (key,)
+    return ".".join(map(str, (path, *keys) if path else keys))
 
 
 def _named(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Flatten nested dicts and lists, or an iterable of `(name, weight)`, to arrays with dotted names."""
     if path and hasattr(tree, "get_value"):  # a variable of Flax's
         yield path, tree.get_value()
     elif path and isinstance(tree, torch.Tensor | np.ndarray | jax.Array | MergedWeight):
         yield path, tree
     elif isinstance(tree, Mapping) or (path and isinstance(tree, list | tuple)):
-        for key, part in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _named(part, _joined(path, key))
+        children = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        for key, child in children:
+            yield from _named(child, _joined(path, key))
     elif not path and isinstance(tree, Iterator | list | tuple | ItemsView):
         for pair in tree:
-            yield from (
-                _named(pair[1], _joined("", pair[0])) if isinstance(pair, tuple) and len(pair) == 2 else _named(None)
-            )
+            if not (isinstance(pair, tuple) and len(pair) == 2):
+                raise _not_weights(None, path)
+            key, child = pair
+            yield from _named(child, _joined("", key))
     else:
-        what = f"The new {path} must be a tensor" if path else "The new weights must be a module or named tensors"
-        raise InputError(f"{what}, not {type(tree).__name__}.")
+        raise _not_weights(tree, path)
+
+
+def _not_weights(value: object, path: str) -> InputError:
+    what = f"The new {path} must be a tensor" if path else "The new weights must be a module or named tensors"
+    return InputError(f"{what}, not {type(value).__name__}.")

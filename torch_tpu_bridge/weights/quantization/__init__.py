@@ -1,1 +1,1 @@
-"""Weights and caches in few bits: what was asked for, how a matrix is rounded, and how checkpoints pack one."""
+"""Quantized weights and KV caches: the requested scheme, rounding at load time, and checkpoints' packed formats."""

@@ -1,4 +1,4 @@
-"""Puts a quantized matrix on the mesh, with the scales that each device's part of it needs."""
+"""Puts a quantized matrix on the mesh, with the scales that each device's shard needs."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,7 +21,10 @@ _SHORTEST_RUN = 16  # a scale for fewer inputs than this would cost more than th
 
 @dataclass(frozen=True)
 class QuantizedPlacement:
-    """`plain` is where the weight would lie unquantized, and `axis` is that of its inputs."""
+    """The placement of a quantized matrix's values, scales and zero points.
+
+    `plain` is where the weight would lie unquantized, and `axis` is that of its inputs.
+    """
 
     plain: Placement
     encoding: Encoding
@@ -33,6 +36,7 @@ class QuantizedPlacement:
         return jax.tree.map(lambda part: part.abstract, self._parts)
 
     def put(self, name: str, weight: Tensor | HostQuantized) -> Quantized:
+        """Send each device its shard. A weight that is not yet quantized is rounded first."""
         if isinstance(weight, Tensor):
             weight = encode(weight.detach().swapaxes(self.axis, -1), self.encoding).swapped()
         elif (weight.encoding, weight.axis) != (self.encoding, self.axis):
@@ -46,7 +50,8 @@ class QuantizedPlacement:
         if weight.groups is not None and (weight.groups != weight.groups[..., :1]).any():
             raise CheckpointError(f"The parts of the weight {name} have their inputs grouped in different orders.")
         rows = slice(None) if self._runs is None else self._runs
-        values, dtype = weight.values.contiguous().numpy(), parts.values.dtype
+        values = weight.values.contiguous().numpy()
+        dtype = parts.values.dtype
         arrays = {
             "values": values.astype(dtype) if self.encoding.dtype == "int4" else values.view(dtype),
             "scales": weight.scales.float().numpy().astype(parts.scales.dtype)[..., rows, :],
@@ -57,47 +62,59 @@ class QuantizedPlacement:
 
     @cached_property
     def _groups(self) -> np.ndarray:
+        """The group of each input, where groups are contiguous."""
         size = self.plain.shape[self.axis]
         return np.arange(size) // (self.encoding.group or size)
 
     @cached_property
     def _layout(self) -> Layout | None:
-        """For the values, whose last axes are the inputs and the outputs."""
-        layout, rank = self.plain.layout, len(self.plain.shape)
+        """The layout of the values, whose last axes are the inputs and the outputs."""
+        layout = self.plain.layout
+        rank = len(self.plain.shape)
         if layout and layout.axis >= rank - 2:
-            return layout.on(rank - 2 if layout.axis == rank + self.axis else rank - 1)
+            shards_inputs = layout.axis == rank + self.axis
+            return layout.on(rank - 2 if shards_inputs else rank - 1)
         return layout
 
-    def _cuts(self, axis: int) -> bool:
+    def _is_sharded(self, axis: int) -> bool:
+        """Whether the values are partitioned along their inputs (-2) or their outputs (-1)."""
         return self._layout is not None and self._layout.axis == len(self.plain.shape) + axis
 
     @cached_property
     def _runs(self) -> np.ndarray | None:
         """The group of each run, if the inputs as the devices hold them fall into equal runs that each lie in one."""
-        held = self._groups[self._layout.index] if self._layout and self._cuts(-2) else self._groups[None]
-        run = np.gcd.reduce([held.shape[1], *np.flatnonzero(np.diff(held).any(0)) + 1])
-        regular = not self.encoding.shuffled and run >= min(_SHORTEST_RUN, self.encoding.group or 0)
-        return held[:, ::run].ravel() if regular and held.any() else None
+        by_device = self._groups[self._layout.index] if self._layout and self._is_sharded(-2) else self._groups[None]
+        boundaries = np.flatnonzero(np.diff(by_device).any(0)) + 1
+        run_length = np.gcd.reduce([by_device.shape[1], *boundaries])
+        regular = not self.encoding.shuffled and run_length >= min(_SHORTEST_RUN, self.encoding.group or 0)
+        return by_device[:, ::run_length].ravel() if regular and by_device.any() else None
 
     @cached_property
     def _parts(self) -> Quantized:
+        """A `Quantized` with a `Placement` in place of each array."""
         *stack, inputs, outputs = self.plain.shape
-        inputs, outputs = (inputs, outputs) if self.axis == -2 else (outputs, inputs)
-        layout, mesh, runs = self._layout, self.plain.mesh, self._runs
-        count = int(self._groups[-1]) + 1 if runs is None else len(runs)
-        for_scales = (
-            layout if not self._cuts(-2) else None if runs is None else even(len(stack), count, mesh.shape[AXIS])
-        )
+        if self.axis != -2:
+            inputs, outputs = outputs, inputs
+        mesh = self.plain.mesh
+        scale_rows = int(self._groups[-1]) + 1 if self._runs is None else len(self._runs)
+        if not self._is_sharded(-2):
+            scale_layout = self._layout
+        elif self._runs is None:
+            scale_layout = None  # replicated, since any device may need any group's scale
+        else:
+            scale_layout = even(len(stack), scale_rows, mesh.shape[AXIS])
+        needs_groups = self._runs is None and scale_rows > 1
+        group_layout = None if self._is_sharded(-1) else self._layout
 
         def part(rows: int, columns: int, dtype: str, layout: Layout | None) -> Any:
             return Placement((*stack, rows, columns), jnp.dtype(dtype), layout, mesh)
 
         return Quantized(
-            part(inputs, outputs, self.encoding.dtype, layout),
-            part(count, outputs, self.encoding.scale_dtype, for_scales),
-            part(count, outputs, "int8", for_scales) if self.encoding.zeros else None,
-            part(inputs, 1, "int32", None if self._cuts(-1) else layout) if runs is None and count > 1 else None,
-            self.plain.dtype,
-            self.axis == -1,
-            self.int8_inputs,
+            values=part(inputs, outputs, self.encoding.dtype, self._layout),
+            scales=part(scale_rows, outputs, self.encoding.scale_dtype, scale_layout),
+            zeros=part(scale_rows, outputs, "int8", scale_layout) if self.encoding.zeros else None,
+            groups=part(inputs, 1, "int32", group_layout) if needs_groups else None,
+            dtype=self.plain.dtype,
+            transposed=self.axis == -1,
+            int8_inputs=self.int8_inputs,
         )

@@ -1,4 +1,4 @@
-"""What a user asks for and what a checkpoint brings, as one answer for each weight and for the cache."""
+"""Resolves a user's request and a checkpoint's format to one encoding for each weight, and a type for the KV cache."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -20,7 +20,9 @@ CACHES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "floa
 
 @dataclass(frozen=True)
 class Quantization:
-    """`weights` is for every matrix that is not `skipped`, unless `saved` can say how a module's weights were saved.
+    """A model's quantization scheme, for its weights and its KV cache.
+
+    `weights` is for every matrix that is not `skipped`, unless `saved` can say how a module's weights were saved.
 
     `cache` is JAX's name for the cache's type. `cache_scales` are by a layer's number, and then by "q", "k" or "v".
     """
@@ -34,29 +36,37 @@ class Quantization:
 
     @staticmethod
     def of(weights: Any, cache: Any, form: Format | None) -> "Quantization":
-        """From a user's `quantization` and `kv_cache_dtype`, for a checkpoint of this format."""
+        """The scheme for a user's `quantization` and `kv_cache_dtype`, for a checkpoint of this format."""
         if not isinstance(cache, str | None) or cache not in (None, "auto", *CACHES):
             raise UnsupportedError(f"kv_cache_dtype is {cache!r}, but it must be auto, {', '.join(CACHES)}.")
         asked = Quantization(int8_inputs=weights == "w8a8", cache=CACHES.get(cache or ""))
-        own = weights in (None, "auto") or (form and method_of(weights) == form.method)
-        if not own and weights not in [*WEIGHTS]:
+        as_saved = weights in (None, "auto") or (form and method_of(weights) == form.method)
+        if not as_saved and weights not in [*WEIGHTS]:
             choices = f"{', '.join(WEIGHTS)}, or the method that the checkpoint was saved with"
             raise UnsupportedError(f"quantization is {weights!r}, but it must be {choices}.")
         if not (form and form.usual):
             return replace(asked, weights=WEIGHTS.get(weights))
-        alike = own or (form.usual == _INT8 if asked.int8_inputs else WEIGHTS[weights][0] == form.usual[0])
-        if not alike:
+        if as_saved:
+            compatible = True
+        elif asked.int8_inputs:
+            compatible = form.usual == _INT8
+        else:
+            compatible = WEIGHTS[weights].dtype == form.usual.dtype
+        if not compatible:
             raise InputError(f"quantization is {weights!r}, but the checkpoint is quantized already, by {form.method}.")
         return replace(asked, weights=form.usual, skipped=form.skipped)
 
     def encoding(self, name: str, rank: int, use: MatmulUse) -> Encoding | None:
-        if use.delicate or (self.weights == MXFP4 and rank == 2) or any(_names(skip, name) for skip in self.skipped):
+        """The encoding of the named weight, or None if it stays unquantized."""
+        if use.delicate or any(_matches(pattern, name) for pattern in self.skipped):
+            return None
+        if self.weights == MXFP4 and rank == 2:  # such checkpoints quantize only their stacks of experts
             return None
         return self.weights
 
 
-def _names(pattern: str, weight: str) -> bool:
-    """Whether a checkpoint's pattern for modules takes in this weight."""
+def _matches(pattern: str, weight: str) -> bool:
+    """Whether a checkpoint's pattern for modules covers this weight."""
     if pattern.startswith("re:"):
         return bool(re.match(pattern[3:], weight.rpartition(".")[0]))
     return fnmatchcase(f".{weight}.", f"*.{pattern}.*")
