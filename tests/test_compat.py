@@ -1,8 +1,21 @@
+"""The patches to JAX, torchax and Transformers. A test of an unpatched dependency names the patches for its fault."""
+
+import ast
+import importlib
+import inspect
+import pkgutil
+import re
 import subprocess
 import sys
+from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
+import unpatched
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge import compat
@@ -12,15 +25,77 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
 
+def patches():
+    """The public functions of every module in `compat`, but for the one that applies a patch."""
+    found = {}
+    for info in pkgutil.walk_packages(compat.__path__, f"{compat.__name__}."):
+        for name, member in vars(importlib.import_module(info.name)).items():
+            is_defined_here = inspect.isroutine(member) and member.__module__ == info.name
+            if is_defined_here and not name.startswith("_") and member is not compat.replaced:
+                found[name] = member
+    return found
+
+
+def justified():
+    """The names in each test's docstring of the form "Once this fails, `compat.NAME` can go."."""
+    names = set()
+    for file in Path(__file__).parent.rglob("test_*.py"):
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.FunctionDef) and node.name.startswith("test_"):
+                docstring = ast.get_docstring(node) or ""
+                if docstring.startswith("Once this fails"):
+                    names.update(re.findall(r"`compat\.(\w+)`", docstring))
+    return names
+
+
+def test_every_patch_has_a_test_that_fails_once_it_can_go():
+    assert justified() == patches().keys()
+
+
+def test_every_patch_is_exported_and_says_when_to_drop_it():
+    for name, patch in patches().items():
+        assert getattr(compat, name) is patch
+        assert "drop" in patch.__doc__.lower(), name
+
+
+def test_importing_the_package_imports_no_framework():
+    frameworks = {"jax", "ray", "torch", "transformers", "vllm"}
+    code = f"import sys, torch_tpu_bridge.cli, torch_tpu_bridge.compat; print({frameworks} & set(sys.modules))"
+    assert python(code).stdout == "set()\n"
+
+
+def test_a_replaced_attribute_is_put_back_as_it_was_even_after_an_error():
+    class Base:
+        inherited = 1
+
+    class Owner(Base):
+        own = classmethod(lambda cls: cls)
+
+    before = dict(vars(Owner))
+    for name in "own", "inherited", "absent":
+        with pytest.raises(RuntimeError, match="It is 2"), compat.replaced(Owner, name, 2):
+            raise RuntimeError(f"It is {getattr(Owner, name)}")
+    assert vars(Owner) == before
+
+
 def test_torchax_still_needs_the_placeholders():
+    """Once this fails, the placeholders of `compat.import_torchax` can go."""
     assert "AttributeError" in python("import torchax").stderr
 
 
-@pytest.mark.whole
-def test_transformers_still_refuses_a_config_with_a_byte_order_mark(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}', "utf-8-sig")
-    code = f"import transformers; transformers.AutoConfig.from_pretrained({str(tmp_path)!r})"
-    assert "not a valid JSON" in python(code).stderr
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch.utils.rename_privateuse1_backend(",
+        "torch._register_device_module(",
+        "torch.backends.mha.set_fastpath_enabled(",
+        "os.environ.setdefault('ENABLE_RUNTIME_UPTIME_TELEMETRY'",
+    ],
+)
+def test_torchax_still_changes_the_process_on_import(call):
+    """Once this fails, `compat.import_torchax` need not mask that call."""
+    statements = unpatched.syntax(compat.import_torchax()).body
+    assert any(ast.unparse(statement).startswith(call) for statement in statements)
 
 
 def test_importing_torchax_leaves_pytorch_as_it_was():
@@ -32,8 +107,59 @@ def test_importing_torchax_leaves_pytorch_as_it_was():
         assert not any(hasattr(getattr(torch.ops.aten, op), name) for name in names.split())
 
 
-def test_importing_the_package_imports_no_framework():
-    assert python("import sys, torch_tpu_bridge.cli; print({'jax', 'torch'} & set(sys.modules))").stdout == "set()\n"
+@pytest.mark.parametrize(
+    ("owner", "reader", "file"),
+    [(PreTrainedConfig, AutoConfig, "config.json"), (GenerationConfig, GenerationConfig, "generation_config.json")],
+)
+def test_transformers_still_refuses_a_config_with_a_byte_order_mark(owner, reader, file, tmp_path, monkeypatch):
+    """Once this fails, `compat.configs_in_any_encoding` and `compat.always_read_configs_in_any_encoding` can go."""
+    original = unpatched.function(inspect.getmodule(owner), owner.__name__, "_dict_from_json_file")
+    monkeypatch.setattr(owner, "_dict_from_json_file", original)
+    (tmp_path / file).write_text('{"model_type": "llama", "eos_token_id": 7}', "utf-8-sig")
+    with compat.configs_in_any_encoding():
+        assert reader.from_pretrained(tmp_path).eos_token_id == 7
+    with pytest.raises(OSError, match="not a valid JSON"):
+        reader.from_pretrained(tmp_path)
+
+
+def escaped_constant():
+    """The tracer of an array that a finished trace closed over, and whether the trace held its value meanwhile."""
+    escaped = []
+
+    def function(x):
+        tracer = (x + closed_over).parent.in_tracers[1]
+        escaped.extend([tracer, tracer.get_const() is not None])
+
+    closed_over = jnp.ones(3)
+    jax.make_jaxpr(function)(closed_over)
+    return escaped
+
+
+def test_jax_still_forgets_the_constants_of_a_trace_that_is_over():
+    """Once this fails, `compat.keep_constants` can go."""
+    tracer, had_value = escaped_constant()
+    assert had_value
+    assert tracer.get_const() is None
+
+
+def test_jax_still_takes_a_trace_that_is_over_for_valid():
+    """Once this fails, `compat.has_ended` can go."""
+    tracer, _ = escaped_constant()
+    assert tracer._trace.is_valid()
+
+
+def test_jax_still_gives_no_value_for_a_tracer_that_depends_on_no_argument():
+    """Once this fails, `compat.constant_value` can go."""
+
+    def function(x):
+        constant = jnp.arange(3) * 2
+        np.testing.assert_array_equal(compat.constant_value(constant), [0, 2, 4])
+        assert compat.constant_value(constant + x) is None
+        assert constant.to_concrete_value() is None
+        with pytest.raises(jax.errors.TracerArrayConversionError), jax.ensure_compile_time_eval():
+            np.asarray(constant)
+
+    jax.make_jaxpr(function)(1)
 
 
 @pytest.mark.parametrize(("length", "kernel"), [(2, 2), (5, 1)])

@@ -70,6 +70,14 @@ def test_names_the_process_that_holds_the_tpu(tpu, monkeypatch, tmp_path):
         assert f"held by process {other.pid}" in examined()[1]
 
 
+def test_a_slice_that_is_compiled_for_counts_as_a_tpu_until_the_block_ends():
+    with machine.compiling_for("v6e-8"):
+        assert (machine.expects_tpu(), machine.target_tpu()) == (True, "v6e-8")
+    assert (machine.expects_tpu(), machine.target_tpu()) == (False, None)
+    with machine.compiling_for(None):
+        assert not machine.expects_tpu()
+
+
 def test_names_rivals_and_wrong_versions(monkeypatch, tmp_path):
     pytest.importorskip("vllm")
     install(tmp_path, "tpu-inference", "0.32.0", "[vllm.platform_plugins]\nother = other:register\n")

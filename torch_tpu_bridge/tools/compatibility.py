@@ -18,7 +18,10 @@ from ..wrappers.options import CompileOptions
 
 @dataclass(frozen=True)
 class Compatibility:
-    """It is true if the model has a `route`. `reasons` say why it has that one, or none."""
+    """The verdict on whether the bridge can run a model. It is true if the model has a `route`.
+
+    `reasons` say why it has that route, or none. `missing_operators` are those that have no JAX lowering.
+    """
 
     route: str | None
     reasons: tuple[str, ...]
@@ -39,22 +42,25 @@ def is_backend_compatible(
     config = getattr(model, "config", model)
     try:
         if isinstance(config, PreTrainedConfig):
-            source = Source(str(config.name_or_path) if trust_remote_code else "", revision, trust_remote_code)
+            name = str(config.name_or_path) if trust_remote_code else ""
+            source = Source(name, revision, trust_remote_code)
         else:
             source = Source.at(model, revision, trust_remote_code)
             config = source.config()
-        choice, _ = EngineConfig(source, torch.float32, max_model_len).choose(
-            config, CompileOptions(XlaCompiler(make_mesh(1)))
-        )
+        engine_config = EngineConfig(source, torch.float32, max_model_len)
+        options = CompileOptions(XlaCompiler(make_mesh(1)))
+        choice, _ = engine_config.choose(config, options)
     except UnsupportedError as error:
         return refused(error)
     return accepted(choice.model)
 
 
 def accepted(model: CausalModel) -> Compatibility:
+    """The verdict on a model that was built."""
     return Compatibility(model.route, model.route_reasons())
 
 
 def refused(error: UnsupportedError) -> Compatibility:
+    """The verdict on a model whose build raised `error`."""
     missing = dict.fromkeys(re.findall(r"The operator (\S+) has no JAX lowering", str(error)))
     return Compatibility(None, (f"{cause_of(error)}.",), tuple(missing))

@@ -1,4 +1,4 @@
-"""Lets a tool build a model as `vllm serve` would."""
+"""The tools' access to vLLM's model classes, so that they examine the model that `vllm serve` would run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -7,14 +7,18 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+import jax
 from jax.experimental import topologies
 
 from .. import machine
 from ..errors import InputError, UnsupportedError, extra
 
-_FLAT = "1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"
-_SOLID = "2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8"
-# Without these, libtpu asks a metadata server what it is running on, and takes a lock that only one process may hold.
+_SINGLE_HOST = "1x1", "2x2", "2x4"
+_TOPOLOGIES_2D = *_SINGLE_HOST, "4x4", "4x8", "8x8", "8x16", "16x16"
+_TOPOLOGIES_3D = "2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8"
+_CHIPS_PER_HOST = 4  # in every other topology
+# libtpu's environment where no TPU is used. Without it, libtpu asks a metadata server what it is running on, and
+# takes a lock that only one process may hold.
 ABSENT = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_WORKER_HOSTNAMES": "localhost",
@@ -26,7 +30,10 @@ ABSENT = {
 
 
 class Chip(NamedTuple):
-    """Google's peak figures for one JAX device, which on 7x is half a chip. A slice's name counts `cores`."""
+    """A TPU generation: Google's peak figures for one JAX device, and the topologies that it comes in.
+
+    On 7x a device is half a chip. A slice's name counts `cores`, of which each chip has so many.
+    """
 
     kind: str
     bytes_per_second: float
@@ -37,28 +44,53 @@ class Chip(NamedTuple):
 
 
 CHIPS = {
-    "v4": Chip("TPU v4", 1200e9, 275e12, 2, _SOLID, megacore=True),
-    "v5e": Chip("TPU v5 lite", 819e9, 197e12, 1, _FLAT),
-    "v5p": Chip("TPU v5", 2765e9, 459e12, 2, _SOLID, megacore=True),
-    "v6e": Chip("TPU v6 lite", 1638e9, 918e12, 1, _FLAT),
-    "tpu7x": Chip("TPU7x", 7380e9 / 2, 2307e12 / 2, 2, _SOLID),
+    "v4": Chip("TPU v4", 1200e9, 275e12, 2, _TOPOLOGIES_3D, megacore=True),
+    "v5e": Chip("TPU v5 lite", 819e9, 197e12, 1, _TOPOLOGIES_2D),
+    "v5p": Chip("TPU v5", 2765e9, 459e12, 2, _TOPOLOGIES_3D, megacore=True),
+    "v6e": Chip("TPU v6 lite", 1638e9, 918e12, 1, _TOPOLOGIES_2D),
+    "tpu7x": Chip("TPU7x", 7380e9 / 2, 2307e12 / 2, 2, _TOPOLOGIES_3D),
 }
+
+
+def configure_libtpu() -> None:
+    """Set the environment in which libtpu, if it is installed, compiles on a machine that uses no TPU.
+
+    A variable that the user has set is left as it is.
+    """
+    if find_spec("libtpu") and not machine.expects_tpu():
+        for name, value in ABSENT.items():
+            os.environ.setdefault(name, value)
+
+
+def require_libtpu() -> None:
+    """Raise unless the TPU's compiler is installed."""
+    if not find_spec("libtpu"):
+        raise UnsupportedError(f"Compiling for a TPU needs its compiler. {extra('tpu')}.")
 
 
 @dataclass(frozen=True)
 class Slice:
+    """A Cloud TPU slice, such as v5e-8, which need not be attached to this machine.
+
+    Get one from `named` or `all_of`. They call `configure_libtpu`, which must come before `devices` is read.
+    """
+
     generation: str
     topology: str
 
     @staticmethod
-    def named(name: Any) -> "Slice":
+    def named(name: object) -> "Slice":
+        """The slice of this name, which is a user's argument."""
         known = {each.name: each for generation in CHIPS for each in Slice.all_of(generation)}
-        if (found := known.get(str(name).strip().lower().replace("v5litepod", "v5e"))) is None:
+        normalized = str(name).strip().lower().replace("v5litepod", "v5e")
+        if normalized not in known:
             raise InputError(f"There is no TPU named {name!r}. The names are {', '.join(known)}.")
-        return found
+        return known[normalized]
 
     @staticmethod
     def all_of(generation: str) -> list["Slice"]:
+        """The slices of one generation, smallest first."""
+        configure_libtpu()
         return [Slice(generation, topology) for topology in CHIPS[generation].topologies]
 
     @property
@@ -66,8 +98,13 @@ class Slice:
         return CHIPS[self.generation]
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of chips along each axis."""
+        return tuple(int(size) for size in self.topology.split("x"))
+
+    @property
     def chips(self) -> int:
-        return math.prod(map(int, self.topology.split("x")))
+        return math.prod(self.shape)
 
     @property
     def name(self) -> str:
@@ -75,7 +112,7 @@ class Slice:
 
     @property
     def hosts(self) -> int:
-        return 1 if self.topology in _FLAT[:3] else self.chips // 4
+        return 1 if self.topology in _SINGLE_HOST else self.chips // _CHIPS_PER_HOST
 
     @property
     def memory(self) -> int:
@@ -83,12 +120,12 @@ class Slice:
         return self.devices[0].device_memory_bytes_limit
 
     @cached_property
-    def devices(self) -> list[Any]:
-        if not find_spec("libtpu"):
-            raise UnsupportedError(f"Compiling for a TPU needs its compiler. {extra('tpu')}.")
-        if not machine.expects_tpu():
-            os.environ.update({name: value for name, value in ABSENT.items() if name not in os.environ})
-        options: dict[str, Any] = {"chip_config_name": "megacore"} if self.chip.megacore else {}
-        if self.topology in _FLAT[:3]:
-            options["chips_per_host_bounds"] = (*map(int, self.topology.split("x")), 1)
+    def devices(self) -> list[jax.Device]:
+        """Devices that programs can be compiled for, and not run on."""
+        require_libtpu()
+        options: dict[str, Any] = {}
+        if self.chip.megacore:
+            options["chip_config_name"] = "megacore"
+        if self.topology in _SINGLE_HOST:
+            options["chips_per_host_bounds"] = (*self.shape, 1)
         return topologies.get_topology_desc(f"{self.generation}:{self.topology}", "tpu", **options).devices

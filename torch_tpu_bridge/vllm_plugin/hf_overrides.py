@@ -1,7 +1,6 @@
-"""`--hf-overrides`, for Transformers' config as well as vLLM's."""
+"""The handling of `--hf-overrides`, for Transformers' config as well as vLLM's."""
 
 import copy
-from typing import Any
 
 from transformers import PreTrainedConfig
 from vllm.config import ModelConfig
@@ -20,16 +19,23 @@ def overridden(settings: ModelConfig, original: PreTrainedConfig) -> PreTrainedC
     else:
         overrides = copy.deepcopy(settings.hf_overrides)
         nested = {name: value for name, value in overrides.items() if isinstance(value, dict)}
-        config.update({name: value for name, value in overrides.items() if name not in nested})
+        flat = {name: value for name, value in overrides.items() if name not in nested}
+        config.update(flat)
         settings._apply_dict_overrides(config, nested)
     complete_rope(config, original)
     return config
 
 
 def complete_vllms_rope(settings: ModelConfig) -> None:
-    """Do the same for the config that vLLM's class is built from."""
-    if settings.hf_overrides and getattr(settings.hf_text_config, "rope_parameters", False) is not False:
-        where = settings.hf_config_path or settings.model
-        options: Any = {"config_format": settings.config_format, "token": settings.hf_token}
-        original = get_config(where, settings.trust_remote_code, settings.revision, settings.code_revision, **options)
-        complete_rope(settings.hf_config, original)
+    """Fill in the RoPE parameters that the overrides left out, in the config that vLLM's class is built from."""
+    if not settings.hf_overrides or getattr(settings.hf_text_config, "rope_parameters", False) is False:
+        return
+    original = get_config(
+        settings.hf_config_path or settings.model,
+        settings.trust_remote_code,
+        settings.revision,
+        settings.code_revision,
+        config_format=settings.config_format,
+        token=settings.hf_token,
+    )
+    complete_rope(settings.hf_config, original)

@@ -1,4 +1,4 @@
-"""Applies the patches by which a request ends when it should, or fails alone and says why."""
+"""Request isolation: the patches by which a request ends when it should, or fails alone and says why."""
 
 from functools import cache
 
@@ -10,7 +10,7 @@ from .. import compat
 
 @cache
 def isolate_requests() -> None:
-    """The front end and the engine core each call this, since a spawned process inherits no patch."""
+    """Apply them. The front end and the engine core each call this, since a spawned process inherits no patch."""
     compat.honour_every_eos(SamplingParams)
     compat.survive_undecodable_requests(core)
     compat.survive_rejected_requests(core)

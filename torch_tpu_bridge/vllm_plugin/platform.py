@@ -1,10 +1,10 @@
-"""What vLLM asks of a platform. This runs in the front end too, so it must not start JAX."""
+"""The platform class that vLLM loads. It runs in the front end too, so it must not start JAX."""
 
 import os
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
@@ -13,13 +13,20 @@ from .. import compat, machine
 from ..errors import NO_FLOAT16, extra
 from ..impl import chosen_impl
 from . import support
-from .parallel_config import KEY, ParallelConfig, show_as_single_device
+from .parallel_config import KEY, ParallelConfig, additional_config, show_as_single_device
 
 if TYPE_CHECKING:
+    from vllm import PoolingParams, SamplingParams
     from vllm.config import VllmConfig
+    from vllm.inputs import EngineInput
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
 
 
 class BridgePlatform(Platform):
+    """vLLM's out-of-tree platform for JAX devices. It checks and adjusts the config, and names our worker."""
+
     _enum = PlatformEnum.OOT
     device_name = device_type = "cpu"  # where PyTorch sees its tensors
     dist_backend = "gloo"
@@ -43,19 +50,30 @@ class BridgePlatform(Platform):
         return False
 
     @classmethod
-    def import_kernels(cls) -> None:
-        """vLLM's own are for CUDA."""
+    def support_hybrid_kv_cache(cls) -> bool:
+        """Each KV cache group has its own block table, so a sliding-window layer can free blocks behind its window."""
+        return True
 
     @classmethod
-    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
+    def import_kernels(cls) -> None:
+        """Import none: vLLM's own are for CUDA."""
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: "AttentionBackendEnum",
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
         return f"{__package__}.models.attention.BridgeAttentionBackend"
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
-        """`check_and_update_config` has chosen it."""
+        """Keep the block size that `check_and_update_config` has chosen."""
 
     @classmethod
-    def pre_register_and_update(cls, parser: Any = None) -> None:
+    def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
+        """Patch and extend vLLM before it parses its arguments."""
         from vllm.config import ModelConfig, VllmConfig
         from vllm.engine import arg_utils
         from vllm.model_executor.models import registry
@@ -64,7 +82,10 @@ class BridgePlatform(Platform):
         from .models.registry import register_int8_cache, register_missing_architectures, register_overrides
 
         compat.allow_any_head_count(ModelConfig)
-        compat.set_batch_defaults(arg_utils.EngineArgs, *((2048, 256) if machine.expects_tpu() else (512, 64)))
+        if machine.expects_tpu():
+            compat.set_batch_defaults(arg_utils.EngineArgs, tokens=2048, sequences=256)
+        else:
+            compat.set_batch_defaults(arg_utils.EngineArgs, tokens=512, sequences=64)
         compat.leave_quantization_to_us(ModelConfig, VllmConfig)
         compat.leave_the_cache_unquantized(arg_utils)
         compat.read_model_configs_through(arg_utils.EngineArgs, read_model_config)
@@ -79,6 +100,7 @@ class BridgePlatform(Platform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        """Turn off `torch.compile` and CUDA graphs, since XLA compiles the model."""
         from vllm.config import CompilationMode, CUDAGraphMode
 
         vllm_config.compilation_config.mode = CompilationMode.NONE
@@ -86,24 +108,27 @@ class BridgePlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        """vLLM calls this again on the config that it returns, so it must be idempotent."""
+        """Refuse what we do not support, and adjust the rest.
+
+        vLLM calls this again on the adjusted config, so it must be idempotent.
+        """
         from .isolation import isolate_requests
 
         if vllm_config.model_config is None:
             return
-        chosen_impl()
+        chosen_impl()  # raises if MODEL_IMPL_TYPE is not valid
         support.check_config(vllm_config)
         isolate_requests()
         if vllm_config.model_config.dtype == torch.float16:
             warnings.warn(NO_FLOAT16, stacklevel=1)
             vllm_config.model_config.dtype = torch.bfloat16
 
-        take_over(vllm_config)
+        _take_over_parallelism(vllm_config)
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.BridgeWorker"
 
-        if vllm_config.speculative_config:  # the next guesses need this step's tokens on the host
+        if vllm_config.speculative_config:  # the next draft tokens need this step's tokens on the host
             vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.lora_config:
             from vllm.v1.engine.async_llm import AsyncLLM
@@ -120,21 +145,26 @@ class BridgePlatform(Platform):
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 
     @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+    def validate_request(cls, processed_inputs: "EngineInput", params: "SamplingParams | PoolingParams") -> None:
         support.check_request(processed_inputs, params)
 
 
-def take_over(config: Any) -> None:
-    """It is called again on the config that it has changed."""
+def _take_over_parallelism(config: "VllmConfig") -> None:
+    """Move the parallel sizes from vLLM's config to ours, and choose the executor. It is idempotent."""
     parallel = config.parallel_config
-    if KEY not in config.additional_config or parallel.world_size > 1:
-        sizes = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-        ParallelConfig(*sizes, parallel.enable_expert_parallel, parallel.data_parallel_size).keep_in(config)
+    if KEY not in additional_config(config) or parallel.world_size > 1:
+        sizes = ParallelConfig(
+            tensor_parallel=parallel.tensor_parallel_size,
+            stages=parallel.pipeline_parallel_size,
+            expert_parallel=parallel.enable_expert_parallel,
+            replicas=parallel.data_parallel_size,
+        )
+        sizes.keep_in(config)
     show_as_single_device(parallel)
     if parallel.data_parallel_size > 1:
         from .replica import ReplicaConfig
 
-        config.model_config.__class__, parallel.is_moe_model = ReplicaConfig, False
+        compat.run_replicas_independently(config, ReplicaConfig)
     if parallel.use_ray:
         from .executor import SliceExecutor
 

@@ -1,4 +1,4 @@
-"""vLLM's start and stop profile calls, as a JAX trace."""
+"""The profiler behind vLLM's `start_profile` and `stop_profile`, which records a JAX trace."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,19 +12,28 @@ from ..errors import InputError, UnsupportedError
 
 
 class Profiler(WorkerProfiler):
-    """vLLM's base class counts the steps to wait and to record. `settle` returns when the devices are idle."""
+    """A worker's profiler, which writes a JAX trace to `torch_profiler_dir`.
+
+    vLLM's base class counts the steps to wait and to record. `settle` returns when the devices are idle.
+    """
 
     def __init__(self, config: ProfilerConfig, settle: Callable[[], None]) -> None:
         super().__init__(config)
-        self._config, self._settle, self._prefix = config, settle, ""
+        self._config = config
+        self._settle = settle
+        self._prefix = ""
 
-    def switch(self, on: bool, prefix: str | None, profiler_kwargs: Any = None, **counts: int | None) -> None:
+    def switch(
+        self, on: bool, prefix: str | None, profiler_kwargs: dict[str, Any] | None = None, **counts: int | None
+    ) -> None:
+        """Start or stop. The trace goes in the subfolder `prefix`, and `counts` are the steps to wait and to record."""
         if not self._config.profiler:
             raise InputError("Profiling needs --profiler-config.profiler=torch and a torch_profiler_dir.")
         if profiler_kwargs:
             raise UnsupportedError("profiler_kwargs are PyTorch's, and the trace is JAX's.")
         if on:
-            self._prefix = self._prefix if self._active else validate_profile_prefix(prefix) or ""
+            if not self._active:
+                self._prefix = validate_profile_prefix(prefix) or ""
             self.start(**counts)
         else:
             self.stop()

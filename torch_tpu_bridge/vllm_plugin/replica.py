@@ -1,10 +1,10 @@
-"""A model config for data parallelism. It is a class and not a patch, so that it reaches each replica's process."""
+"""The model config of a data-parallel replica."""
 
 from vllm.config import ModelConfig
 
 
 class ReplicaConfig(ModelConfig):
-    """vLLM steps the replicas of a mixture of experts together, since its own share experts. Ours share nothing."""
+    """A `ModelConfig` that is never an MoE's. `compat.run_replicas_independently` says why."""
 
     @property
     def is_moe(self) -> bool:

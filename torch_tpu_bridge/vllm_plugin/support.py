@@ -1,20 +1,27 @@
-"""What we do not support, so that it is refused at start-up or with HTTP 400, and never ignored."""
+"""The checks of vLLM's settings and request parameters.
+
+What we do not support is refused at start-up or with HTTP 400, and never ignored.
+"""
 
 import math
 from collections.abc import Iterator
-from functools import reduce
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import torch
+from pydantic import ValidationError
 
 from .. import machine
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError, UnsupportedError, cause_of
 
 if TYPE_CHECKING:
+    from vllm import PoolingParams, SamplingParams
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.inputs import EngineInput
+
     from ..weights.quantization.scheme import Quantization
 
-_SPECULATIVE = """
+_UNSUPPORTED_SPECULATIVE_OPTIONS = """
     parallel_drafting quantization kv_cache_dtype draft_lm_head_quantization num_speculative_tokens_per_batch_size
     enable_adaptive_verification draft_load_config subfolder
 """
@@ -25,7 +32,10 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("The speculative method", "speculative_config.method", (None, "ngram", "ngram_gpu", "eagle3")),
     ("The speculative rejection_sample_method", "speculative_config.rejection_sample_method", (None, "standard")),
     ("The speculative draft_sample_method", "speculative_config.draft_sample_method", (None, "greedy")),
-    *((f"The speculative option {name}", f"speculative_config.{name}", (None, False)) for name in _SPECULATIVE.split()),
+    *(
+        (f"The speculative option {name}", f"speculative_config.{name}", (None, False))
+        for name in _UNSUPPORTED_SPECULATIVE_OPTIONS.split()
+    ),
     ("--enable-mm-embeds", "model_config.multimodal_config.enable_mm_embeds", (None, False)),
     ("--mm-processor-cache-type", "model_config.multimodal_config.mm_processor_cache_type", (None, "lru")),
     ("--mm-encoder-only", "model_config.multimodal_config.mm_encoder_only", (None, False)),
@@ -59,10 +69,10 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--decode-context-parallel-size", "parallel_config.decode_context_parallel_size", (1,)),
     ("--nnodes", "parallel_config.nnodes", (1,)),
 ]
-_MOST_ADAPTERS = 256  # a token's adapter travels in its hidden states, where bfloat16 must count exactly
 TRANSFORMERS_FORMATS = "auto", "hf", "safetensors", "runai_streamer"  # those that read what Transformers saves
 _GPU_LOAD_FORMATS = "fastsafetensors", "instanttensor", "ipc_cache", "modelexpress"
-_PARAMETERS = (
+_EXECUTOR_BACKENDS = None, "uni", "mp", "ray"
+_UNSUPPORTED_PARAMETERS = (
     "late_chunking_params",
     "late_interaction_params",
     "logprob_token_ids",
@@ -73,81 +83,142 @@ _PARAMETERS = (
 )
 
 
-def check_config(config: Any) -> None:
+def check_config(config: "VllmConfig") -> None:
+    """Raise if the config asks for something that we do not support."""
+    _check_settings(config)
+    _check_load_format(config)
+    _check_executor(config)
+    _check_features(config)
+    _check_block_size(config)
+
+
+def _check_settings(config: "VllmConfig") -> None:
     for flag, path, honoured in _SETTINGS:
-        if (value := reduce(lambda part, name: part and getattr(part, name), path.split("."), config)) not in honoured:
+        value = _setting_at(config, path)
+        if value not in honoured:
             given = f" ({value})" if type(value) in (str, int, float) else ""
             raise UnsupportedError(f"{flag}{given} is not supported by torch-tpu-bridge.")
-    if (name := config.load_config.load_format) in _GPU_LOAD_FORMATS:
+
+
+def _setting_at(config: "VllmConfig", path: str) -> Any:
+    """The value at a dotted path, or None if a part of the config on the way there is None."""
+    value: Any = config
+    for name in path.split("."):
+        if value is None:
+            break
+        value = getattr(value, name)
+    return value
+
+
+def _check_load_format(config: "VllmConfig") -> None:
+    name = config.load_config.load_format
+    if name in _GPU_LOAD_FORMATS:
         raise UnsupportedError(f"--load-format ({name}) is not supported by torch-tpu-bridge, since it needs a GPU.")
-    if (backend := config.parallel_config.distributed_executor_backend) not in (
-        None,
-        "uni",
-        "mp",
-        "ray",
-    ) and not getattr(backend, "__module__", "").startswith(str(__package__)):
+
+
+def _check_executor(config: "VllmConfig") -> None:
+    backend = config.parallel_config.distributed_executor_backend
+    is_ours = getattr(backend, "__module__", "").startswith(str(__package__))
+    if backend not in _EXECUTOR_BACKENDS and not is_ours:
         raise UnsupportedError(f"--distributed-executor-backend ({backend}) is not supported by torch-tpu-bridge.")
-    if lora := config.lora_config:
-        if lora.max_loras > _MOST_ADAPTERS:
-            raise InputError(f"--max-loras is {lora.max_loras}, but at most {_MOST_ADAPTERS} can share a batch.")
-        if lora.lora_dtype not in ("auto", torch.float16, config.model_config.dtype):
-            raise UnsupportedError(f"--lora-dtype ({lora.lora_dtype}) is not supported, unless it is the model's.")
+
+
+def _check_features(config: "VllmConfig") -> None:
+    lora = config.lora_config
+    if lora and lora.lora_dtype not in ("auto", torch.float16, config.model_config.dtype):
+        raise UnsupportedError(f"--lora-dtype ({lora.lora_dtype}) is not supported, unless it is the model's.")
     if config.model_config.runner_type == "pooling" and (lora or config.speculative_config):
         flag = "--enable-lora" if lora else "--speculative-config"
         raise UnsupportedError(f"{flag} is not supported with a pooling model (--runner pooling).")
-    rows = 32 if quantization_of(config).cache and machine.expects_tpu() else 16  # in a tile
-    if (cache := config.cache_config).user_specified_block_size and cache.block_size % rows:
-        raise InputError(f"--block-size is {cache.block_size}, but it must be a multiple of {rows}.")
 
 
-def limit_media(model: Any) -> None:
+def _check_block_size(config: "VllmConfig") -> None:
+    cache = config.cache_config
+    tile_rows = 32 if quantization_of(config).cache and machine.expects_tpu() else 16
+    if cache.user_specified_block_size and cache.block_size % tile_rows:
+        raise InputError(f"--block-size is {cache.block_size}, but it must be a multiple of {tile_rows}.")
+
+
+def cause_of_refusal(error: BaseException) -> str:
+    """Why vLLM refuses a config, in the form of `cause_of`.
+
+    Its configs are Pydantic's, whose message for an error would also print every argument and a link.
+    """
+    if not isinstance(error, ValidationError):
+        return cause_of(error)
+    causes = []
+    for problem in error.errors():
+        message = str(problem.get("ctx", {}).get("error", problem["msg"]))
+        field = ".".join(map(str, problem["loc"]))
+        cause = f"{field}: {message}" if field else message
+        causes.append(" ".join(cause.split()).removesuffix("."))
+    return ". ".join(causes)
+
+
+def limit_media(model: "ModelConfig") -> None:
     """Of a multimodal model's inputs, leave only images, and those only if Transformers can encode them."""
     from vllm.config.multimodal import MultiModalConfig
 
     from ..weights.source import Source
 
-    if not (media := model.multimodal_config):
+    media = model.multimodal_config
+    if not media:
         return
-    sees = Source(model.model, model.revision).sees(model.hf_config) if not media.language_model_only else False
-    media.language_model_only = not sees or model.skip_tokenizer_init or model.runner_type != "generate"
-    none: Any = {"audio": 0, "video": 0}
-    media.limit_per_prompt.update(MultiModalConfig(limit_per_prompt=none).limit_per_prompt)
+    encodes_images = not media.language_model_only and Source(model.model, model.revision).sees(model.hf_config)
+    media.language_model_only = not encodes_images or model.skip_tokenizer_init or model.runner_type != "generate"
+    no_other_media: Any = {"audio": 0, "video": 0}
+    media.limit_per_prompt.update(MultiModalConfig(limit_per_prompt=no_other_media).limit_per_prompt)
     media.mm_device_do_normalize = False
 
 
-def takes_images(config: Any) -> bool:
-    return bool((media := config.model_config.multimodal_config) and media.get_limit_per_prompt("image"))
+def takes_images(config: "VllmConfig") -> bool:
+    """Whether a prompt may hold an image."""
+    media = config.model_config.multimodal_config
+    return bool(media and media.get_limit_per_prompt("image"))
 
 
-def quantization_of(config: Any) -> "Quantization":
+def quantization_of(config: "VllmConfig") -> "Quantization":
+    """What `--quantization` and `--kv-cache-dtype` ask for."""
     from ..weights.quantization.formats import format_of
     from ..weights.quantization.scheme import Quantization
 
-    model, cache = config.model_config, config.cache_config.cache_dtype
-    cache = None if f"torch.{cache}" == str(model.dtype) else cache
-    return Quantization.of(model.quantization, cache, format_of(model.hf_config))
+    model = config.model_config
+    cache_dtype: str | None = config.cache_config.cache_dtype
+    if f"torch.{cache_dtype}" == str(model.dtype):
+        cache_dtype = None
+    return Quantization.of(model.quantization, cache_dtype, format_of(model.hf_config))
 
 
-def check_request(inputs: Any, params: Any) -> None:
+def check_request(inputs: "EngineInput", params: "SamplingParams | PoolingParams") -> None:
+    """Raise vLLM's error for HTTP 400 if the request asks for what we do not support, or would fail within a step."""
     from vllm.exceptions import VLLMValidationError
 
-    refused = [name for name in _PARAMETERS if getattr(params, name, None) is not None]
-    if inputs["type"] not in ("token", "multimodal"):
-        refused.append(f"{inputs['type']} input")
-    refused += [f"{kind} input" for kind in inputs.get("mm_placeholders", ()) if kind != "image"]
+    for name in _unsupported(inputs, params):
+        raise VLLMValidationError(f"{name} is not supported by torch-tpu-bridge.", parameter=name)
+    for name, expected in _malformed(params):
+        raise VLLMValidationError(f"{name} must be {expected}.", parameter=name)
+
+
+def _unsupported(inputs: "EngineInput", params: "SamplingParams | PoolingParams") -> Iterator[str]:
+    """The parameters and inputs of a request that we do not support."""
+    for name in _UNSUPPORTED_PARAMETERS:
+        if getattr(params, name, None) is not None:
+            yield name
+    if inputs["type"] == "multimodal":
+        for modality in inputs["mm_placeholders"]:
+            if modality != "image":
+                yield f"{modality} input"
+    elif inputs["type"] != "token":
+        yield f"{inputs['type']} input"
     if getattr(params, "prompt_logprobs", None) is not None and not params.skip_reading_prefix_cache:
-        refused.append("prompt_logprobs without skip_reading_prefix_cache")
-    if refused:
-        raise VLLMValidationError(f"{refused[0]} is not supported by torch-tpu-bridge.", parameter=refused[0])
-    for name, wanted in _malformed(params):
-        raise VLLMValidationError(f"{name} must be {wanted}.", parameter=name)
+        yield "prompt_logprobs without skip_reading_prefix_cache"
 
 
-def _malformed(params: Any) -> Iterator[tuple[str, str]]:
+def _malformed(params: "SamplingParams | PoolingParams") -> Iterator[tuple[str, str]]:
     """The parameters that vLLM lets through and that would raise within a step, and what each should be."""
     for name in "seed", "logprobs", "prompt_logprobs":
         if not isinstance(getattr(params, name, None), Integral | None):
             yield name, "an integer"
-    biases = (getattr(params, "logit_bias", None) or {}).values()
-    if not all(isinstance(bias, Real) and not math.isnan(bias) for bias in biases):
+    biases = getattr(params, "logit_bias", None) or {}
+    if not all(isinstance(bias, Real) and not math.isnan(bias) for bias in biases.values()):
         yield "logit_bias", "a number for each token, and not NaN"

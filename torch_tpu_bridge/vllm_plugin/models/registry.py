@@ -1,11 +1,11 @@
-"""Lets vLLM's front end accept what only we have: more architectures, and an int8 cache."""
+"""Our entries in vLLM's registries, for what only we have: more architectures, and an int8 KV cache."""
 
 from functools import cache
-from typing import Any
 
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import ModelRegistry
+from vllm.config import VllmConfig
 from vllm.config.cache import register_kv_cache_dtype
 from vllm.v1.kv_cache_interface import KVQuantMode
 
@@ -15,9 +15,12 @@ from ...overrides.registry import registered
 
 
 class NotInVllm(torch.nn.Module):
-    """Has the methods by which vLLM knows a text generator. It is never built."""
+    """A placeholder for a model class that vLLM lacks. It is never built.
 
-    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+    It has the methods by which vLLM knows a text generator.
+    """
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         raise NotImplementedError
 
     def forward(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
@@ -28,31 +31,39 @@ class NotInVllm(torch.nn.Module):
 
 @cache
 def _missing_architectures() -> set[str]:
-    return {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()} - {*ModelRegistry.get_supported_archs()}
+    """The architectures that `NotInVllm` stands for. The first call must come before they are registered."""
+    return set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()) - set(ModelRegistry.get_supported_archs())
 
 
 def vllm_has(architecture: str) -> bool:
-    return architecture in {*ModelRegistry.get_supported_archs()} - _missing_architectures()
+    """Whether vLLM has a class of its own for the architecture."""
+    return architecture in ModelRegistry.get_supported_archs() and architecture not in _missing_architectures()
 
 
 @cache
 def register_missing_architectures() -> None:
+    """Have vLLM accept every causal language model of Transformers."""
     for architecture in {NotInVllm.__name__, *_missing_architectures()}:
         ModelRegistry.register_model(architecture, NotInVllm)
     compat.accept_any_causal_model(ModelRegistry, NotInVllm.__name__)
 
 
 def register_overrides() -> None:
+    """Have vLLM accept the architectures that only a Flax override has, if overrides are asked for."""
     if chosen_impl() == "flax_nnx":
-        for architecture in registered().keys() - {*ModelRegistry.get_supported_archs()}:
+        for architecture in registered().keys() - set(ModelRegistry.get_supported_archs()):
             _missing_architectures().add(architecture)
             ModelRegistry.register_model(architecture, NotInVllm)
 
 
 @cache
 def register_int8_cache() -> None:
+    """Have vLLM accept `--kv-cache-dtype int8`."""
+
     @register_kv_cache_dtype("int8")
     class Int8:
+        """vLLM's description of an int8 KV cache."""
+
         name = "int8"
 
         def torch_dtype(self) -> torch.dtype:

@@ -1,10 +1,13 @@
-"""Gives the model factory vLLM's config and vLLM's class, and loads what it chooses."""
+"""Model selection and loading for the vLLM worker.
+
+The model factory is given vLLM's config and a way to build vLLM's class, and what it chooses is loaded.
+"""
 
 import copy
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
@@ -38,9 +41,12 @@ _LARGEST_ROPE_TABLE = 2**26  # entries
 
 
 def load_model(
-    config: VllmConfig, options: CompileOptions, limits: BatchLimits, room: int, weights: bool
+    config: VllmConfig, options: CompileOptions, limits: BatchLimits, free_bytes: int, weights: bool
 ) -> tuple[CausalModel, Params]:
-    """`room` is how many bytes the weights may take on each device. They are loaded only if `weights` is true."""
+    """Build the model that serves the config, and load its weights if `weights` is true.
+
+    They may take `free_bytes` on each device. If vLLM's class fails to load them, the next choice is built instead.
+    """
     dummy = config.load_config.load_format == "dummy"
     complete_vllms_rope(config.model_config)
     checkpoint = _checkpoint(config) if weights and not dummy else None
@@ -50,9 +56,11 @@ def load_model(
 
     def load(choice: ModelChoice) -> Params:
         model = choice.model
-        check_fit(model, room)
-        if dummy or not weights:
-            return model.random_weights() if weights else {}
+        check_fit(model, free_bytes)
+        if not weights:
+            return {}
+        if dummy:
+            return model.random_weights()
         if isinstance(model, VllmForCausalLM):
             return model.load_checkpoint()
         if checkpoint and _has_scales(config, checkpoint):
@@ -75,6 +83,7 @@ def load_model(
 
 
 def make_factory(config: VllmConfig, checkpoint: Checkpoint | None = None) -> ModelFactory:
+    """The model factory for vLLM's config."""
     settings = config.model_config
     source = Source(
         settings.hf_config_path or settings.model,
@@ -83,7 +92,11 @@ def make_factory(config: VllmConfig, checkpoint: Checkpoint | None = None) -> Mo
         code_revision=settings.code_revision,
         token=settings.hf_token,
     )
-    retyped = isinstance(settings.hf_overrides, dict) and "model_type" in settings.hf_overrides
+    # vLLM has rewritten its copy of the config to suit its own classes, so the file is read again if it can be.
+    overrides_type = isinstance(settings.hf_overrides, dict) and "model_type" in settings.hf_overrides
+    given_config = None
+    if overrides_type or not source.find("config.json"):
+        given_config = copy.deepcopy(settings.hf_config)
     pooling_class = None
     if settings.runner_type == "pooling":
         architecture = settings.architectures[0]
@@ -94,8 +107,7 @@ def make_factory(config: VllmConfig, checkpoint: Checkpoint | None = None) -> Mo
         cast(torch.dtype, settings.dtype),
         impl="transformers" if settings.model_impl == "transformers" else None,
         checkpoint=checkpoint,
-        # vLLM has rewritten its copy to suit its own classes, so the file is read again if it can be.
-        given_config=copy.deepcopy(settings.hf_config) if retyped or not source.find("config.json") else None,
+        given_config=given_config,
         override=partial(overridden, settings),
         images=takes_images(config),
         pooling_class=pooling_class,
@@ -132,7 +144,8 @@ def _cannot_be_used(error: Exception) -> str:
     return f"vLLM's class cannot be used: {cause_of(error)}"
 
 
-def _refuse(reason: str, *_: Any) -> CausalModel:
+def _refuse(reason: str, factory: ModelFactory, options: CompileOptions) -> NoReturn:
+    """With `reason` bound, a `VllmClass` that makes the factory pass over vLLM's class."""
     raise UnsupportedError(reason)
 
 
@@ -143,8 +156,8 @@ def _transformers_reads(config: VllmConfig, factory: ModelFactory) -> bool:
         return type(factory.given_config) in MODEL_FOR_CAUSAL_LM_MAPPING and bool(factory.source.find("config.json"))
     if settings.config_format != "hf" and factory.source.find("params.json") and not factory.checkpoint:
         return False  # vLLM has read Mistral's layout
-    own = settings.trust_remote_code and has_own_code(settings.hf_config)
-    if not (own or transformers_name(settings.architectures[0])):
+    runs_remote_code = settings.trust_remote_code and has_own_code(settings.hf_config)
+    if not (runs_remote_code or transformers_name(settings.architectures[0])):
         return False
     try:
         return factory.config is not None
@@ -155,10 +168,13 @@ def _transformers_reads(config: VllmConfig, factory: ModelFactory) -> bool:
 def _why_not_vllms(
     config: VllmConfig, factory: ModelFactory, options: CompileOptions, has_reference: bool
 ) -> str | None:
+    """A reason not to use vLLM's class that is known without building it, if there is one."""
     settings = config.model_config
     rope = getattr(settings.hf_text_config, "rope_parameters", None)
-    if options.adapters or options.aux_layers:
-        return f"{'adapters' if options.adapters else 'EAGLE-3 drafts'} are made for Transformers' modules"
+    if options.adapters:
+        return "adapters are made for Transformers' modules"
+    if options.aux_layers:
+        return "EAGLE-3 drafts are made for Transformers' modules"
     if re.search("'(dynamic|longrope)'", str(rope)):
         return "vLLM's class fixes its rotary frequencies at start-up, and Transformers' follow each sequence"
     if format_of(settings.hf_config) or (factory.checkpoint and _has_scales(config, factory.checkpoint)):
@@ -179,19 +195,26 @@ def _checkpoint(config: VllmConfig) -> Checkpoint | None:
     """The weights' files, if they are as Transformers saves them."""
     settings = config.model_config
     quantized = format_of(settings.hf_config)
-    if quantized and (name := config.load_config.load_format) not in ("auto", "hf", "safetensors"):
-        raise UnsupportedError(f"--load-format ({name}) is not supported for a quantized checkpoint.")
+    load_format = config.load_config.load_format
+    if quantized and load_format not in ("auto", "hf", "safetensors"):
+        raise UnsupportedError(f"--load-format ({load_format}) is not supported for a quantized checkpoint.")
     if quantized or weight_files(config, settings):
         return Checkpoint(weight_source(config, settings), settings.hf_config)
     return None
 
 
 def _has_scales(config: VllmConfig, checkpoint: Checkpoint) -> bool:
-    """We read a checkpoint with scales ourselves, since their shapes decide those of the programs."""
-    return bool(format_of(config.model_config.hf_config) or (quantization_of(config).cache and checkpoint.cache_scales))
+    """Whether the checkpoint has scales for its weights, or scales that a quantized KV cache will use.
+
+    We read such a checkpoint ourselves, since the shapes of the scales decide those of the programs.
+    """
+    if format_of(config.model_config.hf_config):
+        return True
+    return bool(quantization_of(config).cache and checkpoint.cache_scales)
 
 
 def _stream(config: VllmConfig, module: Any, reason: str) -> Iterator[Named]:
+    """The weights of a module that is not vLLM's, as vLLM's loader reads them. `reason` says why it is not."""
     loader = make_loader(config, config.model_config)
     if type(loader).get_all_weights is BaseModelLoader.get_all_weights:
         name = config.load_config.load_format

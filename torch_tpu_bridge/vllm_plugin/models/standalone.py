@@ -18,18 +18,19 @@ from vllm.ir import enable_torch_wrap
 from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_file_store_init_method
 
-from ...blame import model_code
-from ...errors import UnsupportedError, cause_of
+from ...blame import ModelCodeError, model_code
+from ...errors import UnsupportedError
 from ...runtime.factory import ModelFactory, VllmClass
 from ...wrappers.base import CausalModel
 from ...wrappers.options import CompileOptions
 from ..platform import BridgePlatform
+from ..support import cause_of_refusal
 from .selection import vllm_class
 
 
 @contextmanager
 def vllms_class(max_model_len: int | None) -> Iterator[VllmClass]:
-    """The model factory's way to vLLM's class. The models that it gives are good until the block ends."""
+    """A function by which the model factory builds vLLM's class. Its models are valid until the block ends."""
     with ExitStack() as cleanup:
 
         def build(factory: ModelFactory, options: CompileOptions) -> CausalModel:
@@ -38,7 +39,13 @@ def vllms_class(max_model_len: int | None) -> Iterator[VllmClass]:
             cleanup.enter_context(config.kernel_config.ir_op_priority.set_priority())
             cleanup.enter_context(enable_torch_wrap(bool(config.compilation_config.ir_enable_torch_wrap)))
             if not model_parallel_is_initialized():  # vLLM's layers ask for their process group, even a group of one
-                init_distributed_environment(1, 0, get_file_store_init_method(), 0, "gloo")
+                init_distributed_environment(
+                    world_size=1,
+                    rank=0,
+                    distributed_init_method=get_file_store_init_method(),
+                    local_rank=0,
+                    backend="gloo",
+                )
                 cleanup.callback(destroy_distributed_environment)
                 ensure_model_parallel_initialized(1, 1)
                 cleanup.callback(destroy_model_parallel)
@@ -48,6 +55,7 @@ def vllms_class(max_model_len: int | None) -> Iterator[VllmClass]:
 
 
 def _serving_config(factory: ModelFactory, max_model_len: int | None) -> VllmConfig:
+    """The config that `vllm serve` would make for the factory's checkpoint."""
     if not isinstance(current_platform, BridgePlatform):
         raise UnsupportedError("vLLM has found a platform of its own here, and MODEL_IMPL_TYPE is not set")
     if not factory.config.architectures:
@@ -66,4 +74,5 @@ def _serving_config(factory: ModelFactory, max_model_len: int | None) -> VllmCon
         with model_code():
             return arguments.create_engine_config()
     except UnsupportedError as error:
-        raise UnsupportedError(f"vLLM does not start with it. {cause_of(error).partition(' [type=')[0]}") from error
+        raised = error.__cause__ if isinstance(error, ModelCodeError) else None
+        raise UnsupportedError(f"vLLM does not start with it. {cause_of_refusal(raised or error)}") from error

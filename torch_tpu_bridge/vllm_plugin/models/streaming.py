@@ -1,4 +1,4 @@
-"""Lets vLLM's loaders fill a module on the host, without the host ever holding all of it."""
+"""Weight streaming: vLLM's loaders fill a module on the host, without the host ever holding all of it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,9 +14,11 @@ from ...errors import CheckpointError, UnsupportedError
 aten: Any = torch.ops.aten
 _WRITES = aten.copy_, aten.fill_, aten.zero_
 
+type _View = tuple[int | torch.SymInt, torch.Size, tuple[int, ...]]  # its offset, shape and strides
+
 
 class WeightStreamer(TorchDispatchMode):
-    """Watches the writes to `parameters`. When a matrix is full, it goes to `send` and its memory is given back.
+    """A dispatch mode that passes each matrix of `parameters` to `send` once it is filled, and then frees it.
 
     Memory that was never touched costs nothing, so the host holds only the matrices that are partly filled. This also
     tells exactly which parameters were never filled, which vLLM's own check does not.
@@ -24,48 +26,70 @@ class WeightStreamer(TorchDispatchMode):
 
     def __init__(self, parameters: Mapping[str, torch.Tensor], send: Callable[[str, torch.Tensor], None]) -> None:
         super().__init__()
-        self._parameters, self._send = parameters, send
-        self._names = {_identity(tensor): name for name, tensor in parameters.items()}
-        self._written: dict[str, dict[tuple[Any, ...], int]] = {name: {} for name in parameters}
+        self._parameters = parameters
+        self._send = send
+        self._names = {_storage_id(tensor): name for name, tensor in parameters.items()}
+        # For each parameter, the views of it that were written to, and their numbers of elements.
+        self._written: dict[str, dict[_View, int]] = {name: {} for name in parameters}
         self._sent: set[str] = set()
-        self.read = Counter[int]()  # how many entries of each storage
+        self.read = Counter[int]()  # how many elements of each storage
 
     @delegates
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         writes = op.overloadpacket in _WRITES
-        for tensor in [] if op.is_view else pytree.tree_leaves((args[writes:], kwargs)):
-            if isinstance(tensor, torch.Tensor):
-                if (name := self._names.get(_identity(tensor))) in self._sent:
-                    raise UnsupportedError(f"It reads {name} back while loading")
-                self.read[_identity(tensor)] += tensor.numel()
+        if not op.is_view:
+            inputs = args[1:] if writes else args
+            for leaf in pytree.tree_leaves((inputs, kwargs)):
+                if isinstance(leaf, torch.Tensor):
+                    self._record_read(leaf)
         result = op(*args, **(kwargs or {}))
-        if writes and args[0].numel() and (name := self._names.get(_identity(part := args[0]))):
-            self._written[name][part.storage_offset(), part.shape, part.stride()] = part.numel()
-            if self._full(name) and (whole := self._parameters[name]).ndim > 1:
-                self._send(name, whole)
-                self._sent.add(name)
-                self._written[name].clear()
-                give_back(whole)
+        if writes:
+            self._record_write(args[0])
         return result
+
+    def _record_read(self, tensor: torch.Tensor) -> None:
+        storage = _storage_id(tensor)
+        name = self._names.get(storage)
+        if name in self._sent:
+            raise UnsupportedError(f"It reads {name} back while loading")
+        self.read[storage] += tensor.numel()
+
+    def _record_write(self, view: torch.Tensor) -> None:
+        """Note a write, and send the matrix that it completes."""
+        name = self._names.get(_storage_id(view)) if view.numel() else None
+        if not name:
+            return
+        self._written[name][view.storage_offset(), view.shape, view.stride()] = view.numel()
+        parameter = self._parameters[name]
+        if self._full(name) and parameter.ndim > 1:
+            self._send(name, parameter)
+            self._sent.add(name)
+            self._written[name].clear()
+            give_back(parameter)
 
     def finish(self) -> None:
         """Send the vectors, which were kept in case the model works on them, and whatever the loader replaced."""
         for name, tensor in self._parameters.items():
-            if self._full(name) or _identity(tensor) not in self._names:
+            if self._full(name) or _storage_id(tensor) not in self._names:
                 self._send(name, tensor)
             elif self._written[name] or name not in self._sent:
                 raise CheckpointError(f"The weight {name} is missing, in whole or in part")
 
     def unsent(self) -> dict[str, bool]:
-        """Those that were written to and not sent, and whether each is full."""
-        return {name: self._full(name) for name, parts in self._written.items() if parts}
+        """The parameters that were written to and not sent, and whether each is full."""
+        return {name: self._full(name) for name, views in self._written.items() if views}
 
-    def noting_unread(self, tensors: Iterable[Any], note: Callable[[str, torch.Tensor], None]) -> Iterator[Any]:
-        """vLLM's loaders skip some tensors, and cut others down to size."""
+    def noting_unread(
+        self, tensors: Iterable[tuple[str, torch.Tensor]], note: Callable[[str, torch.Tensor], None]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield `tensors` to a loader, and call `note` for each that it does not read in full.
+
+        vLLM's loaders skip some tensors, and cut others down to size.
+        """
         for name, tensor in tensors:
             self.read.clear()
             yield name, tensor
-            if self.read[_identity(tensor)] < tensor.numel():
+            if self.read[_storage_id(tensor)] < tensor.numel():
                 note(name, tensor)
 
     def _full(self, name: str) -> bool:
@@ -73,10 +97,13 @@ class WeightStreamer(TorchDispatchMode):
 
 
 def give_back(tensor: torch.Tensor) -> None:
-    """Forget its values, and so free its memory until it is next written to."""
-    storage, size = tensor.untyped_storage(), tensor.untyped_storage().nbytes()
-    storage.resize_(0).resize_(size)
+    """Discard a tensor's values, and so free its memory until it is next written to."""
+    storage = tensor.untyped_storage()
+    size = storage.nbytes()
+    storage.resize_(0)
+    storage.resize_(size)
 
 
-def _identity(tensor: torch.Tensor) -> int:
+def _storage_id(tensor: torch.Tensor) -> int:
+    """A number that a tensor shares with its views, and with no other tensor."""
     return tensor.untyped_storage()._cdata

@@ -1,0 +1,67 @@
+"""Every patch to a dependency, in one module for each dependency.
+
+A patch's docstring says what it does, why, and when to drop it. Each has a test of the unpatched dependency, which
+fails once the patch can go and names it in its docstring: "Once this fails, `compat.NAME` can go."
+
+Importing this package imports no dependency and patches nothing.
+"""
+
+from .jax import compile_afresh, constant_value, has_ended, keep_constants
+from .patching import replaced
+from .torchax import REMOVED_OPERATORS, REMOVED_OVERLOADS, import_torchax
+from .transformers import always_read_configs_in_any_encoding, configs_in_any_encoding
+from .vllm.config import (
+    allow_adapters,
+    allow_any_head_count,
+    leave_quantization_to_us,
+    leave_the_cache_unquantized,
+    read_model_configs_through,
+    run_replicas_independently,
+    set_batch_defaults,
+)
+from .vllm.models import accept_any_causal_model, inspect_models_in_process, replace_moe_forward, set_weight_files
+from .vllm.ray import own_placement_group, ray_device_key, say_how_to_get_ray
+from .vllm.requests import (
+    forget_unsent_requests,
+    honour_every_eos,
+    load_adapters_first,
+    pass_on_causes,
+    survive_rejected_requests,
+    survive_undecodable_requests,
+)
+from .vllm.scheduler import forget_computed, schedulers
+
+__all__ = [
+    "REMOVED_OPERATORS",
+    "REMOVED_OVERLOADS",
+    "accept_any_causal_model",
+    "allow_adapters",
+    "allow_any_head_count",
+    "always_read_configs_in_any_encoding",
+    "compile_afresh",
+    "configs_in_any_encoding",
+    "constant_value",
+    "forget_computed",
+    "forget_unsent_requests",
+    "has_ended",
+    "honour_every_eos",
+    "import_torchax",
+    "inspect_models_in_process",
+    "keep_constants",
+    "leave_quantization_to_us",
+    "leave_the_cache_unquantized",
+    "load_adapters_first",
+    "own_placement_group",
+    "pass_on_causes",
+    "ray_device_key",
+    "read_model_configs_through",
+    "replace_moe_forward",
+    "replaced",
+    "run_replicas_independently",
+    "say_how_to_get_ray",
+    "schedulers",
+    "set_batch_defaults",
+    "set_weight_files",
+    "survive_rejected_requests",
+    "survive_undecodable_requests",
+]

@@ -1,0 +1,87 @@
+"""Patches to how vLLM builds and checks its config, most of it before any hook of a platform runs."""
+
+import copy
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+
+@cache
+def allow_any_head_count(model_config: Any) -> None:
+    """Have `ModelConfig` check a model as for one device.
+
+    vLLM holds the parallel sizes to what its own classes can shard, before any hook of a platform runs. Drop this when
+    one runs first.
+    """
+    verify = model_config.verify_with_parallel_config
+
+    def verify_for_one_device(self: Any, parallel_config: Any) -> None:
+        one_device = copy.copy(parallel_config)
+        one_device.tensor_parallel_size = 1
+        one_device.pipeline_parallel_size = 1
+        one_device.enable_expert_parallel = False
+        verify(self, one_device)
+
+    model_config.verify_with_parallel_config = verify_for_one_device
+
+
+def set_batch_defaults(engine_args: Any, tokens: int, sequences: int) -> None:
+    """Set the defaults of `--max-num-batched-tokens` and `--max-num-seqs`.
+
+    vLLM's are a GPU's, and would add buckets to compile. Drop this when a platform can give its own.
+    """
+    usage_contexts = engine_args.get_batch_defaults(1)[0]
+    defaults = dict.fromkeys(usage_contexts, tokens), dict.fromkeys(usage_contexts, sequences)
+    engine_args.get_batch_defaults = staticmethod(lambda world_size: defaults)
+
+
+def leave_quantization_to_us(model_config: Any, vllm_config: Any) -> None:
+    """Have vLLM neither check a quantization method nor build layers for it.
+
+    It knows only its own methods, and would build its layers around their GPU kernels. Drop this when a platform can
+    say that it quantizes for itself.
+    """
+    model_config._verify_quantization = lambda self: None
+    vllm_config._get_quantization_config = staticmethod(lambda *_: None)
+
+
+def leave_the_cache_unquantized(arg_utils: Any) -> None:
+    """Have `--kv-cache-dtype auto` always mean the model's dtype, as it does for `load`.
+
+    vLLM takes it for fp8 if a ModelOpt checkpoint has scales for that. Drop this when a platform is asked.
+    """
+    arg_utils.resolve_kv_cache_dtype_string = lambda kv_cache_dtype, model_config: kv_cache_dtype
+
+
+@cache
+def read_model_configs_through(engine_args: Any, reader: Callable[[Any, Any], Any]) -> None:
+    """Have `reader(arguments, create_model_config)` make each `ModelConfig`.
+
+    vLLM reads a checkpoint's config before a platform sees it. Drop this when a platform has a say in that.
+    """
+    create = engine_args.create_model_config
+
+    @wraps(create)
+    def create_through_reader(self: Any) -> Any:
+        return reader(self, create)
+
+    engine_args.create_model_config = create_through_reader
+
+
+def allow_adapters(model_config: Any) -> None:
+    """Let every model take LoRA adapters.
+
+    vLLM asks its own model class whether it does, and our LoRA is a compiler pass. Drop this when a platform is asked.
+    """
+    model_config.is_lora_supported = True
+
+
+def run_replicas_independently(config: Any, replica_config: type) -> None:
+    """Hide from vLLM that a data-parallel model is an MoE, by recasting its `ModelConfig` as `replica_config`.
+
+    vLLM steps the replicas of an MoE together, since its own share their experts. Ours share nothing. A subclass
+    reaches each replica's process with the pickled config, which a patched property would not. Drop this when a
+    platform can ask for independent replicas.
+    """
+    config.model_config.__class__ = replica_config
+    config.parallel_config.is_moe_model = False

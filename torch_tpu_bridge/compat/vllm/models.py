@@ -1,0 +1,65 @@
+"""Patches to vLLM's model registry, layers and weight loaders."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def inspect_models_in_process(registry: Any) -> None:
+    """Have the registry's module import a model's class in this process.
+
+    vLLM does it in a new interpreter, lest it start CUDA, which adds many seconds to a first start. Drop this when
+    that is left to the platform.
+    """
+    registry._run_in_subprocess = lambda function: function()
+
+
+def accept_any_causal_model(registry: Any, stand_in: str) -> None:
+    """Have `ModelRegistry` resolve any causal model of Transformers, or of trusted code, to the class `stand_in`.
+
+    vLLM turns away a model whose attention is inline. Drop this when a platform may vouch for one.
+    """
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    resolve = registry._try_resolve_transformers
+
+    def resolve_or_accept(architecture: str, model_config: Any) -> str | None:
+        config = model_config.hf_config
+        auto_map = getattr(config, "auto_map", None) or {}
+        if model_config.trust_remote_code and "AutoModelForCausalLM" in auto_map:
+            return stand_in
+        if model_config.model_impl == "transformers" and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return stand_in
+        return resolve(architecture, model_config)
+
+    registry._try_resolve_transformers = resolve_or_accept
+
+
+def replace_moe_forward(runner: Any, forward: Callable[..., Any]) -> None:
+    """Have one `MoERunner` call `forward` in place of `torch.ops.vllm.moe_forward`.
+
+    That operator is opaque to a trace, and its routing and matmuls are GPU kernels. Drop this when a platform can give
+    its own.
+    """
+    runner._forward_entry = forward
+
+
+def set_weight_files(loader: Any, model: str, files: list[str]) -> None:
+    """Have one weight loader read exactly `files` for the checkpoint named `model`.
+
+    Left alone, it takes every `.safetensors` file in a folder that has no index. Drop this when it picks the files that
+    Transformers does, or can be given a list.
+    """
+    prepare = loader._prepare_weights
+
+    def prepare_given_files(name: str, *others: Any) -> Any:
+        if name != model:
+            return prepare(name, *others)
+        if loader.load_config.load_format == "runai_streamer":
+            return files
+        folder = str(Path(files[0]).parent)
+        use_safetensors = files[0].endswith(".safetensors")
+        index_file = ""
+        return folder, files, use_safetensors, index_file
+
+    loader._prepare_weights = prepare_given_files

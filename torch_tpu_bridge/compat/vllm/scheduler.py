@@ -1,0 +1,66 @@
+"""Patches by which a worker reaches vLLM's scheduler, to fail a request or to clear the prefix cache."""
+
+import copy
+import time
+from functools import cache, wraps
+from typing import Any
+from weakref import WeakValueDictionary
+
+
+@cache
+def schedulers(scheduler: Any) -> WeakValueDictionary[int, Any]:
+    """The instances of `Scheduler` made from now on, by the `id` of their configs. They act on a step's `failures`.
+
+    A worker cannot clear the prefix cache or fail one request, and its scheduler can. Drop this when a worker can.
+    """
+    instances = WeakValueDictionary[int, Any]()
+    initialize = scheduler.__init__
+    update = scheduler.update_from_output
+
+    @wraps(initialize)
+    def initialize_and_register(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        instances[id(self.vllm_config)] = self
+
+    @wraps(update)
+    def fail_and_update(self: Any, scheduler_output: Any, model_output: Any) -> Any:
+        for request_id, failure in getattr(model_output, "failures", {}).items():
+            _fail_or_retry(self, request_id, failure)
+        return update(self, scheduler_output, model_output)
+
+    scheduler.__init__ = initialize_and_register
+    scheduler.update_from_output = fail_and_update
+    return instances
+
+
+def forget_computed(scheduler: Any) -> None:
+    """Clear a scheduler's prefix and encoder caches, and the computed tokens of its running requests.
+
+    Drop this with `schedulers`.
+    """
+    scheduler.reset_prefix_cache(reset_running_requests=True)
+    scheduler.reset_encoder_cache()
+
+
+def _fail_or_retry(scheduler: Any, request_id: str, failure: Any) -> None:
+    request = scheduler.requests.get(request_id)
+    if not request or request.is_finished() or (request.drop_stale_output and request.num_stale_output_tokens):
+        return  # async scheduling ran a step whose output nobody wants
+    if failure.evict:
+        groups = scheduler.kv_cache_manager.get_block_ids(request_id)
+        scheduler.kv_cache_manager.evict_blocks({block for group in groups for block in group})
+    if failure.retry:
+        _recompute(scheduler, request)
+    else:
+        scheduler.grammar_compile_error_reqs[request_id] = failure.error  # it ends the requests that it finds there
+
+
+def _recompute(scheduler: Any, request: Any) -> None:
+    """Preempt the request, and have it start again without the prefix cache."""
+    field = "sampling_params" if request.sampling_params else "pooling_params"
+    params = copy.copy(getattr(request, field))  # the samples of one prompt may share them
+    params.skip_reading_prefix_cache = True
+    setattr(request, field, params)
+    if request in scheduler.running:
+        scheduler.running.remove(request)
+        scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
