@@ -2,13 +2,18 @@
 
 import os
 import tempfile
+from importlib.util import find_spec
 
-_SCRATCH = tempfile.TemporaryDirectory()
+import pytest
+
+# A run has one compile cache, which xdist's workers and every subprocess inherit. It is never the user's.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _COMPILE_CACHE = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _COMPILE_CACHE.name
 
 os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
-    JAX_COMPILATION_CACHE_DIR=_SCRATCH.name,  # tests neither read nor fill the user's compile cache
     XLA_FLAGS="--xla_backend_optimization_level=0",  # LLVM's, for the CPU: tests compile for longer than they run
     TPU_SKIP_MDS_QUERY="1",
     TPU_WORKER_HOSTNAMES="localhost",
@@ -26,3 +31,12 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
 )
+
+
+def pytest_collection_modifyitems(items):
+    if find_spec("libtpu"):
+        return
+    skip = pytest.mark.skip(reason="The TPU compiler is missing. It is in the tpu extra, for x86-64 Linux.")
+    for item in items:
+        if item.get_closest_marker("tpu_compiler"):
+            item.add_marker(skip)

@@ -112,7 +112,7 @@ def test_check_shrinks_a_large_model_and_needs_only_its_config(run, tmp_path):
     assert re.search(r"shrunk from 1,\d{3},\d{3},\d{3} to 1\d,\d{3},\d{3} parameters", out)
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_a_flag_that_vllm_refuses_ends_in_a_message(folder):
     pytest.importorskip("vllm")
     command = [

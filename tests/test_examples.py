@@ -36,18 +36,13 @@ def printed(*command, folder):
     return subprocess.check_output(command, cwd=folder, env=ENVIRONMENT, text=True)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(file.stem, marks=pytest.mark.whole if file.stem == "override" else pytest.mark.slow)
-        for file in sorted((ROOT / "examples").glob("*.py"))
-    ],
-)
+@pytest.mark.e2e
+@pytest.mark.parametrize("name", sorted(file.stem for file in (ROOT / "examples").glob("*.py")))
 def test_an_example_does_what_it_says(name, tmp_path):
     assert PRINTED[name].lower() in printed(sys.executable, ROOT / "examples" / f"{name}.py", folder=tmp_path).lower()
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_the_readmes_python_and_commands_run(tmp_path):
     (code,) = re.findall(r"(?s)```python\n(.*?)```", README)
     assert "Paris" in printed(sys.executable, "-c", code, folder=tmp_path)
@@ -61,7 +56,7 @@ def test_the_readmes_python_and_commands_run(tmp_path):
             )
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_the_quickstart_notebook_runs(tmp_path):
     notebook = nbformat.read(ROOT / "examples/quickstart.ipynb", 4)
     after = next(at for at, cell in enumerate(notebook.cells) if cell.source == "model.close()") + 1

@@ -90,7 +90,7 @@ def test_names_rivals_and_wrong_versions(monkeypatch, tmp_path):
     assert "Add it to VLLM_PLUGINS" in " ".join(doctor.examine().notes)
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_serving_on_ray_without_it_names_the_extra(tmp_path):
     pytest.importorskip("vllm")
     (tmp_path / "config.json").write_text('{"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}')

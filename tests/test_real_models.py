@@ -8,13 +8,13 @@ import torch
 
 import torch_tpu_bridge as ttb
 
-pytestmark = pytest.mark.whole
+pytestmark = pytest.mark.e2e
 PROMPTS = ["The capital of France is", "def fibonacci(n):"]
 
 
-@pytest.mark.parametrize("attention", ["xla", tiny.slow("pallas")])
+@pytest.mark.parametrize("attention", ["xla", tiny.long("pallas")])
 @pytest.mark.parametrize(
-    ("name", "devices"), [(tiny.SMOLLM, 4), tiny.slow(tiny.GPT2, 1), tiny.slow(tiny.SMOLLM, 1), tiny.slow(tiny.GPT2, 4)]
+    ("name", "devices"), [(tiny.SMOLLM, 4), (tiny.GPT2, 1), tiny.long(tiny.SMOLLM, 1), tiny.long(tiny.GPT2, 4)]
 )
 def test_gives_eager_greedy_tokens(name, devices, attention):
     model = ttb.load(name, dtype="float32", tensor_parallel=devices, attention=attention, max_model_len=64)

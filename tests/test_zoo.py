@@ -9,7 +9,6 @@ from pathlib import Path
 import make_zoo
 import published
 import pytest
-import tiny
 import torch
 import zoo
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -30,12 +29,11 @@ KINDS = {
     "recurrent_gemma": "dense",  # state on the layers themselves
     "rwkv": "dense",  # state in a list, and weights that the first call rescales
 }
-SLOW = "rwkv", "gpt_neo", "lfm2", "mamba2", "megatron-bert", "recurrent_gemma"
 
 
 @pytest.mark.filterwarnings("error:.*reruns the whole sequence")
-@pytest.mark.parametrize("family", [tiny.slow(family) if family in SLOW else family for family in KINDS])
-@pytest.mark.whole
+@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.e2e
 def test_matches_eager_on_its_route(family, tmp_path):
     torch.manual_seed(1)
     make_zoo.build(family, tmp_path, {"rescale_every": 1, "num_hidden_layers": 2} if family == "rwkv" else {})
@@ -45,21 +43,30 @@ def test_matches_eager_on_its_route(family, tmp_path):
 def test_the_code_names_model_families_in_one_table_only():
     """Docstrings may give examples. Overrides are for families, and two of vLLM's flags are named for Mamba.
 
-    Latent attention compares a model's code with that of the first family to have it. vLLM names a format for gpt-oss.
+    MLA compares a model's code with that of the first family to have it. vLLM names a format for gpt-oss.
     A family shares its name with Git.
     """
     classes = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     names = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *(re.sub("ForCausalLM|LMHeadModel", "", name) for name in classes)}
     family = re.compile(rf"\b({'|'.join(map(re.escape, names))})(?![a-z])")
+    package = Path(ttb.__file__).parent
     found = []
-    for file in Path(ttb.__file__).parent.rglob("*.py"):
+    for file in package.rglob("*.py"):
         code = re.sub(r'(?s)""".*?"""', "", ast.unparse(ast.parse(file.read_text())))
-        found += [file.name for _ in family.finditer(code) if file.parent.name != "overrides"]
-    allowed = {"faults.py": 3, "formats.py": 1, "latent.py": 2, "support.py": 2, "worker.py": 1}
+        found += [
+            file.relative_to(package).as_posix() for _ in family.finditer(code) if file.parent.name != "overrides"
+        ]
+    allowed = {
+        "ops/hooks/mla.py": 2,
+        "vllm_plugin/support.py": 2,
+        "vllm_plugin/worker.py": 1,
+        "weights/faults.py": 3,
+        "weights/quantization/formats.py": 1,
+    }
     assert Counter(found) == allowed
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_a_full_size_config_is_cut_and_matches_through_both_doors(tmp_path):
     """With YaRN, a window and a quantization that only ModelOpt's file names, in the spellings of Transformers 4."""
     pytest.importorskip("vllm")

@@ -62,13 +62,11 @@ LENGTH_DEPENDENT = {
 }
 
 
-slow = partial(pytest.param, marks=pytest.mark.slow)
-NO_COMPILER = "The TPU compiler is missing. It is in the tpu extra, for x86-64 Linux."
+long = partial(pytest.param, marks=pytest.mark.long)
 
 
 def tpu_devices(topology):
-    """Devices to compile for. As in the cloud, the two cores of a v4 or v5p chip are one device."""
-    pytest.importorskip("libtpu", reason=NO_COMPILER)
+    """Devices for `tpu_compiler` tests. As in the cloud, the two cores of a v4 or v5p chip are one device."""
     options = {"chip_config_name": "megacore"} if topology.startswith(("v4", "v5p")) else {}
     return topologies.get_topology_desc(platform="tpu", topology_name=topology, **options).devices
 

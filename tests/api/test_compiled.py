@@ -238,7 +238,7 @@ def test_generate_does_not_compile_for_each_token(family, options, caplog):
     assert compilations(caplog, lambda: compiled.generate(ids, **options))[1] == 0
 
 
-@pytest.mark.slow
+@pytest.mark.e2e
 def test_real_t5_searches_beams_on_two_devices(caplog):
     module = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
     tokenizer, compiled = (
@@ -252,7 +252,7 @@ def test_real_t5_searches_beams_on_two_devices(caplog):
     assert count == 4  # the encoder, and the decoder's first, second and later steps
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_real_minilm_works_in_a_pipeline():
     plain = transformers.pipeline("feature-extraction", "sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     ours = transformers.pipeline(
@@ -267,7 +267,7 @@ def _picture():
     return Image.radial_gradient("L").convert("RGB")
 
 
-@pytest.mark.slow
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("task", "name", "given"),
     [

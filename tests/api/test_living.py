@@ -176,7 +176,7 @@ print([key for key in before if after.get(key) != before[key]], gradient() == wa
 """
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_pytorch_behaves_as_before_the_import(tmp_path):
     command = [sys.executable, "-c", _UNTOUCHED, tmp_path]
     assert subprocess.check_output(command, cwd=Path(tiny.__file__).parent, text=True) == "[] True\n"

@@ -51,7 +51,7 @@ def warm(tmp_path_factory):
     return folder, cache, module
 
 
-@pytest.mark.slow
+@pytest.mark.e2e
 def test_after_two_precompiles_at_once_a_new_process_traces_and_compiles_nothing(tmp_path):
     module, batch = tiny.save(folder := tmp_path / "model"), tiny.prompts(1, 14, 37)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]

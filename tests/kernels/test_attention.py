@@ -12,7 +12,7 @@ import tiny
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call, utils
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from tiny import slow
+from tiny import long
 
 from torch_tpu_bridge.kernels.attention import pallas_kernel, xla_reference
 from torch_tpu_bridge.kernels.attention.decode import DecodeBlocks
@@ -152,7 +152,7 @@ def test_matches_plain_attention(kernel, case):
     check(KERNELS[kernel], CASES[case])
 
 
-@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 12))])
+@pytest.mark.parametrize("seed", [0, 1, *map(long, range(2, 12))])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_matches_plain_attention_on_random_batches(kernel, seed):
     rng = np.random.default_rng(seed)
@@ -180,8 +180,8 @@ def test_matches_plain_attention_on_random_batches(kernel, seed):
     "options",
     [
         {"right_window": UNLIMITED_WINDOW, "bidirectional": (1, 0, 1, 1, 1)},
-        slow({"right_window": 20, "window": 21}),
-        slow({"right_window": UNLIMITED_WINDOW}),
+        {"right_window": 20, "window": 21},
+        {"right_window": UNLIMITED_WINDOW},
     ],
 )
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -258,13 +258,13 @@ TPU_SHAPES = {
     "fp8": Case(heads=8, kv_heads=2, key_size=128, page_size=128, dtype="bfloat16", cache_dtype="float8_e4m3fn"),
     "int8": Case(heads=8, kv_heads=2, key_size=64, page_size=32, dtype="bfloat16", cache_dtype="int8"),
 }
-# Every chip and every shape. The other pairs are marked slow.
-QUICK = {"v4:2x2x1": "gemma", "v5e:2x2": "odd", "v5p:2x2x1": "small heads", "v6e:2x2": "long", "tpu7x:2x2x1": "llama"}
+CHIPS = "v4:2x2x1", "v5e:2x2", "v5p:2x2x1", "v6e:2x2", "tpu7x:2x2x1"
 
 
+@pytest.mark.tpu_compiler
 @pytest.mark.parametrize(
     ("topology", "shape"),
-    [(chip, shape) if QUICK[chip] == shape else slow(chip, shape) for chip in QUICK for shape in TPU_SHAPES],
+    [(chip, shape) for chip in CHIPS for shape in TPU_SHAPES],
 )
 def test_compiles_for_tpus_and_updates_the_cache_in_place(topology, shape):
     """256 sequences of 131,072 tokens, or 16 of a million: a page table larger than any chip's SMEM."""

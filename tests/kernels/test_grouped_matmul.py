@@ -10,7 +10,6 @@ from jax.experimental.layout import Layout
 from jax.pallas import tpu as pltpu
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from tiny import slow
 
 from torch_tpu_bridge.kernels.grouped_matmul import batchable_grouped_matmul, grouped_matmul, stored_transposed
 from torch_tpu_bridge.parallel.mesh import AXIS, make_mesh
@@ -32,8 +31,9 @@ def test_matches_a_product_for_each_choice_and_reads_no_other_expert(seed):
     np.testing.assert_allclose(got, (want * gates[..., None]).sum(1), atol=1e-5)
 
 
+@pytest.mark.tpu_compiler
 @pytest.mark.parametrize(
-    ("topology", "width"), [("v4:2x2x1", 256), slow("v4:2x2x1", 192), slow("v6e:2x2", 256), slow("v6e:2x2", 192)]
+    ("topology", "width"), [("v4:2x2x1", 256), ("v4:2x2x1", 192), ("v6e:2x2", 256), ("v6e:2x2", 192)]
 )
 def test_on_a_tpu_it_neither_copies_the_experts_nor_uses_them_all(topology, width):
     mesh = make_mesh(1, tiny.tpu_devices(topology))
@@ -74,6 +74,7 @@ def test_the_pallas_path_matches_the_xla_path(tokens, shape, transposed, dtype, 
     np.testing.assert_allclose(got, want, atol=1e-5 if dtype == "float32" else 2e-2, equal_nan=False)
 
 
+@pytest.mark.tpu_compiler
 def test_knows_which_way_round_a_tpu_stores_a_matrix():
     device = tiny.tpu_devices("v6e:2x2")[0]
     for shape in product([64, 70, 192, 360, 384, 704, 720, 1408, 2048, 2880], repeat=2):
@@ -81,12 +82,13 @@ def test_knows_which_way_round_a_tpu_stores_a_matrix():
         assert stored_transposed(*shape) == (layout.major_to_minor == (1, 0)), shape
 
 
+@pytest.mark.tpu_compiler
 @pytest.mark.parametrize(
     ("topology", "tokens", "width", "dtype"),
     [
         ("v6e:2x2", 64, 192, "bfloat16"),
-        *(slow(chip, 64, 192, "bfloat16") for chip in ("v5e:2x2", "v5p:2x2x1", "tpu7x:2x2x1")),
-        slow("v4:2x2x1", 2048, 384, "float32"),  # the largest blocks, in the least VMEM
+        *((chip, 64, 192, "bfloat16") for chip in ("v5e:2x2", "v5p:2x2x1", "tpu7x:2x2x1")),
+        ("v4:2x2x1", 2048, 384, "float32"),  # the largest blocks, in the least VMEM
     ],
 )
 def test_a_loop_over_layers_reads_stacked_experts_where_they_lie(topology, tokens, width, dtype):
@@ -116,6 +118,7 @@ def test_a_loop_over_layers_reads_stacked_experts_where_they_lie(topology, token
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * activations + one_layer / 8
 
 
+@pytest.mark.tpu_compiler
 def test_xla_can_partition_it_over_several_tpus():
     mesh = make_mesh(4, tiny.tpu_devices("v6e:2x2"))
     shapes = ((2, 16, 2, 256), "bfloat16", P()), ((8, 512, 256), "bfloat16", P(None, AXIS)), ((2, 16, 2), "int32", P())
@@ -129,6 +132,7 @@ def test_xla_can_partition_it_over_several_tpus():
     assert compiled.output_shardings.spec[-1] == AXIS
 
 
+@pytest.mark.tpu_compiler
 def test_compiles_for_sizes_that_no_tile_divides():
     mesh = make_mesh(1, tiny.tpu_devices("v5e:2x2"))
     shapes = ((3, 2, 70), "bfloat16"), ((5, 2100, 70), "bfloat16"), ((3, 2), "int32")

@@ -2,14 +2,13 @@
 
 import pytest
 import tiny
-from tiny import slow
 
 import torch_tpu_bridge as ttb
 
 pytest.importorskip("flax")
 FLAX = {"impl": "flax_nnx", "max_num_batched_tokens": 16}
 HEADS = {"llama": (6, 3), "mistral": (7, 1), "phi3": (6, 2), "qwen2": (3, 3), "qwen3": (10, 5)}
-QUICK = {"llama": 4, "mistral": 1, "phi3": 4, "qwen2": 2, "qwen3": 2}
+DEVICES = {"llama": 4, "mistral": 1, "phi3": 4, "qwen2": 2, "qwen3": 2}  # the rest of the grid is `long`
 ROTARY = {
     "linear": {"factor": 3.0},
     "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32},
@@ -19,7 +18,7 @@ ROTARY = {
 
 
 @pytest.mark.parametrize(
-    ("family", "devices"), [(f, n) if QUICK[f] == n else slow(f, n) for f in HEADS for n in (1, 2, 4)]
+    ("family", "devices"), [(f, n) if DEVICES[f] == n else tiny.long(f, n) for f in HEADS for n in (1, 2, 4)]
 )
 def test_matches_eager_with_awkward_head_counts(family, devices, tmp_path):
     changes = dict(zip(("num_attention_heads", "num_key_value_heads"), HEADS[family], strict=True))
@@ -33,7 +32,7 @@ def test_matches_eager_with_awkward_head_counts(family, devices, tmp_path):
         tiny.assert_two_sums_a_layer(model._engine.step, family)
 
 
-@pytest.mark.parametrize("kind", [slow("linear"), slow("proportional"), "yarn"])
+@pytest.mark.parametrize("kind", ["linear", "proportional", "yarn"])
 def test_scaled_rotary_embeddings(kind, tmp_path):
     module = tiny.save(tmp_path, rope_parameters={"rope_type": kind, **ROTARY[kind]})
     model = ttb.load(tmp_path, tensor_parallel=1, **FLAX)

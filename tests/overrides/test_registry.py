@@ -73,7 +73,7 @@ def test_a_class_that_mixes_tokens_outside_attention_is_not_used(example, tmp_pa
         ttb.load(tmp_path, impl="flax_nnx")
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_an_entry_point_reaches_vllms_worker_process(example, tmp_path):
     pytest.importorskip("vllm")
     (info := tmp_path / "site/own-1.dist-info").mkdir(parents=True)

@@ -2,7 +2,6 @@
 
 import pytest
 import tiny
-from tiny import slow
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.runtime.cache import page_bytes
@@ -16,7 +15,7 @@ def shard_shapes(model, part):
     return [x.sharding.shard_shape(x.shape) for name, x in model._engine.params.items() if part in name]
 
 
-@pytest.mark.parametrize(("family", "devices"), [("gpt_oss", 4), slow("mixtral", 2), slow("qwen3_moe", 8)])
+@pytest.mark.parametrize(("family", "devices"), [("gpt_oss", 4), ("mixtral", 2), ("qwen3_moe", 8)])
 def test_each_device_holds_whole_experts(family, devices, tmp_path):
     module = tiny.save(tmp_path, family, **tiny.FAMILIES[family])
     model = ttb.load(tmp_path, tensor_parallel=devices, expert_parallel=True)
@@ -27,7 +26,7 @@ def test_each_device_holds_whole_experts(family, devices, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "layers", "stages", "each"), [("llama", 5, 3, 2), slow("gemma2", 8, 2, 4), slow("qwen3_moe", 5, 2, 3)]
+    ("family", "layers", "stages", "each"), [("llama", 5, 3, 2), ("gemma2", 8, 2, 4), ("qwen3_moe", 5, 2, 3)]
 )
 def test_a_stage_holds_its_own_layers_and_their_cache(family, layers, stages, each, tmp_path):
     module = tiny.save(tmp_path, family, num_hidden_layers=layers, **tiny.FAMILIES[family])
@@ -37,7 +36,6 @@ def test_a_stage_holds_its_own_layers_and_their_cache(family, layers, stages, ea
     assert [x.sharding.shard_shape(x.shape)[0] for x in model._engine._cache] == [each]
 
 
-@pytest.mark.slow
 def test_stages_and_experts_change_nothing_of_a_quantized_model(tmp_path):
     tiny.save(tmp_path, "mixtral", num_hidden_layers=3)
     options, prompt = {"quantization": "int4", "kv_cache_dtype": "int8", "tensor_parallel": 2}, tiny.prompts(20)
@@ -62,7 +60,7 @@ def test_says_what_cannot_be_spread(family, options, message, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, slow({"attention": "pallas"}), slow({"tensor_parallel": 2, "pipeline_parallel": 2, "expert_parallel": True})],
+    [{}, {"attention": "pallas"}, {"tensor_parallel": 2, "pipeline_parallel": 2, "expert_parallel": True}],
     ids=str,
 )
 def test_latent_attention_keeps_one_short_row_for_all_heads(options, tmp_path):
@@ -74,7 +72,6 @@ def test_latent_attention_keeps_one_short_row_for_all_heads(options, tmp_path):
     assert model._engine.step.lower(16, 8).as_text().count("stablehlo.all_gather") == 1
 
 
-@pytest.mark.slow
 def test_a_latent_cache_may_be_of_eight_bits(tmp_path):
     module, (prompt,) = tiny.save(tmp_path, "deepseek_v3", **LATENT | {"first_k_dense_replace": 4}), tiny.prompts(40)
     got = tiny.torch.tensor(ttb.load(tmp_path, tensor_parallel=2, kv_cache_dtype="int8").score(prompt)[0])

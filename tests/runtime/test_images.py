@@ -6,7 +6,6 @@ import serving
 import tiny
 from PIL import Image, ImageDraw
 from seeing import picture
-from tiny import slow
 
 import torch_tpu_bridge as ttb
 
@@ -19,7 +18,7 @@ QUESTIONS = [
 OPTIONS = {"max_num_batched_tokens": 16, "max_model_len": 256}
 
 
-@pytest.mark.parametrize("family", ["gemma3", *map(slow, ["llama4", "llava", "qwen2_5_vl"])])
+@pytest.mark.parametrize("family", ["gemma3", "llama4", "llava", "qwen2_5_vl"])
 def test_chat_matches_transformers(family, tmp_path):
     seeing.save(tmp_path, family)
     model = ttb.load(tmp_path, tensor_parallel=2, **OPTIONS)
@@ -31,8 +30,8 @@ def test_chat_matches_transformers(family, tmp_path):
         model.chat(seeing.conversation(tmp_path / "absent.png"))
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", *map(slow, ["gemma3", "llama4", "llava"])])
-@pytest.mark.whole
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "llama4", "llava"])
+@pytest.mark.e2e
 def test_vllm_matches_transformers_and_compiles_nothing(family, tmp_path):
     seeing.save(tmp_path, family)
     chats = [seeing.for_vllm(*parts) for parts in QUESTIONS]
@@ -49,7 +48,6 @@ def test_a_model_that_takes_only_text_says_so(tmp_path):
         ttb.load(tmp_path).chat(seeing.conversation(picture(0)))
 
 
-@pytest.mark.slow
 def test_a_model_that_does_more_with_its_pictures_is_refused(tmp_path, monkeypatch):
     seeing.save(tmp_path, "llava")
     model, scatter = ttb.load(tmp_path), seeing.torch.Tensor.masked_scatter
@@ -58,7 +56,7 @@ def test_a_model_that_does_more_with_its_pictures_is_refused(tmp_path, monkeypat
         model.chat(seeing.conversation(picture(0)))
 
 
-@pytest.mark.slow
+@pytest.mark.e2e
 def test_the_real_smolvlm_answers_as_in_transformers(tmp_path):
     """With one tile to a picture and its overview, since each takes a CPU seconds."""
     module = seeing.hf.AutoModelForImageTextToText.from_pretrained(seeing.SMOLVLM)

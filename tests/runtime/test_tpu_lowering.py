@@ -6,7 +6,6 @@ from pathlib import Path
 import jax
 import pytest
 from jax._src import tpu_info
-from tiny import slow
 
 from torch_tpu_bridge.compile_cache.jit import XlaCompiler
 from torch_tpu_bridge.kernels.attention.packed import packed_attention
@@ -58,11 +57,11 @@ def step_for(config, devices=4, attention="pallas", **options):
     [
         ("llama-8b", "v6e", {"quantization": "int8", "kv_cache_dtype": "fp8"}, 3, 1),
         ("qwen3-moe-30b", "v5p", {}, 5, 1),
-        slow("llama-8b", "v4", {}, 3, 1),
-        slow("llama-8b", "v5e", {"impl": "flax_nnx", "quantization": "int4", "kv_cache_dtype": "int8"}, 3, 1),
-        slow("qwen3-moe-30b", "v6e", {"quantization": "fp8"}, 3, 1),
-        slow("qwen2-7b", "tpu7x", {}, 3, 1),
-        slow("gemma2-9b", "v5e", {}, 6, 2),
+        ("llama-8b", "v4", {}, 3, 1),
+        ("llama-8b", "v5e", {"impl": "flax_nnx", "quantization": "int4", "kv_cache_dtype": "int8"}, 3, 1),
+        ("qwen3-moe-30b", "v6e", {"quantization": "fp8"}, 3, 1),
+        ("qwen2-7b", "tpu7x", {}, 3, 1),
+        ("gemma2-9b", "v5e", {}, 6, 2),
     ],
     indirect=["chip"],
 )
@@ -80,8 +79,8 @@ def test_lowers_to_mosaic_with_two_sums_a_layer_and_the_cache_donated(
     ("config", "name", "layers_bytes"),
     [
         ("llama-8b", "int4", 6.98e9 * 4.375 / 8),
-        slow("llama-8b", "int8", 6.98e9),
-        slow("qwen3-moe-30b", "fp8", 29.9e9 + 48 * 128 * (2 * 768 + 4 * 2048) * 4),  # with its experts' scales
+        ("llama-8b", "int8", 6.98e9),
+        ("qwen3-moe-30b", "fp8", 29.9e9 + 48 * 128 * (2 * 768 + 4 * 2048) * 4),  # with its experts' scales
     ],
 )
 def test_the_cpus_compiler_keeps_no_widened_copy_of_the_weights_or_the_cache(config, name, layers_bytes):

@@ -17,7 +17,6 @@ from torch_tpu_bridge.tools.slices import CHIPS, Slice
 SMALL = "--tensor-parallel=1", "--context=20", "--prompt-tokens=4", "--new-tokens=3"
 
 
-@pytest.mark.slow
 def test_the_command_checks_and_measures(tmp_path):
     tiny.save(tmp_path)
     lines = CliRunner().invoke(cli._app, ["bench", str(tmp_path), *SMALL], catch_exceptions=False).stdout
@@ -42,8 +41,8 @@ def test_a_wrong_kernel_is_caught(fault, monkeypatch):
         list(bench.measure(None, 1, 2, 20, 4, 3))
 
 
+@pytest.mark.tpu_compiler
 def test_its_programs_compile_for_a_tpu_whose_peak_it_knows():
-    pytest.importorskip("libtpu", reason=tiny.NO_COMPILER)
     for generation, chip in CHIPS.items():
         assert Slice.all_of(generation)[0].devices[0].device_kind == chip.kind
     mesh = make_mesh(1, Slice.named("v6e-1").devices)

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import pytest
 import tiny
-from tiny import slow
 from typer.testing import CliRunner
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge import cli
 
-pytest.importorskip("libtpu", reason=tiny.NO_COMPILER)
+pytestmark = pytest.mark.tpu_compiler
 CONFIGS = Path(__file__).parents[1] / "configs"
 PARAMETERS = {"llama-8b": 8.03e9, "llama-70b": 70.6e9, "qwen2-7b": 7.62e9, "gemma2-9b": 9.24e9, "qwen3-moe-30b": 30.5e9}
 
@@ -22,11 +21,11 @@ PARAMETERS = {"llama-8b": 8.03e9, "llama-70b": 70.6e9, "qwen2-7b": 7.62e9, "gemm
     ("config", "tpu", "devices"),
     [
         ("llama-8b", "v6e-4", 4),
-        slow("llama-8b", "v4-8", 4),
-        slow("llama-8b", "tpu7x-8", 8),
-        slow("llama-70b", "v6e-8", 8),
-        slow("qwen2-7b", "v5e-8", 8),
-        slow("gemma2-9b", "v5e-4", 4),
+        ("llama-8b", "v4-8", 4),
+        ("llama-8b", "tpu7x-8", 8),
+        ("llama-70b", "v6e-8", 8),
+        ("qwen2-7b", "v5e-8", 8),
+        ("gemma2-9b", "v5e-4", 4),
         ("qwen3-moe-30b", "v5p-8", 4),
     ],
 )
@@ -56,7 +55,6 @@ def test_compiles_with_two_sums_a_layer_and_no_copy_of_weights_or_cache(config, 
     assert plan.decode_bound == pytest.approx(bandwidth * devices / (2 * active), rel=0.1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "tpu", "parameters", "by_expert"),
     [("llama-405b", "v6e-64", 406e9, False), ("deepseek-v3", "tpu7x-32", 671e9, True)],
@@ -75,7 +73,7 @@ def test_a_model_that_does_not_fit_is_told_what_would():
     assert re.search(r"does not fit on v5e-1.*need 16\.\d+ GiB.*v5e-4.*quantization='int8'", str(plan), re.S)
 
 
-@pytest.mark.parametrize(("config", "tpu", "gibibytes"), [("llama-8b", "v5e-1", 8.5), slow("llama-70b", "v6e-4", 16.9)])
+@pytest.mark.parametrize(("config", "tpu", "gibibytes"), [("llama-8b", "v5e-1", 8.5), ("llama-70b", "v6e-4", 16.9)])
 def test_int8_fits_and_no_widened_copy_is_made(config, tpu, gibibytes):
     plan = ttb.plan(CONFIGS / config, tpu=tpu, tokens=[64], quantization="int8")
     memory = plan.steps[0].compiled.memory_analysis()
@@ -84,7 +82,6 @@ def test_int8_fits_and_no_widened_copy_is_made(config, tpu, gibibytes):
     assert memory.temp_size_in_bytes < 2**28
 
 
-@pytest.mark.slow
 def test_an_fp8_cache_holds_twice_the_tokens_and_the_override_is_no_leaner():
     options = {}, {"kv_cache_dtype": "fp8"}, {"impl": "flax_nnx"}
     plain, narrow, override = (ttb.plan(CONFIGS / "llama-8b", tpu="v6e-4", tokens=[64], **each) for each in options)

@@ -14,7 +14,7 @@ def answers(llm, module):
 
 
 @pytest.mark.parametrize(("loop", "rounds"), [(True, [5]), (False, [])])
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_the_layers_of_vllms_own_class_run_as_a_loop_unless_told_not_to(loop, rounds, tmp_path):
     module = tiny.save(tmp_path, "qwen3", num_hidden_layers=5)
     with serving.serve(tmp_path, additional_config={"layer_loop": loop}, **serving.QUICK) as llm:
@@ -24,7 +24,7 @@ def test_the_layers_of_vllms_own_class_run_as_a_loop_unless_told_not_to(loop, ro
         answers(llm, module)
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_after_precompile_the_engine_compiles_nothing_and_its_next_start_traces_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_IMPL_TYPE", "vllm")
     module, cache = tiny.save(tmp_path, "qwen3"), str(tmp_path / "cache")

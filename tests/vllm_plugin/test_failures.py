@@ -15,6 +15,7 @@ from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 
+pytestmark = pytest.mark.e2e
 NAN = 7  # its embedding is NaN, as is that of token 0, which pads a batch
 SECOND_EOS = 11
 HEALTHY = [[20 + n + 3 * i for i in range(n)] for n in (1, 5, 21)]
@@ -27,11 +28,7 @@ ENGINES = {
     "dense": ("bloom", {"model_impl": "transformers"}),
     "recurrent": ("mamba", {"model_impl": "transformers"}),
 }
-every_engine = pytest.mark.parametrize(
-    "engine",
-    ["async", *(pytest.param(name, marks=pytest.mark.whole) for name in ENGINES if name != "async")],
-    indirect=True,
-)
+every_engine = pytest.mark.parametrize("engine", ENGINES, indirect=True)
 one_engine = pytest.mark.parametrize("engine", ["async"], indirect=True)
 
 
@@ -145,7 +142,6 @@ def test_a_request_that_is_preempted_as_it_fails_gets_no_token(llm, module):
         assert_failed(result, "NaN")
 
 
-@pytest.mark.whole
 @pytest.mark.parametrize("engine", ["ngram"], indirect=True)
 def test_nan_from_a_rejected_draft_token_fails_nothing(llm, module, monkeypatch):
     proposer = serving.runner(llm).features.speculation._proposer
@@ -232,7 +228,6 @@ def test_a_request_whose_adapter_is_gone_leaves_no_prefix_under_its_name(llm, tm
     assert (got.token_ids, got.logprobs) == (want.token_ids, pytest.approx(want.logprobs, abs=1e-4))
 
 
-@pytest.mark.whole
 @pytest.mark.parametrize("speculation", [None, NGRAM], ids=["plain", "ngram"])
 def test_an_int8_cache_does_not_turn_nan_into_an_answer(speculation, tmp_path):
     nan = 105  # not among the tokens on which the cache's scales are measured
@@ -246,7 +241,6 @@ def test_an_int8_cache_does_not_turn_nan_into_an_answer(speculation, tmp_path):
     assert [each.token_ids for each in serving.completions(others)] == [each.token_ids for each in want]
 
 
-@pytest.mark.whole
 @torch.no_grad()
 def test_a_nan_embedding_is_an_error_beside_the_others(tmp_path):
     module = save_broken(tmp_path, save=tiny.save_with_tokenizer)
@@ -258,7 +252,6 @@ def test_a_nan_embedding_is_an_error_beside_the_others(tmp_path):
     assert healthy.outputs.embedding == pytest.approx(want, abs=1e-4)
 
 
-@pytest.mark.whole
 def test_an_engine_core_in_its_own_process_outlives_requests_that_it_cannot_take(tmp_path, monkeypatch):
     settings = vars(serving.vllm.envs)  # vLLM stops reading the environment once an engine has started
     monkeypatch.setitem(settings, "VLLM_ENABLE_V1_MULTIPROCESSING", True)
@@ -285,7 +278,6 @@ def test_an_engine_core_in_its_own_process_outlives_requests_that_it_cannot_take
         assert_right(module, generate(llm, HEALTHY, greedy(6)))
 
 
-@pytest.mark.whole
 def test_a_client_is_told_the_cause_whether_or_not_it_streams(tmp_path):
     module = save_broken(tmp_path, save=tiny.save_with_tokenizer)
 

@@ -3,7 +3,7 @@ import serving
 import tiny
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_a_profile_has_the_modules_names(tmp_path):
     tiny.save(tmp_path, "qwen3")
     config = {"profiler": "torch", "torch_profiler_dir": str(tmp_path / "traces"), "torch_profiler_with_stack": False}

@@ -8,6 +8,8 @@ import tiny
 
 import torch_tpu_bridge as ttb
 
+pytestmark = pytest.mark.e2e
+
 
 def answers(llm, batch):
     return serving.completions(serving.generate(llm, batch, serving.greedy(3)))
@@ -18,11 +20,10 @@ def answers(llm, batch):
     [
         ("vllm", "mixtral", "int4", "int8"),
         ("flax_nnx", "qwen3", "int8", "fp8"),
-        tiny.slow("vllm", "qwen3", "fp8", "fp8_e5m2"),
-        tiny.slow("transformers", "llama", "w8a8", "auto"),
+        ("vllm", "qwen3", "fp8", "fp8_e5m2"),
+        ("transformers", "llama", "w8a8", "auto"),
     ],
 )
-@pytest.mark.whole
 def test_gives_what_the_notebook_does(impl, family, weights, cache, tmp_path, monkeypatch):
     tiny.save(tmp_path, family, **tiny.FAMILIES[family])
     options, batch = {"quantization": weights, "kv_cache_dtype": cache}, tiny.prompts(9)
@@ -38,8 +39,7 @@ def test_gives_what_the_notebook_does(impl, family, weights, cache, tmp_path, mo
     assert (got.token_ids, got.logprobs) == (want.token_ids, pytest.approx(want.logprobs, abs=5e-4))
 
 
-@pytest.mark.parametrize("name", ["awq", *map(tiny.slow, ["gptq act-order", "fp8 block", "w4a16", "w8a8", "mxfp4"])])
-@pytest.mark.whole
+@pytest.mark.parametrize("name", ["awq", "gptq act-order", "fp8 block", "w4a16", "w8a8", "mxfp4"])
 def test_serves_a_quantized_checkpoint(name, tmp_path):
     family = "gpt_oss" if name == "mxfp4" else "qwen3"
     module, batch = packers.save(tmp_path, packers.PACKERS[name], family, **tiny.FAMILIES[family]), tiny.prompts(9)

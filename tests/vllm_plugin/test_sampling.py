@@ -13,7 +13,7 @@ from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
-pytestmark = pytest.mark.whole
+pytestmark = pytest.mark.e2e
 PROMPT, LONG, OTHER = tiny.prompts(6, 75, 20)
 
 
@@ -27,7 +27,7 @@ def module(folder):
     return tiny.save_with_tokenizer(folder)
 
 
-@pytest.fixture(scope="module", params=[True, tiny.slow(False)], ids=["async", "sync"])
+@pytest.fixture(scope="module", params=[True, False], ids=["async", "sync"])
 def warm(request, folder, module):
     options = {"max_num_batched_tokens": 32, "max_num_seqs": 20, "num_gpu_blocks_override": 18, "max_model_len": 128}
     options["structured_outputs_config"] = {"backend": "xgrammar", "disable_any_whitespace": True}

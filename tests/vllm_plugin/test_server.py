@@ -16,9 +16,9 @@ from PIL import Image, ImageDraw
 from transformers import AutoTokenizer
 
 openai = pytest.importorskip("openai")
+pytestmark = pytest.mark.e2e
 
 
-@pytest.mark.whole
 def test_serves_streams_refuses_bad_requests_and_exits_cleanly(tmp_path):
     module, tokenizer = tiny.save_with_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
 
@@ -60,7 +60,6 @@ def test_serves_streams_refuses_bad_requests_and_exits_cleanly(tmp_path):
         assert not [child for child in psutil.wait_procs(children, 20)[1] if child.status() != psutil.STATUS_ZOMBIE]
 
 
-@pytest.mark.slow
 def test_adapters_are_added_and_removed_while_serving(tmp_path):
     tiny.save_with_tokenizer(base := tmp_path / "base")
     module = tiny.save_adapter(base, tmp_path / "good", ["v_proj"])
@@ -78,7 +77,6 @@ def test_adapters_are_added_and_removed_while_serving(tmp_path):
         assert http.post("/v1/completions", json=request).status_code == 404
 
 
-@pytest.mark.slow
 def test_serves_embeddings():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     want = seeing.hf.AutoModel.from_pretrained(name)(
@@ -89,7 +87,6 @@ def test_serves_embeddings():
     assert torch.cosine_similarity(torch.tensor([got]), want[0].mean(1)) > 0.9999
 
 
-@pytest.mark.slow
 def test_answers_about_a_picture():
     ImageDraw.Draw(drawing := Image.new("RGB", (400, 100), "white")).ellipse((160, 10, 240, 90), "blue")
     drawing.save(file := io.BytesIO(), "PNG")
@@ -106,7 +103,7 @@ def test_answers_about_a_picture():
     assert "blue" in choice["message"]["content"].lower()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_endures_mixed_requests(tmp_path):
     tiny.save_with_tokenizer(tmp_path / "model", max_position_embeddings=1024)
     assert endurance.endure(str(tmp_path / "model"), 400, 608, tmp_path) == []

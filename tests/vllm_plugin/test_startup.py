@@ -75,7 +75,7 @@ def test_an_architecture_that_vllm_lacks_goes_to_the_generic_wrapper(tmp_path, c
     assert "No Flax override" in caplog.text
 
 
-@pytest.mark.parametrize("impl", ["vllm", tiny.slow("transformers")])
+@pytest.mark.parametrize("impl", ["vllm", "transformers"])
 def test_dummy_weights_need_only_a_config(impl, tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_IMPL_TYPE", impl)
     tiny.save(tmp_path, "qwen3")
@@ -86,7 +86,7 @@ def test_dummy_weights_need_only_a_config(impl, tmp_path, monkeypatch):
     assert completion.logprobs == pytest.approx([-math.log(tiny.VOCAB)] * 3, abs=0.1)
 
 
-@pytest.mark.parametrize("impl", ["vllm", tiny.slow("transformers")])
+@pytest.mark.parametrize("impl", ["vllm", "transformers"])
 def test_a_streaming_format_loads_the_same_weights(impl, tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_IMPL_TYPE", impl)
     module, batch = tiny.save(tmp_path, "qwen3"), tiny.prompts(5)

@@ -12,7 +12,7 @@ def eager_tokens(module, prompt, count):
     return tokens[len(prompt) :]
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_a_recurrent_model_goes_on_from_its_own_state(tmp_path):
     """Between the turns, a slot falls free, and a stop token leaves one more step under way."""
     module = tiny.save(tmp_path, "mamba")

@@ -7,7 +7,6 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import save_file
-from tiny import slow
 
 import torch_tpu_bridge as ttb
 
@@ -17,9 +16,9 @@ import torch_tpu_bridge as ttb
     [
         ("llama", ["k_proj", "down_proj", "embed_tokens"], {"use_rslora": True, "alpha_pattern": {"k_proj": 3}}),
         ("gpt2", ["c_attn", "c_proj", "lm_head"], {"fan_in_fan_out": True, "rank_pattern": {"c_attn": 2}}),
-        slow("qwen3", ["q_proj"], {"use_dora": True, "modules_to_save": ["lm_head", "norm"]}),
-        slow("gemma", ["embed_tokens", "lm_head"], {}),
-        slow("bloom", ["query_key_value"], {"bias": "all"}),
+        ("qwen3", ["q_proj"], {"use_dora": True, "modules_to_save": ["lm_head", "norm"]}),
+        ("gemma", ["embed_tokens", "lm_head"], {}),
+        ("bloom", ["query_key_value"], {"bias": "all"}),
     ],
 )
 def test_gives_pefts_tokens(family, targets, settings, tmp_path):

@@ -203,7 +203,7 @@ print(max(sizes) - sizes[0])
 """
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_the_host_does_not_keep_what_it_has_streamed(tmp_path):
     tiny.save(tmp_path, hidden_size=512, intermediate_size=2048, num_hidden_layers=12)
     growth = int(subprocess.check_output([sys.executable, "-c", PEAK, tmp_path]))

@@ -23,7 +23,7 @@ def test_nothing_runs_unasked_and_the_error_says_how_to_allow_it(tmp_path, monke
 @pytest.mark.filterwarnings("error:.*reruns")
 @pytest.mark.parametrize(
     ("style", "route"),
-    [("interface", "paged"), ("inline", "dense"), tiny.slow("best keys", "dense"), ("no chunks", "dense")],
+    [("interface", "paged"), ("inline", "dense"), ("best keys", "dense"), ("no chunks", "dense")],
 )
 def test_matches_eager(style, route, tmp_path):
     module, model = tiny.save_remote(tmp_path, style), load(tmp_path)

@@ -40,17 +40,15 @@ def exercise(sync, check, module):
     assert not (events + more)["backend_compile"]
 
 
-@pytest.mark.parametrize(("family", "impl"), [("qwen3_moe", "vllm"), tiny.slow("llama", "flax_nnx")])
+@pytest.mark.parametrize(("family", "impl"), [("qwen3_moe", "vllm"), ("llama", "flax_nnx")])
 def test_the_notebook_model_takes_new_weights_or_none(family, impl, tmp_path):
     module = tiny.save(tmp_path, family, **tiny.FAMILIES[family] | {"tie_word_embeddings": True, "head_dim": 16})
     model = ttb.load(tmp_path, tensor_parallel=3, impl=impl)
     exercise(model.sync_weights, lambda: tiny.assert_matches(model, module, (9,), 2), module)
 
 
-@pytest.mark.parametrize(
-    ("family", "impl"), [("qwen3", "vllm"), tiny.slow("qwen3_moe", "vllm"), tiny.slow("qwen3", "transformers")]
-)
-@pytest.mark.whole
+@pytest.mark.parametrize(("family", "impl"), [("qwen3", "vllm"), ("qwen3_moe", "vllm"), ("qwen3", "transformers")])
+@pytest.mark.e2e
 def test_the_worker_takes_new_weights_and_forgets_its_prefixes(family, impl, tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_IMPL_TYPE", impl)
     module = tiny.save(tmp_path, family, **tiny.FAMILIES[family] | {"tie_word_embeddings": True, "head_dim": 16})

@@ -52,6 +52,7 @@ def test_an_encoder_that_is_not_a_decoder_is_refused(tmp_path):
         ttb.load(tmp_path, tensor_parallel=1)
 
 
+@pytest.mark.tpu_compiler
 def test_compiles_for_a_tpu_with_the_cache_updated_in_place():
     sizes = {"hidden_size": 1024, "n_head": 8, "vocab_size": 2048}
     config, limits = tiny.make_module("bloom", **sizes).config, BatchLimits(1024, 4, 64, 128)

@@ -15,9 +15,6 @@ from torch_tpu_bridge.runtime.step import PagedStep
 from torch_tpu_bridge.wrappers.options import CompileOptions
 from torch_tpu_bridge.wrappers.transformers import TransformersForCausalLM, build_module
 
-ALIKE = "qwen3", "mistral", "gemma3_text", "opt", "gpt_neox", "mixtral"  # other default tests have their traits
-FAMILIES = [tiny.slow(family) if family in ALIKE else family for family in tiny.FAMILIES]
-
 
 def wrap(module, devices, loop=False):
     target = CompileOptions(XlaCompiler(make_mesh(devices)), layer_loop=loop)
@@ -29,14 +26,14 @@ def check(folder, family, changes, **options):
     tiny.assert_matches(ttb.load(folder, max_num_batched_tokens=16, **options), module)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_matches_eager_on_four_devices(family, tmp_path):
     check(tmp_path, family, tiny.FAMILIES[family], tensor_parallel=4)
 
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "devices"),
-    [(9, 3, 4), tiny.slow(14, 2, 4), (28, 4, 8), tiny.slow(10, 5, 4), (1, 1, 3), tiny.slow(4, 2, 1)],
+    [(9, 3, 4), (14, 2, 4), (28, 4, 8), (10, 5, 4), (1, 1, 3), (4, 2, 1)],
 )
 def test_matches_eager_with_any_head_count(heads, kv_heads, devices, tmp_path):
     changes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": 8 * heads}
@@ -58,14 +55,13 @@ def test_layers_that_share_keys_share_their_pages():
     assert sum(pool.shape[0] for pool in wrap(module, 1).cache_shapes(1, 16)) == 2
 
 
-@pytest.mark.whole
 def test_matches_eager_through_the_pallas_kernel(tmp_path):
     module = tiny.save(tmp_path, "gemma2", **tiny.FAMILIES["gemma2"])
     model = ttb.load(tmp_path, tensor_parallel=4, attention="pallas", max_num_batched_tokens=16)
     tiny.assert_matches(model, module, lengths=(2, 19), count=2)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_layer_takes_two_sums_and_no_other_exchange(family):
     model = wrap(tiny.make_module(family, **tiny.FAMILIES[family]), 4)
     tiny.assert_two_sums_a_layer(PagedStep(model, BatchLimits(256, 4, 16, 16)), family)

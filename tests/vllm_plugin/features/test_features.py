@@ -7,10 +7,10 @@ import tiny
 import torch
 from vllm.lora.request import LoRARequest
 
+pytestmark = pytest.mark.e2e
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
 
 
-@pytest.mark.slow
 def test_images_with_an_adapter_speculation_and_new_weights(tmp_path):
     import peft
 
@@ -29,7 +29,6 @@ def test_images_with_an_adapter_speculation_and_new_weights(tmp_path):
         seeing.assert_as_generate(merged, [question], serving.completions(llm.chat(*request, lora_request=adapter)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("impl", ["vllm", "flax_nnx"])
 def test_quantization_with_an_adapter_speculation_and_new_weights(impl, tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_IMPL_TYPE", impl)

@@ -8,6 +8,7 @@ import serving
 import tiny
 from vllm.lora.request import LoRARequest
 
+pytestmark = pytest.mark.e2e
 ALL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -21,7 +22,6 @@ def assert_as_peft(llm, modules, adapters, batch, count=3):
         tiny.assert_greedy(module, [prompt], [got], count)
 
 
-@pytest.mark.whole
 def test_adapters_share_a_batch_and_come_and_go_with_no_compile(tmp_path):
     base = tmp_path / "base"
     modules = [tiny.save(base, num_hidden_layers=3, **tiny.FAMILIES["llama"])]
@@ -61,7 +61,6 @@ def test_adapters_share_a_batch_and_come_and_go_with_no_compile(tmp_path):
         tiny.assert_two_sums_a_layer(serving.runner(llm).step, "llama")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "targets"),
     [("gpt2", ["c_attn", "c_proj", "wpe"]), ("phi3", ["qkv_proj", "gate_up_proj"]), ("mixtral", ["o_proj"])],
@@ -73,7 +72,6 @@ def test_serves_fused_and_transposed_weights(family, targets, tmp_path):
         assert_as_peft(llm, [module], [LoRARequest("a", 1, str(tmp_path / "a"))], tiny.prompts(20))
 
 
-@pytest.mark.slow
 def test_the_real_model_gives_pefts_tokens(tmp_path):
     modules = [tiny.save_adapter(tiny.SMOLLM, tmp_path / str(n), t, n, 0.02) for n, t in enumerate([ALL, ["v_proj"]])]
     adapters = [LoRARequest(str(n), n + 1, str(tmp_path / str(n))) for n in range(2)]

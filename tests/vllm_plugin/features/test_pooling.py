@@ -5,8 +5,8 @@ import serving
 import tiny
 import torch
 import transformers as hf
-from tiny import slow
 
+pytestmark = pytest.mark.e2e
 MINILM, RANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["A cat sat.", "Tensor processing units multiply matrices in a systolic array. " * 7, "Why?"]
 OPTIONS = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 64, "runner": "pooling"}
@@ -20,7 +20,6 @@ def save(folder, auto, family, **changes):
     return module
 
 
-@pytest.mark.whole
 def test_the_real_minilm_reaches_transformers_embeddings():
     inputs = hf.AutoTokenizer.from_pretrained(MINILM)(TEXTS, padding=True, return_tensors="pt")
     want = (hf.AutoModel.from_pretrained(MINILM)(**inputs)[0] * inputs.attention_mask[..., None]).sum(1)
@@ -31,7 +30,6 @@ def test_the_real_minilm_reaches_transformers_embeddings():
     assert got.norm(dim=1) == pytest.approx([1] * 3)
 
 
-@pytest.mark.slow
 def test_the_real_cross_encoder_scores_pairs():
     inputs = hf.AutoTokenizer.from_pretrained(RANKER)(["Who sat?"] * 3, TEXTS, padding=True, return_tensors="pt")
     want = hf.AutoModelForSequenceClassification.from_pretrained(RANKER)(**inputs).logits[:, 0].tolist()
@@ -43,11 +41,11 @@ def test_the_real_cross_encoder_scores_pairs():
     ("family", "changes"),
     [
         ("roberta", {}),
-        slow("bert", {}),
-        slow("modernbert", {"local_attention": 8, "classifier_pooling": "mean", "cls_token_id": 1, "sep_token_id": 2}),
-        slow("qwen3", {"pad_token_id": 7}),
-        slow("gpt2", {}),
-        slow("gemma3_text", {"use_bidirectional_attention": True, **tiny.ALTERNATING}),
+        ("bert", {}),
+        ("modernbert", {"local_attention": 8, "classifier_pooling": "mean", "cls_token_id": 1, "sep_token_id": 2}),
+        ("qwen3", {"pad_token_id": 7}),
+        ("gpt2", {}),
+        ("gemma3_text", {"use_bidirectional_attention": True, **tiny.ALTERNATING}),
     ],
 )
 @torch.no_grad()
@@ -60,7 +58,6 @@ def test_classifies_as_the_models_own_head_does(family, changes, tmp_path):
         assert got.outputs.probs == pytest.approx(module(torch.tensor([prompt])).logits[0].softmax(0), abs=1e-4)
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_a_decoder_embeds_by_its_last_token_across_chunks_and_prefixes(tmp_path):
     module, batch = tiny.save_with_tokenizer(tmp_path), tiny.prompts(40, 3)
@@ -72,7 +69,6 @@ def test_a_decoder_embeds_by_its_last_token_across_chunks_and_prefixes(tmp_path)
         assert got.outputs.embedding == pytest.approx(want, abs=1e-4)
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_labels_each_token(tmp_path):
     module, (prompt,) = save(tmp_path, hf.AutoModelForTokenClassification, "bert", num_labels=3), tiny.prompts(9)

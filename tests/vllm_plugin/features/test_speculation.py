@@ -13,6 +13,7 @@ from transformers.models.llama import modeling_llama as llama
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
+pytestmark = pytest.mark.e2e
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 OPTIONS = serving.QUICK | {"disable_log_stats": False}
 
@@ -22,7 +23,6 @@ def counts(llm):
     return [values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft")]
 
 
-@pytest.mark.whole
 def test_lookup_keeps_every_token_and_the_distribution(tmp_path):
     module, few = tiny.save(tmp_path, "qwen3"), [5, 6, 7]
     batch = [few * 3 + [5], *tiny.prompts(1, 21, 50)] * 3
@@ -48,7 +48,6 @@ def test_lookup_keeps_every_token_and_the_distribution(tmp_path):
     assert chisquare(seen.ravel(), (odds[0][:, None] * torch.stack(odds[1:])).ravel() * 400).pvalue > 0.01
 
 
-@pytest.mark.slow
 def test_guesses_obey_a_grammar(tmp_path):
     tiny.save_with_tokenizer(tmp_path)
     params = SamplingParams(
@@ -114,7 +113,6 @@ def draft_logits(saved, target, tokens, count):
     return torch.stack(found)
 
 
-@pytest.mark.whole
 def test_nan_under_eagle_fails_only_the_request_whose_own_token_gives_it(tmp_path):
     """The draft always guesses 30 or 33, whose embeddings are NaN."""
     module, batch = tiny.make_module(num_hidden_layers=8), tiny.prompts(9, 4)
@@ -130,7 +128,6 @@ def test_nan_under_eagle_fails_only_the_request_whose_own_token_gives_it(tmp_pat
     tiny.assert_greedy(module, batch, serving.completions(others), 5)
 
 
-@pytest.mark.whole
 def test_an_eagle_draft_has_the_papers_logits_and_changes_no_token(tmp_path, monkeypatch):
     module, batch = tiny.save(tmp_path / "target", num_hidden_layers=8), tiny.prompts(21, 4, 59)
     saved = save_draft(tmp_path / "draft", module)

@@ -8,7 +8,14 @@ import serving
 import tiny
 
 FAMILIES = "llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gemma2", "gemma3_text", "phi3", "opt", "gpt_neox"
-BY_DEFAULT = {("vllm", 2): ["llama", "qwen3_moe", "gemma3_text", "phi3", "gpt_neox"], ("transformers", 1): ["gemma2"]}
+# Each of vLLM's classes runs sharded. The wrappers' tests have each of Transformers', so one will do here.
+KINDS = [
+    *((family, "vllm", 2) for family in FAMILIES),
+    ("llama", "vllm", 1),
+    ("gemma2", "transformers", 1),
+    ("qwen3_moe", "transformers", 2),
+]
+GRID = itertools.product(FAMILIES, ["vllm", "transformers"], [1, 2])
 
 
 def assert_matches(llm, module, batch, count):
@@ -17,14 +24,7 @@ def assert_matches(llm, module, batch, count):
     return results
 
 
-@pytest.mark.parametrize(
-    ("family", "impl", "devices"),
-    [
-        (family, *way) if family in BY_DEFAULT.get(way, []) else tiny.slow(family, *way)
-        for family in FAMILIES
-        for way in itertools.product(["vllm", "transformers"], [1, 2])
-    ],
-)
+@pytest.mark.parametrize(("family", "impl", "devices"), [case if case in KINDS else tiny.long(*case) for case in GRID])
 def test_tiny_checkpoints_match(family, impl, devices, tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_IMPL_TYPE", impl)
     module = tiny.save(tmp_path, family, **tiny.FAMILIES[family])
@@ -36,9 +36,8 @@ def test_tiny_checkpoints_match(family, impl, devices, tmp_path, monkeypatch):
             tiny.assert_two_sums_a_layer(step, family)
 
 
-@pytest.mark.parametrize(
-    ("name", "devices"), [pytest.param(tiny.SMOLLM, 4, marks=pytest.mark.whole), tiny.slow(tiny.GPT2, 1)]
-)
+@pytest.mark.e2e
+@pytest.mark.parametrize(("name", "devices"), [(tiny.SMOLLM, 4), (tiny.GPT2, 1)])
 def test_real_models_match_through_chunks_preemption_and_prefix_hits(name, devices):
     small = {"max_model_len": 96, "max_num_batched_tokens": 32, "block_size": 16, "num_gpu_blocks_override": 8}
     story = "The old lighthouse keeper climbed the stairs every night, counting each one, although he knew the number. "
@@ -58,11 +57,11 @@ def test_real_models_match_through_chunks_preemption_and_prefix_hits(name, devic
     ("family", "changes", "shares_prefixes"),
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
-        tiny.slow("mamba", {}, False),
+        ("mamba", {}, False),
         ("gpt_neox_japanese", {}, True),
     ],
 )
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_dense_models_match_with_prefix_caching_only_where_it_is_safe(
     family, changes, shares_prefixes, tmp_path, caplog
 ):
@@ -79,7 +78,7 @@ def test_dense_models_match_with_prefix_caching_only_where_it_is_safe(
         serving.assert_nothing_leaked(llm)
 
 
-@pytest.mark.whole
+@pytest.mark.e2e
 def test_vllms_class_matches_through_the_pallas_kernel(tmp_path):
     module = tiny.save(tmp_path, "qwen3")
     with serving.serve(tmp_path, additional_config={"attention": "pallas"}, **serving.QUICK) as llm:

@@ -23,7 +23,7 @@ def rounded(x, scale, dtype):
     return (steps.round() if dtype == "int8" else steps.to(getattr(torch, dtype)).float()) * scale
 
 
-@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8", tiny.slow("float8_e5m2")])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8", "float8_e5m2"])
 @pytest.mark.parametrize("kernel", [xla_reference, pallas_kernel], ids=["xla", "pallas"])
 def test_the_kernel_and_its_twin_saturate_and_apply_each_heads_scales(kernel, dtype):
     torch.manual_seed(0)

@@ -7,7 +7,6 @@ import tiny
 import torch
 from packers import PACKERS
 from safetensors.torch import load_file
-from tiny import slow
 from transformers import LlamaConfig
 
 import torch_tpu_bridge as ttb
@@ -59,9 +58,9 @@ def test_reads_each_weight_as_the_format_does(name, family, changes, tmp_path):
         ("gptq act-order", "phi3", {}, {"tensor_parallel": 3, "impl": "flax_nnx"}, "int4"),
         ("mxfp4", "gpt_oss", OSS, {"tensor_parallel": 4}, "float4_e2m1fn"),
         ("awq", "bloom", {}, {"tensor_parallel": 2, "quantization": "awq"}, "int4"),
-        slow("gptq act-order", "mixtral", EXPERTS, {"tensor_parallel": 2}, "int4"),
-        slow("gptq", "gpt2", {}, {"tensor_parallel": 2}, "int4"),
-        *(slow(name, "llama", {}, {"tensor_parallel": 4}, None) for name in PACKERS if name != "mxfp4"),
+        ("gptq act-order", "mixtral", EXPERTS, {"tensor_parallel": 2}, "int4"),
+        ("gptq", "gpt2", {}, {"tensor_parallel": 2}, "int4"),
+        *((name, "llama", {}, {"tensor_parallel": 4}, None) for name in PACKERS if name != "mxfp4"),
     ],
 )
 def test_stays_quantized_and_matches_eager(name, family, changes, options, dtype, tmp_path):
@@ -111,7 +110,6 @@ def test_the_config_alone_gives_the_same_shapes(name, tmp_path):
     assert guessed.model_spec.encodings == read.model_spec.encodings != {}
 
 
-@pytest.mark.slow
 def test_check_compares_with_the_dequantized_model(tmp_path):
     packers.save(tmp_path, PACKERS["mxfp4"], "gpt_oss", **OSS)
     assert check(Source(str(tmp_path)), None, 64, 2)

@@ -6,7 +6,6 @@ import pytest
 import tiny
 import torch
 from jax.sharding import PartitionSpec
-from tiny import slow
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.kernels.quantized import Quantized
@@ -66,9 +65,9 @@ def test_each_device_has_the_scales_for_its_part_of_any_layout(seed):
         ("qwen3_moe", "int8", {"tensor_parallel": 4}),
         ("qwen2", "fp8", {"tensor_parallel": 3, "impl": "flax_nnx"}),
         ("phi3", "int4", {"tensor_parallel": 2}),
-        slow("gpt2", "int8", {"tensor_parallel": 2}),
-        slow("falcon", "int8", {"tensor_parallel": 2}),
-        slow("gpt_oss", "int4", {"tensor_parallel": 2}),
+        ("gpt2", "int8", {"tensor_parallel": 2}),
+        ("falcon", "int8", {"tensor_parallel": 2}),
+        ("gpt_oss", "int4", {"tensor_parallel": 2}),
     ],
 )
 def test_matches_eager_with_rounded_weights(family, name, options, tmp_path):
