@@ -23,8 +23,8 @@ def folders(tmp_path_factory):
 @pytest.mark.parametrize(
     ("family", "place", "route"),
     [
-        ("llama", "compiler.compiled.find_loops", "paged"),
-        ("llama", "wrappers.paged.mark_token_axes", "paged"),
+        ("llama", "compiler.passes.loops._find_loops", "paged"),
+        ("llama", "compiler.passes.token_axes._keeps_tokens_apart", "paged"),
         ("llama", "ops.hooks.attention._Mask.limits", "paged"),
         ("llama", "ops.apply._operands", "paged"),
         ("llama", "tracing.empty._shapes_without_values", "paged"),

@@ -1,4 +1,4 @@
-"""The patches to JAX, torchax and Transformers. A test of an unpatched dependency names the patches for its fault."""
+"""The patches to JAX, PyTorch, torchax and Transformers. A test of the unpatched dependency names its patches."""
 
 import ast
 import importlib
@@ -166,5 +166,22 @@ def test_jax_still_gives_no_value_for_a_tracer_that_depends_on_no_argument():
 def test_xla_still_splits_grouped_convolutions_wrongly(length, kernel, monkeypatch):
     module, x = torch.nn.Conv1d(96, 96, kernel, groups=6), torch.randn(4, 96, length)
     torch.testing.assert_close(ttb.compile(module, tensor_parallel=2)(x), module(x))
-    monkeypatch.setattr("torch_tpu_bridge.compiler.dynamic_shapes._is_partitioned_wrongly", lambda *_: False)
+    monkeypatch.setattr("torch_tpu_bridge.compiler.interpreter._is_partitioned_wrongly", lambda *_: False)
     assert not torch.allclose(ttb.compile(module, tensor_parallel=2)(x), module(x), atol=0.01)
+
+
+def test_pytorchs_encoder_still_treats_padding_in_two_ways():
+    """Once this fails, `compat.encoder_forward` can go."""
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder, x = torch.nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 3, 8)
+    padding = torch.tensor([[False, False, False], [False, False, True]])
+    slow = encoder(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        assert not torch.allclose(encoder(x, src_key_padding_mask=padding), slow, atol=1e-3)
+
+
+def test_pytorchs_encoder_still_reads_the_values_of_its_mask():
+    """Once this fails, `compat.causal_mask_detection` can go."""
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).to("meta")
+    with pytest.raises(RuntimeError, match="meta"):
+        encoder(torch.empty(2, 3, 8, device="meta"), mask=torch.empty(3, 3, device="meta"))

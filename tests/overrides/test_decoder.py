@@ -70,5 +70,5 @@ def test_is_used_only_when_asked_for_and_starts_warm_with_dummy_weights(tmp_path
     with tiny.counted() as events:
         assert (model.impl, model.score(tiny.prompts(2))) == ("flax_nnx", cold)
     assert not events
-    assert [str(pool.dtype) for pool in model._engine.step.model.model_spec.pools] == ["bfloat16"]
-    assert "staged" not in vars(model._engine.step.model)
+    assert [str(array.dtype) for array in model._engine.step.model.model_spec.cache_arrays] == ["bfloat16"]
+    assert model._engine.step.model._graph is None

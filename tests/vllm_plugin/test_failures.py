@@ -144,8 +144,8 @@ def test_a_request_that_is_preempted_as_it_fails_gets_no_token(llm, module):
 
 @pytest.mark.parametrize("engine", ["ngram"], indirect=True)
 def test_nan_from_a_rejected_draft_token_fails_nothing(llm, module, monkeypatch):
-    proposer = serving.runner(llm).features.speculation._proposer
-    monkeypatch.setattr(proposer, "_after", lambda *_: [NAN, 5])
+    proposer = serving.runner(llm).features.enabled[0]
+    monkeypatch.setattr(proposer, "_look_up", lambda *_: [NAN, 5])
     assert_right(module, generate(llm, HEALTHY, greedy(6)))
 
 

@@ -8,6 +8,7 @@ Importing this package imports no dependency and patches nothing.
 
 from .jax import compile_afresh, constant_value, has_ended, keep_constants
 from .patching import replaced
+from .torch import causal_mask_detection, encoder_forward
 from .torchax import REMOVED_OPERATORS, REMOVED_OVERLOADS, import_torchax
 from .transformers import always_read_configs_in_any_encoding, configs_in_any_encoding
 from .vllm.config import (
@@ -38,9 +39,11 @@ __all__ = [
     "allow_adapters",
     "allow_any_head_count",
     "always_read_configs_in_any_encoding",
+    "causal_mask_detection",
     "compile_afresh",
     "configs_in_any_encoding",
     "constant_value",
+    "encoder_forward",
     "forget_computed",
     "forget_unsent_requests",
     "has_ended",

@@ -12,10 +12,10 @@ from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 
 from ..blame import delegates
+from ..compat import causal_mask_detection, encoder_forward
 from .apply import views
 from .lowerings import aten
 from .meta import meta_result
-from .swap import swapped
 from .tensor import TracedTensor, borrow, on_host, value_of
 from .writes import rebind
 
@@ -33,8 +33,8 @@ def python_calls() -> Iterator[None]:
     Any function mode also turns `torch.nn`'s transformers away from their fused kernels.
     """
     with (
-        swapped(transformer.TransformerEncoder, "forward", _encode),
-        swapped(transformer, "_detect_is_causal_mask", _detect_causal),
+        encoder_forward(_encode),
+        causal_mask_detection(_detect_causal),
         _PythonCallMode(),
     ):
         yield

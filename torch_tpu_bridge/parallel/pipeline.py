@@ -37,7 +37,7 @@ def in_stages(
     def run_stage(active: Array, carry: LoopCarry) -> LoopCarry:
         count = jnp.where(active == stage, jnp.clip(rounds - stage * per_stage, 0, per_stage), 0)
         activations, state = lax.fori_loop(0, count, iteration, carry)
-        with jax.named_scope("handover"):  # `tools.costs` finds these collectives by this name
+        with jax.named_scope("next_stage"):  # `tools.costs` finds these collectives by this name
             activations = [lax.psum(jnp.where(active == stage, x, 0), STAGE).astype(x.dtype) for x in activations]
         return activations, state
 

@@ -24,8 +24,8 @@ def collectives(hlo: str) -> tuple[Counter[str], Counter[str]]:
     around = Counter[str]()
     for kind, scope in _COLLECTIVE.findall(hlo):
         loop = re.search(r"/repeat_(\d+)/", scope)
-        count = int(loop[1]) if loop and "/handover/" not in scope else 1
-        (around if re.search("/(lookup|head|handover)/", scope) else within)[kind] += count
+        count = int(loop[1]) if loop and "/next_stage/" not in scope else 1
+        (around if re.search("/(lookup|head|next_stage)/", scope) else within)[kind] += count
     return within, around
 
 

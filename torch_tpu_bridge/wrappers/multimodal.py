@@ -66,7 +66,7 @@ class VisionLanguageModel(TransformersForCausalLM):
             return torch.where(is_image[..., None] > 0, given[EMBEDDINGS], text)
 
         hook = self.module.get_input_embeddings().register_forward_hook(with_images)
-        with hook, bidirectional_attention("in pictures"):
+        with hook, bidirectional_attention("in images"):
             return super()._call(token_ids, positions, **types)
 
     def _encoder_weights(self) -> list[str]:

@@ -137,21 +137,21 @@ def test_an_eagle_draft_has_the_papers_logits_and_changes_no_token(tmp_path, mon
         tiny.assert_greedy(module, batch, serving.completions(serving.generate(llm, batch, serving.greedy(5))), 5)
         runner, logits = serving.runner(llm), []
         assert runner.step.model.model_spec.rounds == [2, 2, 3]
-        eagle = runner.features.speculation._proposer
-        run, propose_drafts, checked = eagle._run, eagle.propose_drafts, []
+        eagle = runner.features.enabled[0]
+        run, propose, checked = eagle._run, eagle.propose, []
 
-        def check(work, sequences, ready, *args):
+        def check(running, sequences, ready):
             logits.clear()
-            guesses = propose_drafts(work, sequences, ready, *args)
+            drafts = propose(running, sequences, ready)
             for row, s in sequences.items() if ready.all() else ():
                 want = draft_logits(saved, module, s.tokens, 3)
                 np.testing.assert_allclose([np.asarray(out.logits)[row] for out, _ in logits], want, 2e-3, 2e-3)
-                assert guesses[row] == (3 * want.argmax(1)).tolist()
+                assert drafts[row] == (3 * want.argmax(1)).tolist()
                 checked.append(len(s.tokens))
-            return guesses
+            return drafts
 
         monkeypatch.setattr(eagle, "_run", lambda *args: logits.append(run(*args)) or logits[-1])
-        monkeypatch.setattr(eagle, "propose_drafts", check)
+        monkeypatch.setattr(eagle, "propose", check)
         llm.reset_prefix_cache()
         # The draft can only guess these two, and the target can only choose them.
         serving.generate(llm, batch[:2], serving.greedy(24, allowed_token_ids=[30, 33]))

@@ -107,7 +107,8 @@ def test_the_config_alone_gives_the_same_shapes(name, tmp_path):
     source = Source(str(tmp_path))
     engine_config, target = EngineConfig(source), CompileOptions(XlaCompiler(make_mesh(2)))
     guessed, read = (engine_config.build(source.config(), target, given)[0] for given in (None, Checkpoint(source)))
-    assert guessed.model_spec.encodings == read.model_spec.encodings != {}
+    assert guessed.model_spec.weights == read.model_spec.weights
+    assert any(spec.quantization for spec in read.model_spec.weights.values())
 
 
 def test_check_compares_with_the_dequantized_model(tmp_path):

@@ -43,7 +43,7 @@ def register() -> str:
 
 
 @contextmanager
-def bidirectional_attention(where: Literal["anywhere", "in pictures"]) -> Iterator[None]:
+def bidirectional_attention(where: Literal["anywhere", "in images"]) -> Iterator[None]:
     """Within this, a mask may let tokens attend to later ones."""
     token = _BIDIRECTIONAL.set(where)
     try:
@@ -127,7 +127,7 @@ class _Mask:
             base, block_ids = _split_blockwise(term)
             two_sided = _closure_variables(term, masking_utils.sliding_window_bidirectional_overlay(1))
             sliding = _closure_variables(term, masking_utils.sliding_window_overlay(1))
-            if block_ids and base is causal and allowed == "in pictures":
+            if block_ids and base is causal and allowed == "in images":
                 others.append(_WITHIN_IMAGES)
             elif block_ids and all(_all_equal(ids, -1) for ids in block_ids):  # there are no images
                 without_blocks = [base if each is term else each for each in terms]
@@ -142,7 +142,7 @@ class _Mask:
             else:
                 others.append(term)
 
-        bidirectional = {"anywhere": masking_utils.bidirectional_mask_function, "in pictures": _WITHIN_IMAGES}
+        bidirectional = {"anywhere": masking_utils.bidirectional_mask_function, "in images": _WITHIN_IMAGES}
         recognized = set(others) in ({causal}, {bidirectional.get(allowed)})
         if not recognized and allowed == "anywhere" and (band := _probe_band(self.function)):
             return band

@@ -17,11 +17,11 @@ import torch
 from jax import Array
 
 from ...blame import delegates
+from ...compat import replaced
 from ...compiler.primitives import attention
 from ...kernels.arrays import LANES, precision_for
 from ...kernels.attention.paged import AttentionConfig
 from ..dispatch import value_of
-from ..swap import swapped
 
 
 class _Expansion(NamedTuple):
@@ -49,7 +49,7 @@ def watching_expansions(root: torch.nn.Module) -> Iterator[None]:
         stack.callback(_LAST_EXPANSION.set, None)
         for module in root.modules():
             if hasattr(module, "expand_kv") and _expands_as_deepseek(module):
-                stack.enter_context(swapped(module, "expand_kv", partial(expand, module)))
+                stack.enter_context(replaced(module, "expand_kv", partial(expand, module)))
         yield
 
 

@@ -17,8 +17,8 @@ from torch.utils import _pytree as pytree
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...blame import delegates
+from ...compat import replaced
 from ..dispatch import traced, value_of
-from ..swap import swapped
 
 
 class _Scaling(NamedTuple):
@@ -55,7 +55,7 @@ def use_horizons(root: torch.nn.Module, horizons: Array) -> Iterator[None]:
     with ExitStack() as stack:
         for module, by_layer_type in scalings.items():
             forward = partial(_forward, module, by_layer_type, horizons)
-            stack.enter_context(swapped(module, "forward", forward))
+            stack.enter_context(replaced(module, "forward", forward))
         yield
 
 
