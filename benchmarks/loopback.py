@@ -39,7 +39,7 @@ def server(
     process = subprocess.Popen([*map(str, command)], env=environment, stdout=log, stderr=log)
     try:
         # A connection is not kept, since the server may close an idle one just as it is used again.
-        limits = httpx.BatchLimits(max_keepalive_connections=0)
+        limits = httpx.Limits(max_keepalive_connections=0)
         http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=200, limits=limits)
         wait_for(lambda: http.get("/health").is_success, process)
         yield process, http

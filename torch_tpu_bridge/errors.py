@@ -18,6 +18,10 @@ class CheckpointError(BridgeError, OSError, ValueError):
 class UnsupportedError(BridgeError, NotImplementedError):
     """The model or option is valid, but the bridge cannot reproduce what PyTorch would do with it."""
 
+    def __init__(self, *args: object, missing_operators: tuple[str, ...] = ()) -> None:
+        super().__init__(*args)
+        self.missing_operators = missing_operators  # the PyTorch operators that have no JAX lowering
+
 
 def extra(name: str) -> str:
     """The sentence that says how to install an optional extra, with no full stop."""

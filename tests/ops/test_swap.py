@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from torch_tpu_bridge.ops.swap import swapped
 
 

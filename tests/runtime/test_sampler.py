@@ -91,7 +91,7 @@ def test_applies_bias_bans_and_penalties_in_order():
 
 def test_reports_a_token_beside_the_likeliest():
     order = np.argsort(-LOGITS)
-    ids, logprobs, ranks = sampler(1).report(LOGITS[None], order[6:7], 1, 3)
+    ids, logprobs, ranks = sampler(1).logprobs(LOGITS[None], order[6:7], 1, 3)
     assert (ids.tolist(), ranks.tolist()) == ([order[[6, 0, 1, 2]].tolist()], [7])
     np.testing.assert_allclose(logprobs, torch.tensor(LOGITS).log_softmax(0).numpy()[ids], atol=1e-5)
 
@@ -102,12 +102,12 @@ def test_a_row_with_no_answer_has_a_fault_and_nan_logprobs(temperature, banned):
     logits = np.tile(LOGITS, (5, 1))
     logits[0, 3], logits[1, 3], logits[2], logits[3], logits[4, 3] = np.nan, np.inf, np.nan, -np.inf, -np.inf
     adjustments = dict.fromkeys(range(5), LogitsAdjustments(banned=banned))
-    tokens, checked = sampler(5).pick(
+    tokens, checked = sampler(5).sample(
         logits, range(5), [pack_sampling_params(temperature, top_k=1)] * 5, [0] * 5, adjustments
     )
     assert checked.tolist() == [NOT_FINITE, NOT_FINITE, NOT_FINITE, NO_TOKEN, logits[4].argmax()]
     assert set(tokens.tolist()) <= set(range(VOCAB))
-    assert np.isnan(sampler(5).report(logits, tokens, 5).logprobs[:, 0]).tolist() == [True] * 4 + [False]
+    assert np.isnan(sampler(5).logprobs(logits, tokens, 5).logprobs[:, 0]).tolist() == [True] * 4 + [False]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -120,7 +120,7 @@ def test_an_extreme_bias_or_penalty_has_the_answer_that_it_tends_to(temperature)
         3: LogitsAdjustments(seen=everything, repetition_penalty=1e300, banned=token_bits(positive, VOCAB)),
         4: LogitsAdjustments(banned=everything),
     }
-    picked = sampler(5).pick(
+    picked = sampler(5).sample(
         np.tile(LOGITS, (5, 1)), range(5), [pack_sampling_params(temperature)] * 5, [0] * 5, adjustments
     )
     least_negative = np.where(LOGITS < 0, LOGITS, -np.inf).argmax()

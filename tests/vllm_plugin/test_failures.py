@@ -176,8 +176,8 @@ def test_a_request_that_the_core_turns_away_is_not_waited_for(llm, monkeypatch):
 @pytest.mark.parametrize(("wanted", "computed"), [(0, 0), (1, 20), (21, tiny.VOCAB), (-1, tiny.VOCAB)])
 def test_logprobs_are_computed_for_the_request_and_not_for_the_limit(llm, module, monkeypatch, wanted, computed):
     sampler, tops = serving.runner(llm).step.sampler, set()
-    report = sampler.report
-    monkeypatch.setattr(sampler, "report", lambda *args: tops.add(args[-1]) or report(*args))
+    report = sampler.logprobs
+    monkeypatch.setattr(sampler, "logprobs", lambda *args: tops.add(args[-1]) or report(*args))
     (result,) = generate(llm, HEALTHY[1:2], greedy(2, logprobs=wanted, prompt_logprobs=wanted))
     assert tops == {computed}
     text = [*result.prompt_token_ids, *result.outputs[0].token_ids]

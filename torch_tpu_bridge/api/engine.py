@@ -160,6 +160,6 @@ class Engine:
             params = [request.packed_params() for request in ready.values()]
             positions = [len(request.tokens) for request in ready.values()]
             chosen = sampler.choose(output.logits, list(ready), params, positions, adjustments)
-            tokens, logprobs, _ = jax.device_get(sampler.report(output.logits, chosen, max(ready) + 1))
+            tokens, logprobs, _ = jax.device_get(sampler.logprobs(output.logits, chosen, max(ready) + 1))
             for slot, request in ready.items():
                 request.add_token(tokens[slot].item(), logprobs[slot].item())

@@ -29,8 +29,10 @@ def trace(function: Callable[..., Any], *args: jax.ShapeDtypeStruct, weights: Se
     outputs = _inline(jax.make_jaxpr(function)(*args), inputs, nodes)
     _fold_transposes(nodes)
     live = Program(inputs, nodes, outputs).used().nodes
-    if reasons := dict.fromkeys(node.params["reason"] for node in live if node.primitive is refusal_p):
-        raise UnsupportedError(". ".join(reasons))
+    if refusals := [node.params for node in live if node.primitive is refusal_p]:
+        reasons = dict.fromkeys(each["reason"] for each in refusals)
+        missing = dict.fromkeys(operator for each in refusals for operator in each["missing"])
+        raise UnsupportedError(". ".join(reasons), missing_operators=tuple(missing))
     return Program(inputs, live, outputs)
 
 

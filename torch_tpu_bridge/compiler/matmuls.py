@@ -11,10 +11,10 @@ from .primitives.record import record_of
 
 
 class MatmulUse(NamedTuple):
-    """How a weight is multiplied: along `axis`, -1 or -2. It is `delicate` if it is the LM head or an MoE router."""
+    """How a weight is multiplied: along `axis`, -1 or -2. It is `sensitive` if it is the LM head or an MoE router."""
 
     axis: int
-    delicate: bool
+    sensitive: bool
 
 
 def is_matmul(node: Node) -> bool:
@@ -42,7 +42,7 @@ def routers(program: Program) -> Iterator[Node]:
 def matrices(program: Program) -> dict[Value, MatmulUse]:
     """The weights that are only ever multiplied, after a cast or not, and always along the same axis."""
     sources = {weight: weight for weight in program.weights.values()}
-    delicate = {*routers(program), *head_matmuls(program)}
+    sensitive = {*routers(program), *head_matmuls(program)}
     uses: dict[Value, set[MatmulUse | None]] = defaultdict(set)
     for node in program.nodes:
         for side, value in enumerate(node.inputs):
@@ -50,7 +50,7 @@ def matrices(program: Program) -> dict[Value, MatmulUse]:
                 sources[node.outputs[0]] = sources[value]
             elif value in sources:
                 axis = _contracted_axis(node, side)
-                uses[sources[value]].add(MatmulUse(axis, node in delicate) if axis else None)
+                uses[sources[value]].add(MatmulUse(axis, node in sensitive) if axis else None)
     return {weight: use for weight, (use, *others) in uses.items() if use and not others}
 
 

@@ -91,7 +91,7 @@ class _TracingMode(TorchDispatchMode):
             result = attempt(op, args, kwargs)
             if result is not NotImplemented:
                 return result
-        return self._fallback(op, args, kwargs, f"The operator {op} has no JAX lowering")
+        return self._fallback(op, args, kwargs, f"The operator {op} has no JAX lowering", missing=(str(op),))
 
     @delegates
     def _expand(self, op: OpOverload, definition: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -168,7 +168,7 @@ class _TracingMode(TorchDispatchMode):
             likes = pytree.tree_leaves(meta_result(op, *args, **kwargs))
         return structure.unflatten([_fresh(*pair) for pair in zip(results, likes, strict=True)])
 
-    def _fallback(self, op: OpOverload, args: Args, kwargs: Kwargs, reason: str) -> Any:
+    def _fallback(self, op: OpOverload, args: Args, kwargs: Kwargs, reason: str, missing: tuple[str, ...] = ()) -> Any:
         """For an operator that nothing lowers. Run it on the host if its operands are constants.
 
         If not, leave a refusal in the trace and go on if possible, to find every such operator that matters.
@@ -180,22 +180,21 @@ class _TracingMode(TorchDispatchMode):
             result = _run_on_host(op, leaves, structure)
             if result is not NotImplemented:
                 return result
-        if is_random:
-            reason = f"{op} draws random numbers. If that is dropout, call the module's eval()"
-        elif torch.Tag.data_dependent_output in op.tags:
-            reason = BRANCHES_ON_VALUE
-        elif torch.Tag.dynamic_output_shape in op.tags:
-            reason = _depends_on_values(op)
+        if obstacle := _obstacle(op):
+            reason = obstacle
+            missing = ()
         reason = self._explain(reason)
         expected = None
         with suppress(RuntimeError):
             expected = meta_result(op, *args, **kwargs)
         if not pure or not pytree.tree_all(torch.is_tensor, expected):
-            raise located_error(reason)
+            error = located_error(reason)
+            error.missing_operators = missing
+            raise error
         operands = [value_of(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
         def refused_result(like: torch.Tensor) -> TracedTensor:
-            return TracedTensor.wrap(refusal(operands, tuple(like.shape), jax_dtype(like.dtype), reason), like)
+            return TracedTensor.wrap(refusal(operands, tuple(like.shape), jax_dtype(like.dtype), reason, missing), like)
 
         return pytree.tree_map(refused_result, expected)
 
@@ -204,6 +203,15 @@ class _TracingMode(TorchDispatchMode):
         if self._expanding and str(self._expanding[0]) not in reason:
             reason += f", as part of {self._expanding[0]}"
         return reason + current_location()
+
+
+def _obstacle(op: OpOverload) -> str | None:
+    """Why no lowering could serve for this operator, if none could."""
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return f"{op} draws random numbers. If that is dropout, call the module's eval()"
+    if torch.Tag.data_dependent_output in op.tags:
+        return BRANCHES_ON_VALUE
+    return _depends_on_values(op) if torch.Tag.dynamic_output_shape in op.tags else None
 
 
 def _depends_on_values(op: OpOverload) -> str:

@@ -85,7 +85,7 @@ class EngineConfig:
             self.impl,
             checkpoint,
             given_config=config,
-            images=bool(self.source.name) and self.source.sees(config),
+            images=bool(self.source.name) and self.source.has_image_processor(config),
             edit=edit or ModelFactory.edit,
         )
         return factory.build(options, limits, vllm_class), limits

@@ -14,7 +14,7 @@ from ..errors import UnsupportedError, cause_of
 from ..impl import chosen_impl
 from ..overrides.choice import try_override
 from ..weights.checkpoint import Checkpoint
-from ..weights.own_code import failure_of, has_own_code
+from ..weights.remote_code import failure_of, has_own_code
 from ..weights.source import Source
 from ..wrappers.base import CausalModel
 from ..wrappers.multimodal import VisionLanguageModel

@@ -57,8 +57,8 @@ class _ShapeFamily:
         self.given = given
         self.last = last
         self.buffers = calls[0].buffers
-        self.outsiders = calls[0].outsiders
-        self.self_contained = not any(call.sets_attributes or call.outsiders for call in calls.values())
+        self.external_modules = calls[0].external_modules
+        self.self_contained = not any(call.sets_attributes or call.external_modules for call in calls.values())
         self.after, self.made = fit({count: (call.after, call.made) for count, call in calls.items()})
 
         program = fit_dynamic_shapes({count: call.program for count, call in calls.items()})
@@ -127,7 +127,7 @@ class ModuleExecutor:
         cached = any(isinstance(x, Branch) and x.kind and issubclass(x.kind, Cache) for x in walk(given))
         with self._lock, jax.enable_x64(self._x64), torch.inference_mode(False):
             family, count = self._find(module, weights, given, cached or self._generating > 0, alone)
-            _warn_of_traced_hooks(module, family.outsiders)
+            _warn_of_traced_hooks(module, family.external_modules)
             if alone and not family.self_contained:
                 raise NotSelfContained
             arrays = [self._weight(name, weights.tensors[name], layout) for name, layout in family.layouts.items()]
@@ -206,10 +206,10 @@ class ModuleExecutor:
             self._on_devices[tensor] = stamp(tensor), array
 
 
-def _warn_of_traced_hooks(module: torch.nn.Module, outsiders: list[torch.nn.Module]) -> None:
-    for outsider in filter(has_user_hooks, outsiders):
+def _warn_of_traced_hooks(module: torch.nn.Module, external_modules: list[torch.nn.Module]) -> None:
+    for external in filter(has_user_hooks, external_modules):
         warnings.warn(
-            f"The hooks of {type(outsider).__name__} may run only while it is traced, and not at each call, since it "
+            f"The hooks of {type(external).__name__} may run only while it is traced, and not at each call, since it "
             f"is not a submodule of {type(module).__name__}. Make it one.",
             stacklevel=5,
         )

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int32
 
 from ..compile_cache.jit import Call, Jitted, XlaCompiler
-from .sampling import LAYOUT, Logprobs, SampledTokens, Scores, add, pick, report, restrict
+from .sampling import LAYOUT, Logits, Logprobs, SampledTokens, add, compute_logprobs, restrict, sample
 
 type _Stage = tuple[Jitted, tuple[np.ndarray, ...]]  # a program, and its arguments after the logits
 
@@ -83,23 +83,23 @@ class Sampler:
         self._add = compiler.jit(add)
         self._restrict = compiler.jit(restrict)
         blockwise = compiler.within(rows_at_once)
-        self._pick = blockwise.jit(pick, rows_at_once)
-        self._report = blockwise.jit(report, rows_at_once, static=1)
+        self._sample = blockwise.jit(sample, rows_at_once)
+        self._logprobs = blockwise.jit(compute_logprobs, rows_at_once, static=1)
 
     def choose(
         self,
-        logits: Scores,
+        logits: Logits,
         slots: Sequence[int] | np.ndarray,
         sampling_params: Iterable[bytes],
         positions: Sequence[int] | np.ndarray,
         adjustments: Mapping[int, LogitsAdjustments],
     ) -> Int32[Array, " rows"]:
-        """The tokens of `pick`, for a caller that finds faults by the NaN in their `report`."""
-        return self.pick(logits, slots, sampling_params, positions, adjustments).tokens
+        """The tokens of `sample`, for a caller that finds faults by the NaN in their `logprobs`."""
+        return self.sample(logits, slots, sampling_params, positions, adjustments).tokens
 
-    def pick(
+    def sample(
         self,
-        logits: Scores,
+        logits: Logits,
         slots: Sequence[int] | np.ndarray,
         sampling_params: Iterable[bytes],
         positions: Sequence[int] | np.ndarray,
@@ -112,11 +112,11 @@ class Sampler:
         if adjustments:
             for program, args in self._stages(adjustments):
                 logits = program(logits, *args)
-        return self._pick(logits, self._packed_rows(slots, sampling_params, positions))
+        return self._sample(logits, self._packed_rows(slots, sampling_params, positions))
 
-    def report(self, logits: Scores, tokens: Array | np.ndarray, count: int, top: int = 0) -> Logprobs:
+    def logprobs(self, logits: Logits, tokens: Array | np.ndarray, count: int, top: int = 0) -> Logprobs:
         """The log-probabilities of `tokens` and of the `top` likeliest, in the first `count` rows."""
-        return self._report(top, logits, tokens, np.int32(count))
+        return self._logprobs(top, logits, tokens, np.int32(count))
 
     def calls(self, top: int) -> list[Call]:
         """The programs to warm up, if a request may ask for up to `top` log-probabilities."""
@@ -124,8 +124,8 @@ class Sampler:
         stages = self._stages({0: LogitsAdjustments(bias={0: 0}, banned=self._no_tokens)})
         tokens = np.zeros(self._rows, np.int32)
         return [
-            Call(self._pick, (logits, self._packed_rows([], [], []))),
-            *(Call(self._report, (bucket, logits, tokens, np.int32(0))) for bucket in top_buckets(top)),
+            Call(self._sample, (logits, self._packed_rows([], [], []))),
+            *(Call(self._logprobs, (bucket, logits, tokens, np.int32(0))) for bucket in top_buckets(top)),
             *(Call(program, (logits, *args)) for program, args in stages),
         ]
 

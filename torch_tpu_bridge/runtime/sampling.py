@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32, UInt8, UInt32
 
-type Scores = Float[Array, "slots vocab"]
+type Logits = Float[Array, "slots vocab"]
 
 
 class SamplingArrays(NamedTuple):
@@ -56,17 +56,17 @@ class Logprobs(NamedTuple):
     ranks: Int32[Array, " rows"]
 
 
-def add(scores: Scores, where: Int32[Array, "2 entries"], amounts: Float[Array, " entries"]) -> Scores:
+def add(scores: Logits, where: Int32[Array, "2 entries"], amounts: Float[Array, " entries"]) -> Logits:
     """Add `amounts` to the logits at the rows and tokens in `where`."""
     return scores.at[where[0], where[1]].add(amounts, mode="drop")
 
 
 def restrict(
-    scores: Scores,
+    scores: Logits,
     banned: UInt8[Array, "slots bytes"],
     seen: UInt8[Array, "slots bytes"],
     penalty: Float[Array, " slots"],
-) -> Scores:
+) -> Logits:
     """Rule out `banned` tokens, and apply the repetition penalty to those `seen`. Both have a bit for each token."""
     banned, seen = (jnp.unpackbits(bits, 1, count=scores.shape[1], bitorder="little") for bits in (banned, seen))
     penalized = jnp.where(scores < 0, scores * penalty[:, None], scores / penalty[:, None])
@@ -74,7 +74,7 @@ def restrict(
     return jnp.where(banned, ruled_out, jnp.where(seen, penalized, scores))
 
 
-def pick(rows_at_once: int, scores: Scores, settings: UInt32[Array, "slots 8"]) -> SampledTokens:
+def sample(rows_at_once: int, scores: Logits, settings: UInt32[Array, "slots 8"]) -> SampledTokens:
     """Sample a token for each row.
 
     Each row of `settings` is a packed `SamplingArrays`. Trailing rows with a negative position are skipped.
@@ -97,8 +97,8 @@ def pick(rows_at_once: int, scores: Scores, settings: UInt32[Array, "slots 8"]) 
     return _by_blocks(one_block, rows_at_once, count, scores, sampling)
 
 
-def report(
-    rows_at_once: int, top: int, logits: Scores, tokens: Int32[Array, " slots"], count: Int32[Array, ""]
+def compute_logprobs(
+    rows_at_once: int, top: int, logits: Logits, tokens: Int32[Array, " slots"], count: Int32[Array, ""]
 ) -> Logprobs:
     """The log-probabilities of `tokens` and of the `top` likeliest, in the first `count` rows."""
 

@@ -96,7 +96,7 @@ class Step(ABC):
         for start in range(0, len(targets), self.rows):
             at = np.minimum(start + np.arange(self.rows, dtype=np.int32), len(targets) - 1)
             logits = self.logits(params, self.take(output.hidden, first + at))
-            blocks.append(self.sampler.report(logits, wanted[at], at[-1] + 1 - start, top))
+            blocks.append(self.sampler.logprobs(logits, wanted[at], at[-1] + 1 - start, top))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(targets)], *jax.device_get(blocks))
 
 

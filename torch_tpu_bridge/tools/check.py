@@ -21,8 +21,8 @@ from ..runtime.config import EngineConfig
 from ..runtime.factory import VllmClass
 from ..runtime.routes import make_step
 from ..weights.checkpoint import Checkpoint
-from ..weights.own_code import has_own_code
 from ..weights.quantization.formats import format_of
+from ..weights.remote_code import has_own_code
 from ..weights.source import Source, context_length
 from ..weights.store import Params
 from ..wrappers.base import CausalModel
@@ -123,7 +123,7 @@ def _eager_model(source: Source, config: PreTrainedConfig, kind: Any) -> Any:
         return _dequantized(kind, config, checkpoint)
     own = copy.deepcopy(config if kind.config_class is type(config) else config.get_text_config())
     with source.reading("the weights"):
-        return kind.from_pretrained(source.name, config=own, weights_only=True, **_EAGER, **source.where)
+        return kind.from_pretrained(source.name, config=own, weights_only=True, **_EAGER, **source.hub_kwargs)
 
 
 def _difference(subject: _Subject, options: CompileOptions, vllm_class: VllmClass | None = None) -> float:

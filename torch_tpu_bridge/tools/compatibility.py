@@ -1,7 +1,6 @@
 """Whether a model can be traced, and on which route. It needs only the config."""
 
 import os
-import re
 from dataclasses import dataclass
 
 import torch
@@ -62,5 +61,13 @@ def accepted(model: CausalModel) -> Compatibility:
 
 def refused(error: UnsupportedError) -> Compatibility:
     """The verdict on a model whose build raised `error`."""
-    missing = dict.fromkeys(re.findall(r"The operator (\S+) has no JAX lowering", str(error)))
-    return Compatibility(None, (f"{cause_of(error)}.",), tuple(missing))
+    return Compatibility(None, (f"{cause_of(error)}.",), _missing_operators(error))
+
+
+def _missing_operators(error: BaseException | None) -> tuple[str, ...]:
+    """Those of the first error in the chain of causes that names any."""
+    while isinstance(error, UnsupportedError):
+        if error.missing_operators:
+            return error.missing_operators
+        error = error.__cause__
+    return ()

@@ -13,7 +13,7 @@ from ..compiler.ir import Program
 from ..ops.dispatch import traced, value_of
 from ..ops.tensor import jax_dtype
 from .attributes import Address
-from .hooks import recording_outsiders
+from .hooks import recording_external_modules
 from .named_weights import NamedWeights
 from .snapshot import Snapshot
 from .structure import Leaf, Objects, Skeleton, leaves
@@ -26,7 +26,7 @@ class TracedCall:
     The program takes the weights and then the arguments' tensors. It returns `made` and then `buffers`.
 
     `after` is the skeleton of the arguments and the result once the call is over. `made` are its tensors that are new,
-    or that the call wrote to. `outsiders` are the modules that it called and that are not its submodules.
+    or that the call wrote to. `external_modules` are the modules that it called and that are not its submodules.
     """
 
     program: Program
@@ -34,7 +34,7 @@ class TracedCall:
     made: list[Leaf]
     buffers: list[tuple[Address, torch.dtype]]
     sets_attributes: bool
-    outsiders: list[torch.nn.Module]
+    external_modules: list[torch.nn.Module]
 
 
 class _Effects(NamedTuple):
@@ -68,9 +68,9 @@ def trace_call(module: torch.nn.Module, weights: NamedWeights, given: Skeleton, 
         outputs = [objects.known[leaf.number] for leaf in made]
         return [value_of(tensor) for tensor in (*outputs, *buffers.values())]
 
-    with recording_outsiders(module) as outsiders:
+    with recording_external_modules(module) as external_modules:
         program = weights.trace(call, shapes_of(inputs))
-    return TracedCall(program, *effects[0], outsiders)
+    return TracedCall(program, *effects[0], external_modules)
 
 
 def shapes_of(tensors: Sequence[Leaf]) -> list[jax.ShapeDtypeStruct]:

@@ -33,16 +33,16 @@ def _is_traceable(hook: object) -> bool:
 
 
 @contextmanager
-def recording_outsiders(root: torch.nn.Module) -> Iterator[list[torch.nn.Module]]:
+def recording_external_modules(root: torch.nn.Module) -> Iterator[list[torch.nn.Module]]:
     """Collect the modules that this thread calls and that are not submodules of `root`."""
     seen = {id(vars(module)) for module in root.modules()}  # a compiled view shares its module's attributes
     thread = threading.get_ident()
-    outsiders: list[torch.nn.Module] = []
+    external_modules: list[torch.nn.Module] = []
 
     def record(module: torch.nn.Module, _: object) -> None:
         if threading.get_ident() == thread and id(vars(module)) not in seen:
             seen.add(id(vars(module)))
-            outsiders.append(module)
+            external_modules.append(module)
 
     with torch_module.register_module_forward_pre_hook(record):
-        yield outsiders
+        yield external_modules

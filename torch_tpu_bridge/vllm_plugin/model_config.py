@@ -11,7 +11,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from ..blame import delegates
-from ..weights.own_code import has_own_code
+from ..weights.remote_code import has_own_code
 from ..weights.source import Source
 from .support import TRANSFORMERS_FORMATS
 

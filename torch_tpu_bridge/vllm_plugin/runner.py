@@ -206,13 +206,13 @@ class Runner:
         sampler = self.step.sampler
         sampled = rows.checked.nonzero()[0]
         slots = running.scheduled.slots[sampled]
-        self._newest, checked_tokens = sampler.pick(
+        self._newest, checked_tokens = sampler.sample(
             logits, sampled, self._packed_params[slots], self._lengths[slots], adjustments
         )
         logprobs = None
         if wanted := logprobs_wanted(requests):
             top = top_bucket(wanted.values(), self._most_logprobs)
-            logprobs = sampler.report(logits, self._newest, max(wanted) + 1, top)
+            logprobs = sampler.logprobs(logits, self._newest, max(wanted) + 1, top)
         self._last_tokens[slots] = -1 - sampled
         self._lengths[slots] += rows.ready[sampled]
         return AsyncStepResult(

@@ -164,7 +164,9 @@ def limit_media(model: "ModelConfig") -> None:
     media = model.multimodal_config
     if not media:
         return
-    encodes_images = not media.language_model_only and Source(model.model, model.revision).sees(model.hf_config)
+    encodes_images = not media.language_model_only and Source(model.model, model.revision).has_image_processor(
+        model.hf_config
+    )
     media.language_model_only = not encodes_images or model.skip_tokenizer_init or model.runner_type != "generate"
     no_other_media: Any = {"audio": 0, "video": 0}
     media.limit_per_prompt.update(MultiModalConfig(limit_per_prompt=no_other_media).limit_per_prompt)

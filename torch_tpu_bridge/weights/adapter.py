@@ -55,21 +55,21 @@ def _unsupported_setting(config: dict[str, Any]) -> str | None:
 
 
 class LoRAWeights(NamedTuple):
-    """The LoRA matrices of one weight: `down` is A, and `up` is B times the adapter's scaling.
+    """The LoRA matrices of one weight: A, and B times the adapter's scaling.
 
-    The weight's `[outputs, inputs]` gains `up @ down`. DoRA then scales each output to its `magnitude`. A `lookup` is
+    The weight's `[outputs, inputs]` gains `B @ A`. DoRA then scales each output to its `magnitude`. A `lookup` is
     an embedding. It and a Conv1D are `transposed`: they are held as `[inputs, outputs]`.
     """
 
-    down: Tensor
-    up: Tensor
+    lora_a: Tensor
+    lora_b: Tensor
     magnitude: Tensor | None
     lookup: bool
     transposed: bool
 
     def applied_to(self, weight: Tensor) -> Tensor:
         """The merged weight, in float32."""
-        merged = (weight.T if self.transposed else weight).float() + self.up @ self.down
+        merged = (weight.T if self.transposed else weight).float() + self.lora_b @ self.lora_a
         if self.magnitude is not None:
             merged *= self.magnitude[:, None] / merged.norm(dim=1, keepdim=True)
         return merged.T.contiguous() if self.transposed else merged
@@ -92,7 +92,7 @@ class Adapter:
         self._file = next(filter(None, map(source.find, _FILES)), None)
         if not (config_file and self._file):
             needs = f"{self.name} is no PEFT adapter: it needs adapter_config.json and {_FILES[0]}."
-            raise CheckpointError(source.standing.fault or needs)
+            raise CheckpointError(source.hub_status.fault or needs)
         with source.reading("the adapter's config", "adapter_config.json"):
             self._config = dict(json.loads(Path(config_file).read_bytes()))
         if key := _unsupported_setting(self._config):

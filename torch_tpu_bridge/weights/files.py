@@ -29,7 +29,7 @@ def find_weight_files(source: Source, config: PreTrainedConfig) -> list[str]:
     if not found.endswith(".json"):
         return [found]
     with source.reading("the weights", Path(found).name):
-        return get_checkpoint_shard_files(source.name, found, **source.where)[0]
+        return get_checkpoint_shard_files(source.name, found, **source.hub_kwargs)[0]
 
 
 def _names(config: PreTrainedConfig) -> Sequence[str]:

@@ -21,8 +21,8 @@ from ..blame import ModelCodeError, model_code
 from ..errors import BridgeError, CheckpointError, InputError
 from . import hub
 from .faults import naming_damage, wrong_kind
-from .own_code import failure_of, own_classes, standing_in
 from .quantization.formats import format_of, quantization_settings
+from .remote_code import failure_of, own_classes, standing_in
 from .rope_settings import keep_saved_theta
 
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
@@ -75,21 +75,21 @@ class Source:
         except Exception as error:
             first_paragraph = str(error).partition("\n\n")[0]
             cause = " ".join(first_paragraph.split()).rstrip(".")
-            hub_fault = self.standing.fault if isinstance(error, OSError) else None
+            hub_fault = self.hub_status.fault if isinstance(error, OSError) else None
             advice = hub_fault or "Mend its files, or download them again."
             raise CheckpointError(f"Cannot read {what} of {self.name}: {cause}. {advice}") from error
 
     def find(self, filename: str) -> str | None:
         """The local path of a file, downloaded if need be."""
         with self.reading(filename):
-            return cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False, **self.where)
+            return cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False, **self.hub_kwargs)
 
     def lacks(self, wanted: str) -> CheckpointError:
         """The error for a missing file, with advice drawn from the files that are there."""
         if self.find("adapter_config.json"):
             return CheckpointError(wrong_kind(self.name, wanted, ["adapter_config.json"]))
-        if self.standing.fault:
-            return CheckpointError(self.standing.fault)
+        if self.hub_status.fault:
+            return CheckpointError(self.hub_status.fault)
         folder = Path(self.name)
         files = [str(path.relative_to(folder)) for pattern in ("*", "*/config.json") for path in folder.glob(pattern)]
         with suppress(Exception):  # the list only makes the advice better
@@ -98,7 +98,7 @@ class Source:
         return CheckpointError(wrong_kind(self.name, wanted, files))
 
     @cached_property
-    def standing(self) -> hub.HubStatus:
+    def hub_status(self) -> hub.HubStatus:
         """Whether the hub can serve this model. It is not asked about a local folder."""
         if os.path.exists(self.name):
             return hub.HubStatus()
@@ -157,7 +157,7 @@ class Source:
         if not self.find("config.json"):
             raise self.lacks("config.json")
         with self.reading("config.json", "config.json"):
-            return dict(PreTrainedConfig.get_config_dict(self.name, **self.where)[0].items())
+            return dict(PreTrainedConfig.get_config_dict(self.name, **self.hub_kwargs)[0].items())
 
     def _parsed(self, saved: dict[str, Any], model_type: str) -> PreTrainedConfig:
         """The config, by Transformers' own class for `model_type`."""
@@ -227,7 +227,7 @@ class Source:
         warnings.warn(f"The tokenizer of {self.name} has no vocabulary. Is tokenizer.json missing?", stacklevel=3)
         return None
 
-    def sees(self, config: PreTrainedConfig) -> bool:
+    def has_image_processor(self, config: PreTrainedConfig) -> bool:
         """Whether it is a vision-language model that has the files to preprocess an image."""
         known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
         return known and any(map(self.find, ("processor_config.json", "preprocessor_config.json")))
@@ -237,15 +237,15 @@ class Source:
             return transformers.AutoProcessor.from_pretrained(self.name, **self.options)
 
     @property
-    def where(self) -> dict[str, Any]:
+    def hub_kwargs(self) -> dict[str, Any]:
         """The keyword arguments by which Transformers finds a file."""
         given = {"revision": self.revision, "token": self.token, "cache_dir": self.cache_dir}
-        return given | {"local_files_only": self.standing.cache_only}
+        return given | {"local_files_only": self.hub_status.cache_only}
 
     @property
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `from_pretrained`."""
-        return self.where | {"trust_remote_code": self.trust_remote_code}
+        return self.hub_kwargs | {"trust_remote_code": self.trust_remote_code}
 
 
 def context_length(config: PreTrainedConfig, wanted: int | None) -> int:

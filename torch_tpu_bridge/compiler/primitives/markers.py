@@ -43,6 +43,6 @@ def head(hidden: Array) -> Array:
     return head_p.bind(hidden)
 
 
-def refusal(operands: list[Any], shape: tuple[int, ...], dtype: Any, reason: str) -> Array:
-    """A stand-in for a value that cannot be computed from `operands`."""
-    return refusal_p.bind(*operands, shape=shape, dtype=dtype, reason=reason)
+def refusal(operands: list[Any], shape: tuple[int, ...], dtype: Any, reason: str, missing: tuple[str, ...]) -> Array:
+    """A stand-in for a value that cannot be computed from `operands`. `missing` are the operators that it lacks."""
+    return refusal_p.bind(*operands, shape=shape, dtype=dtype, reason=reason, missing=missing)

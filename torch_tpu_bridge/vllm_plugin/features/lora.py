@@ -140,7 +140,7 @@ class Adapters(ServingFeature):
         matrices = {}
         for name, change in adapter.changes.items():
             names = lora_names(model.weights.names[name], change.lookup)
-            rank = len(change.down)
+            rank = len(change.lora_a)
             if rank > self._lora.rank:
                 raise InputError(
                     f"The adapter {adapter.name} has rank {rank}, but --max-lora-rank is {self._lora.rank}."
@@ -157,7 +157,9 @@ class Adapters(ServingFeature):
                 raise UnsupportedError(
                     f"The adapter {adapter.name} replaces {name}, so it cannot share a batch. Merge it."
                 )
-        version = hash(tuple(hash(x.numpy().tobytes()) for each in matrices.values() for x in (each.down, each.up)))
+        version = hash(
+            tuple(hash(x.numpy().tobytes()) for each in matrices.values() for x in (each.lora_a, each.lora_b))
+        )
         return _HostAdapter(request, matrices, version)
 
     def _write(self, slot: int, adapter: _HostAdapter) -> None:
@@ -169,8 +171,8 @@ class Adapters(ServingFeature):
             a, b = (np.zeros(store.shape_of(name), np.float32) for name in names)
             for at, each in enumerate(self._in_slots):
                 if change := each and each.matrices.get(names):
-                    ranks = slice(at * self._lora.rank, at * self._lora.rank + len(change.down))
-                    (a.T if change.transposed else a)[ranks] = change.down.numpy()
-                    b[ranks] = change.up.numpy().T
+                    ranks = slice(at * self._lora.rank, at * self._lora.rank + len(change.lora_a))
+                    (a.T if change.transposed else a)[ranks] = change.lora_a.numpy()
+                    b[ranks] = change.lora_b.numpy().T
             store.put(self._params, names[0], a)
             store.put(self._params, names[1], b)

@@ -108,11 +108,11 @@ class Speculation(ServingFeature, ABC):
                 along = request.adjustments_along(self._drafts[row], rows.grammars.get(request.id))
                 adjustments |= zip(own, along, strict=True)
         sampler = self._step.sampler
-        tokens, checked = sampler.pick(output.logits, [*params], params.values(), positions, adjustments)
+        tokens, checked = sampler.sample(output.logits, [*params], params.values(), positions, adjustments)
         logprobs = None
         if wanted := logprobs_wanted(rows.requests):
             top = top_bucket(wanted.values(), rows.most_logprobs)
-            logprobs = sampler.report(output.logits, tokens, starts[max(wanted) + 1], top)
+            logprobs = sampler.logprobs(output.logits, tokens, starts[max(wanted) + 1], top)
         return self._accept(checked, drafted, firsts), logprobs
 
 

@@ -21,7 +21,7 @@ from ...errors import UnsupportedError, cause_of
 from ...runtime.factory import ModelFactory
 from ...tools import shrink
 from ...tracing.empty import allocate
-from ...weights.own_code import transformers_name
+from ...weights.remote_code import transformers_name
 from ...wrappers.calling import call
 from ...wrappers.transformers import build_module
 from .native import VllmForCausalLM, build_vllm_module, call_vllm_module, load_vllm_module

@@ -21,8 +21,8 @@ from ...runtime.cache import check_fit
 from ...runtime.factory import ModelChoice, ModelFactory
 from ...weights.checkpoint import Checkpoint
 from ...weights.conversion import Conversion, Named
-from ...weights.own_code import has_own_code, transformers_name
 from ...weights.quantization.formats import format_of
+from ...weights.remote_code import has_own_code, transformers_name
 from ...weights.source import Source
 from ...weights.store import Params
 from ...wrappers.base import CausalModel

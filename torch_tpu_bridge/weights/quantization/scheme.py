@@ -58,7 +58,7 @@ class Quantization:
 
     def encoding(self, name: str, rank: int, use: MatmulUse) -> Encoding | None:
         """The encoding of the named weight, or None if it stays unquantized."""
-        if use.delicate or any(_matches(pattern, name) for pattern in self.skipped):
+        if use.sensitive or any(_matches(pattern, name) for pattern in self.skipped):
             return None
         if self.weights == MXFP4 and rank == 2:  # such checkpoints quantize only their stacks of experts
             return None
