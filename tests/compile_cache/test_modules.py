@@ -1,5 +1,7 @@
 """`ttb.compile` and the compile cache."""
 
+import copy
+
 import numpy as np
 import pytest
 import tiny
@@ -34,3 +36,9 @@ def test_a_program_with_another_constant_is_not_mistaken_for_it(size, tmp_path):
         TABLES["scale"] = np.append(np.ones(size - 1), value)
         assert compilations(Scaled(), tmp_path) == 1
     assert compilations(Scaled(), tmp_path) == 0
+
+
+def test_a_copy_keeps_its_programs_in_the_same_folder(tmp_path):
+    module = torch.nn.Linear(1024, 5).eval()
+    copy.deepcopy(ttb.compile(module, compile_cache=tmp_path))(X)
+    assert compilations(module, tmp_path) == 0

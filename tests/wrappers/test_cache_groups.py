@@ -10,7 +10,7 @@ from transformers import Gemma3TextConfig
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.compiler.passes.kv_cache import AttentionLayerSpec, CacheArraySpec
 from torch_tpu_bridge.runtime.batch import Chunk
-from torch_tpu_bridge.runtime.cache import make_cache
+from torch_tpu_bridge.runtime.cache import bytes_on_each_device, make_cache
 from torch_tpu_bridge.wrappers.cache_groups import FullAttentionGroup, SlidingWindowGroup, WindowLimits, plan_cache
 
 PATTERN = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2}
@@ -52,6 +52,15 @@ def test_a_context_that_is_hardly_longer_than_the_window_keeps_one_group():
     assert [type(x) for x in layout_of([4096, None] * 4, WindowLimits(6144, 2048)).groups] == [FullAttentionGroup]
 
 
+def test_groups_that_would_waste_much_on_short_sequences_need_a_long_context():
+    """Full and sliding layers with rows of different shapes, as in Gemma 4."""
+    arrays = [CacheArraySpec(50, 16, 512, BFLOAT16), CacheArraySpec(10, 4, 1024, BFLOAT16)]
+    layers = [AttentionLayerSpec(0, at, at, (0,), 256, BFLOAT16, 1024, False) for at in range(50)]
+    layers += [AttentionLayerSpec(1, at, 50 + at, (0,), 512, BFLOAT16, None, False) for at in range(10)]
+    counts = [len(plan_cache(arrays, layers, 1, WindowLimits(length, 4096)).groups) for length in (16384, 131072)]
+    assert counts[0] == 1 < counts[1]
+
+
 @pytest.mark.parametrize(("layers", "window"), [(26, 512), (34, 1024), (48, 1024), (62, 1024)])
 def test_gemma_3_needs_at_most_a_third_of_the_cache_at_32768_tokens(layers, window):
     """In each of its sizes, on a TPU's pages, with two steps in flight and room to compute an image again."""
@@ -75,6 +84,7 @@ def test_the_library_is_right_in_a_cache_too_small_for_every_layer_to_keep_all(g
     model = ttb.load(folder, cache_tokens=160, **SMALL, **options)
     assert kinds(model._engine.step.model) == ["FullAttentionGroup", "SlidingWindowGroup", "SlidingWindowGroup"]
     assert model.max_model_len == 256
+    assert bytes_on_each_device(model._engine.step.model.cache_shapes(model._engine.pages, 32)) <= 160 * 6 * 2 * 128 * 4
     tiny.assert_matches(model, module, lengths=(230, 3, 70, 90), count=20)
 
 

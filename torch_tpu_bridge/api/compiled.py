@@ -1,5 +1,6 @@
 """`compile`: a view of a module whose calls, and whose submodules' calls, run as jitted JAX."""
 
+import copy
 import warnings
 import weakref
 from collections.abc import Callable
@@ -74,6 +75,9 @@ def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, An
         """What a slice or `from_pretrained` makes is a module of its own."""
         return kind(*args, **kwargs)
 
+    def again(other: torch.nn.Module) -> Any:
+        return compile(other, tensor_parallel=executor.mesh.size, compile_cache=executor.compiler.store.folder or False)
+
     def reduce(self: Any, protocol: int) -> Any:
         return _compile_again, (module, executor.mesh.size, executor.compiler.store.folder is not None)
 
@@ -84,6 +88,8 @@ def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, An
         "__setattr__": assign,
         "__new__": another,
         "__reduce_ex__": reduce,
+        "__copy__": lambda self: again(module),
+        "__deepcopy__": lambda self, memo: again(copy.deepcopy(module, memo)),
     }
     if hasattr(kind, "generate"):
         members["generate"] = executor.generating()(
@@ -112,5 +118,5 @@ def _run(
 
 
 def _compile_again(module: torch.nn.Module, devices: int, compile_cache: bool = True) -> torch.nn.Module:
-    """What a copy or a pickle is made by. A pickle never names a folder to load executables from."""
+    """What a pickle calls. It names no folder to load executables from, so that is the default one."""
     return compile(module, tensor_parallel=devices, compile_cache=compile_cache)

@@ -21,7 +21,6 @@ from ..parallel.layout import Layout, local_shape, mine, move, without_copies
 from ..parallel.mesh import AXIS
 from ..parallel.pipeline import LoopCarry, in_stages
 from .affine import at
-from .axes import is_lookup
 from .binding import bind, resized_params
 from .dynamic_shapes import run_at_capacity
 from .ir import Loop, Node, Program, Value
@@ -59,7 +58,7 @@ class _Frame:
             operands = self._pin(operands)
         results = self._results(node, operands)
         if node.sharding and node.sharding.all_reduce:
-            with jax.named_scope("lookup" if is_lookup(node) or node.params.get("lookup") else "all_reduce"):
+            with jax.named_scope(node.sharding.scope):
                 results = [lax.psum(results[0], AXIS)]
         if pinned:
             results = self._pin(results)

@@ -61,6 +61,7 @@ class NodeSharding:
     Attributes:
         partial: Whether a contracted axis is partitioned, so that each device computes a partial sum.
         all_reduce: Whether the result is then summed over the devices.
+        scope: The name that the all-reduce goes by, in a profile and to `plan`.
         columns: For a slice along the partitioned axis, what it takes of a device's shard.
     """
 
@@ -68,6 +69,7 @@ class NodeSharding:
     result: Layout | None = None
     partial: bool = False
     all_reduce: bool = False
+    scope: str = "all_reduce"
     columns: tuple[int, int] | None = None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from ..parallel.layout import Layout
-from .axes import subscripts
+from .axes import is_lookup, subscripts
 from .ir import Labels, Node, NodeSharding, Value
 
 
@@ -24,7 +24,8 @@ def along(node: Node, label: Hashable, layout: Layout) -> NodeSharding | None:
         return layout.on(labels.index(label)) if label in labels else None
 
     summed = label in rule.summed
-    return NodeSharding(tuple(map(on, rule.operands)), on(rule.result), partial=summed, all_reduce=summed)
+    scope = "lookup" if is_lookup(node) else "all_reduce"
+    return NodeSharding(tuple(map(on, rule.operands)), on(rule.result), partial=summed, all_reduce=summed, scope=scope)
 
 
 def giving(node: Node, result: Layout) -> NodeSharding | None:

@@ -21,7 +21,7 @@ from ..wrappers.base import CausalModel
 from ..wrappers.cache_groups import WindowLimits
 from ..wrappers.options import CompileOptions
 from .batch import BatchLimits
-from .cache import check_cache_fit, paged_groups, pages_within, sequence_pages, token_capacity
+from .cache import check_cache_fit, pages_within, sequence_pages, token_capacity
 from .factory import ModelChoice, ModelFactory, VllmClass
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "float16": torch.float16}
@@ -75,9 +75,10 @@ class EngineConfig:
         length = context_length(config, self.max_model_len)
         limits = BatchLimits.on(options.compiler.mesh, length, self.max_num_seqs, self.max_num_batched_tokens)
         asked = self.asked_of(config)
+        longest = self.max_model_len or min(length, self.cache_tokens or length)  # the cache may lower the default
         options = options._replace(
             quantization=checkpoint.quantization(asked) if checkpoint else asked,
-            window_limits=WindowLimits(length, self.steps_in_flight * limits.max_num_batched_tokens),
+            window_limits=WindowLimits(longest, self.steps_in_flight * limits.max_num_batched_tokens),
         )
         factory = ModelFactory(
             self.source,
@@ -96,7 +97,7 @@ class EngineConfig:
     def size_cache(self, model: CausalModel, limits: BatchLimits, free: int) -> tuple[BatchLimits, int]:
         """The limits that the cache allows, and its pages. `free` is what the weights have left on each device."""
         if self.cache_tokens:
-            pages = limits.pages_for(int(self.cache_tokens)) * len(paged_groups(model))
+            pages = round(limits.pages_for(int(self.cache_tokens)) / model.page_share)
         else:
             pages = min(sequence_pages(model, limits) * limits.max_num_seqs, pages_within(free // 2, model, limits))
         check_cache_fit(model, pages, limits.page_size, free)

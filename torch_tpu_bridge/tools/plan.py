@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -31,6 +32,7 @@ from ..table import in_units
 from ..weights.quantization.formats import format_of
 from ..weights.source import Source
 from ..wrappers.base import CausalModel
+from ..wrappers.cache_groups import SlidingWindowGroup
 from ..wrappers.options import CompileOptions
 from .costs import Roofline, collectives
 from .plan_report import Plan, PlannedStep
@@ -130,7 +132,7 @@ def _plan(
         others = (s for s in Slice.all_of(chosen.generation) if len(s.devices) > model.mesh.size)
         fitting = (s for s in others if len(s.devices) * s.memory > needed and not _shortfall(s, *build(s)))
         smallest = next(fitting, None)
-        advice += _ways_out(chosen, smallest, model, limits)
+        advice += _ways_out(chosen, smallest, model, limits, partial(build, chosen, tensor_parallel))
         narrower = (
             each for each in _narrower(model, config) if not _shortfall(chosen, *build(chosen, tensor_parallel, **each))
         )
@@ -186,9 +188,19 @@ def _shortfall(where: Slice, model: CausalModel, limits: BatchLimits) -> str | N
     return f"{what} need {in_units(needed)} on each device, where {in_units(budget)} may be used."
 
 
-def _ways_out(chosen: Slice, smallest: Slice | None, model: CausalModel, limits: BatchLimits) -> Iterator[str]:
+def _ways_out(
+    chosen: Slice,
+    smallest: Slice | None,
+    model: CausalModel,
+    limits: BatchLimits,
+    build: Callable[..., tuple[CausalModel, BatchLimits]],
+) -> Iterator[str]:
     yield f"The smallest slice that fits is {smallest.name}." if smallest else f"No {chosen.generation} slice fits."
-    length = token_capacity(model, limits, _pages(chosen, model, limits) - 1)
+    pages = _pages(chosen, model, limits) - 1
+    length = token_capacity(model, limits, pages)
+    slides = any(isinstance(group, SlidingWindowGroup) for group in model.cache_groups)
+    if slides and 0 < length < limits.max_model_len and _shortfall(chosen, *build(max_model_len=length)):
+        length = (int(pages * model.page_share) - 1) * limits.page_size  # at that length every layer keeps its pages
     if 0 < length < limits.max_model_len:
         yield f"It fits on {chosen.name} with a max_model_len of at most {length:,}."
 

@@ -30,6 +30,7 @@ class CausalModel(ABC):
         compiler: Makes the XLA programs that depend on this model.
         hidden: The `RowSpec` of each thing that its body gives for a token.
         token_inputs: What it takes of each token beside its id and position. They are zero for a plain token.
+        page_share: The size of its pages, as a share of those with room for every layer.
         cache_failure: What the model's code raised when it was given a cache.
     """
 
@@ -42,6 +43,7 @@ class CausalModel(ABC):
     compiler: XlaCompiler
     param_store: ParamStore
     cache_groups: list[CacheGroup]
+    page_share = 1.0
     vocab_size: int
     hidden: HiddenStates
     token_inputs: Mapping[str, RowSpec] = {}

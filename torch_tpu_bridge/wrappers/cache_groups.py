@@ -17,7 +17,7 @@ from ..compiler.passes.kv_cache import AttentionLayerSpec, CacheArraySpec
 from ..compiler.primitives.record import CacheAddress
 
 _MOST_GROUPS = 8  # each has a page table for the scheduler and the runner to keep up
-_WORTHWHILE = 0.8  # several groups must need less than this share of what one does
+_WORTHWHILE = 0.8  # several groups must cost less than this share of what one does
 
 
 class WindowLimits(NamedTuple):
@@ -96,6 +96,11 @@ class CacheLayout(NamedTuple):
     groups: list[CacheGroup]
     addresses: list[CacheAddress]
 
+    @property
+    def token_bytes(self) -> int:
+        """What one token takes in one page, over all the devices."""
+        return sum(array.layers * array.kv_heads * array.width * array.dtype.itemsize for array in self.arrays)
+
 
 def plan_cache(
     arrays: Sequence[CacheArraySpec],
@@ -104,7 +109,10 @@ def plan_cache(
     limits: WindowLimits | None = None,
     lookback: int = 0,
 ) -> CacheLayout:
-    """The grouping in which a sequence of the greatest length takes the least memory. Without `limits`, one group.
+    """The cheapest grouping of the layers. Without `limits`, one group.
+
+    Groups save memory on a long sequence. On a short one they waste some, where a group has fewer layers than a page
+    has room for, or none of some row shape. The cost is the product of the two kinds' memory.
 
     `lookback` widens every window, for a model that may compute that many of its last tokens again.
     """
@@ -117,8 +125,9 @@ def plan_cache(
         return spec.window + lookback if spec.window and slides else None
 
     def cost(layout: CacheLayout) -> float:
-        page = sum(array.layers * array.kv_heads * array.width * array.dtype.itemsize for array in layout.arrays)
-        return page * sum(group.pages_held(limits.max_model_len, 1) for group in layout.groups)
+        longest = layout.token_bytes * sum(group.pages_held(limits.max_model_len, 1) for group in layout.groups)
+        shortest = layout.token_bytes * len(layout.groups)
+        return longest * shortest
 
     places = {(spec.array, _in_stage(spec, arrays, stages)): window_of(spec) for spec in layers}
     counts = Counter(places.values())

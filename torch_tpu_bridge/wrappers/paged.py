@@ -69,6 +69,8 @@ class PagedModel(CausalModel):
         self.param_store = place_weights(spec.weights, spec.stacks, weights, options)
         self._cache_layout = self._plan_cache()
         self.cache_groups = self._cache_layout.groups
+        if len(self.cache_groups) > 1:
+            self.page_share = self._cache_layout.token_bytes / CacheLayout(spec.cache_arrays, [], []).token_bytes
         self.compiler = self.trace_cache.compiler.within(spec.digest, self.cache_groups)
         self._scales = CacheScales(self, spec, self._forward_ungrouped) if options.quantization.cache else None
 

@@ -109,7 +109,7 @@ def _adapted(node: Node, side: int, a: Value, b: Value, adapters: Value, rank: i
     expand = replace(
         node,
         primitive=lora_expand_p,
-        params={"rank": rank, "lookup": is_lookup(node)},
+        params={"rank": rank},
         inputs=[base.outputs[0], shrunk, b, adapters],
         sharding=replace(sharding, operands=(result.layout, shrunk.layout, b_layout, None), partial=False),
     )

@@ -22,7 +22,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
 SPANS = "spans"
 
 
-class _Attention(TokenMixer):
+class _PagedAttention(TokenMixer):
     """Its operands are the queries, keys and values, and then any sinks or ALiBi slopes that `per_head` names."""
 
     def result(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
@@ -74,7 +74,7 @@ class _Attention(TokenMixer):
         return out
 
 
-attention_p = _Attention("attention")
+attention_p = _PagedAttention("attention")
 
 
 def attention(q: Array, k: Array, v: Array, attention_config: AttentionConfig, **per_head: Array | None) -> Array:

@@ -72,7 +72,7 @@ class Pooling(ServingFeature):
         self._token_inputs[slot] = inputs
 
     def feed(self, batch: Batch) -> dict[str, np.ndarray]:
-        inputs = {name: np.zeros_like(batch.token_ids) for name in self._model.token_inputs}
+        inputs = {name: np.zeros_like(batch.token_ids) for name in self._model.token_inputs.keys() & {TYPES, SHIFTS}}
         for slot, start, rows in batch.chunks():
             for name, array in self._token_inputs[slot].items():
                 inputs[name][rows] = array[start : start + rows.stop - rows.start]
