@@ -15,6 +15,7 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
     XLA_FLAGS="--xla_backend_optimization_level=0",  # LLVM's, for the CPU: tests compile for longer than they run
+    OMP_WAIT_POLICY="PASSIVE",  # PyTorch's idle threads would spin on the core of the other xdist worker
     TPU_SKIP_MDS_QUERY="1",
     TPU_WORKER_HOSTNAMES="localhost",
     TPU_WORKER_ID="0",

@@ -83,6 +83,12 @@ def save(folder, family):
     processor.save_pretrained(folder)
 
 
+def save_smolvlm(folder, longest_edge):
+    """The real model, with fewer tiles to an image, since each takes a CPU seconds. A tile has 512 pixels a side."""
+    hf.AutoModelForImageTextToText.from_pretrained(SMOLVLM).save_pretrained(folder)
+    hf.AutoProcessor.from_pretrained(SMOLVLM, size={"longest_edge": longest_edge}).save_pretrained(folder)
+
+
 def picture(seed, width=50, height=35):
     return Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8))
 

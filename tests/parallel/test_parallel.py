@@ -60,7 +60,11 @@ def test_says_what_cannot_be_spread(family, options, message, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"attention": "pallas"}, {"tensor_parallel": 2, "pipeline_parallel": 2, "expert_parallel": True}],
+    [
+        {},
+        pytest.param({"attention": "pallas"}, marks=pytest.mark.e2e),
+        {"tensor_parallel": 2, "pipeline_parallel": 2, "expert_parallel": True},
+    ],
     ids=str,
 )
 def test_latent_attention_keeps_one_short_row_for_all_heads(options, tmp_path):

@@ -58,10 +58,7 @@ def test_a_model_that_does_more_with_its_pictures_is_refused(tmp_path, monkeypat
 
 @pytest.mark.e2e
 def test_the_real_smolvlm_answers_as_in_transformers(tmp_path):
-    """With one tile to a picture and its overview, since each takes a CPU seconds."""
-    module = seeing.hf.AutoModelForImageTextToText.from_pretrained(seeing.SMOLVLM)
-    module.save_pretrained(tmp_path)
-    seeing.hf.AutoProcessor.from_pretrained(seeing.SMOLVLM, size={"longest_edge": 1024}).save_pretrained(tmp_path)
+    seeing.save_smolvlm(tmp_path, longest_edge=1024)
     ImageDraw.Draw(drawing := Image.new("RGB", (400, 200), "white")).ellipse((120, 20, 280, 180), "red")
     question = drawing, "What is in the picture?"
     model = ttb.load(tmp_path, dtype="float32", tensor_parallel=1, max_model_len=512)

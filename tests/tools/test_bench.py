@@ -17,6 +17,7 @@ from torch_tpu_bridge.tools.slices import CHIPS, Slice
 SMALL = "--tensor-parallel=1", "--context=20", "--prompt-tokens=4", "--new-tokens=3"
 
 
+@pytest.mark.e2e
 def test_the_command_checks_and_measures(tmp_path):
     tiny.save(tmp_path)
     lines = CliRunner().invoke(cli._app, ["bench", str(tmp_path), *SMALL], catch_exceptions=False).stdout

@@ -87,19 +87,18 @@ def test_serves_embeddings():
     assert torch.cosine_similarity(torch.tensor([got]), want[0].mean(1)) > 0.9999
 
 
-def test_answers_about_a_picture():
+def test_answers_about_a_picture(tmp_path):
+    seeing.save_smolvlm(tmp_path, longest_edge=512)
     ImageDraw.Draw(drawing := Image.new("RGB", (400, 100), "white")).ellipse((160, 10, 240, 90), "blue")
     drawing.save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     question = drawing, "What colour is it?"
     messages = seeing.conversation(*question, image=lambda _: {"type": "image_url", "image_url": {"url": url}})
     request = {"model": "it", "messages": messages, "max_tokens": 3, "temperature": 0, "logprobs": True}
-    with loopback.server(seeing.SMOLVLM, "--max-model-len", 2048, "--enforce-eager") as (_, http):
+    with loopback.server(tmp_path, "--max-model-len", 256, "--enforce-eager") as (_, http):
         (choice,) = http.post("/v1/chat/completions", json=request | {"return_token_ids": True}).json()["choices"]
     logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
-    seeing.assert_as_generate(
-        seeing.SMOLVLM, [question], [serving.ttb.Completion("", choice["token_ids"], logprobs, "stop")]
-    )
+    seeing.assert_as_generate(tmp_path, [question], [serving.ttb.Completion("", choice["token_ids"], logprobs, "stop")])
     assert "blue" in choice["message"]["content"].lower()
 
 

@@ -55,6 +55,7 @@ def test_layers_that_share_keys_share_their_pages():
     assert sum(pool.shape[0] for pool in wrap(module, 1).cache_shapes(1, 16)) == 2
 
 
+@pytest.mark.e2e
 def test_matches_eager_through_the_pallas_kernel(tmp_path):
     module = tiny.save(tmp_path, "gemma2", **tiny.FAMILIES["gemma2"])
     model = ttb.load(tmp_path, tensor_parallel=4, attention="pallas", max_num_batched_tokens=16)

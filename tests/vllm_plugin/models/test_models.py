@@ -7,8 +7,9 @@ import pytest
 import serving
 import tiny
 
+pytestmark = pytest.mark.e2e
 FAMILIES = "llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gemma2", "gemma3_text", "phi3", "opt", "gpt_neox"
-# Each of vLLM's classes runs sharded. The wrappers' tests have each of Transformers', so one will do here.
+# Each of vLLM's classes runs sharded. The wrappers' tests have each of Transformers', so two will do here.
 KINDS = [
     *((family, "vllm", 2) for family in FAMILIES),
     ("llama", "vllm", 1),
@@ -36,7 +37,6 @@ def test_tiny_checkpoints_match(family, impl, devices, tmp_path, monkeypatch):
             tiny.assert_two_sums_a_layer(step, family)
 
 
-@pytest.mark.e2e
 @pytest.mark.parametrize(("name", "devices"), [(tiny.SMOLLM, 4), (tiny.GPT2, 1)])
 def test_real_models_match_through_chunks_preemption_and_prefix_hits(name, devices):
     small = {"max_model_len": 96, "max_num_batched_tokens": 32, "block_size": 16, "num_gpu_blocks_override": 8}
@@ -61,7 +61,6 @@ def test_real_models_match_through_chunks_preemption_and_prefix_hits(name, devic
         ("gpt_neox_japanese", {}, True),
     ],
 )
-@pytest.mark.e2e
 def test_dense_models_match_with_prefix_caching_only_where_it_is_safe(
     family, changes, shares_prefixes, tmp_path, caplog
 ):
@@ -78,7 +77,6 @@ def test_dense_models_match_with_prefix_caching_only_where_it_is_safe(
         serving.assert_nothing_leaked(llm)
 
 
-@pytest.mark.e2e
 def test_vllms_class_matches_through_the_pallas_kernel(tmp_path):
     module = tiny.save(tmp_path, "qwen3")
     with serving.serve(tmp_path, additional_config={"attention": "pallas"}, **serving.QUICK) as llm:
