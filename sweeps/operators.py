@@ -91,7 +91,7 @@ def judge(cases: Sequence[Any]) -> tuple[str, str]:
     calls, tensors, wanted = zip(*cases, strict=True)
     try:
         given = [_copies(each) for each in tensors]
-        got = zip(ttb.compile(Samples(calls))(given), given, strict=True)
+        got = zip(ttb.compile(Samples(calls), compile_cache=False)(given), given, strict=True)
         finer = [_is_finer(*each) for each in zip(calls, tensors, got, wanted, strict=True)]
     except Exception as error:
         verdict = "refused" if isinstance(error, ttb.UnsupportedError) else "WRONG"

@@ -49,7 +49,7 @@ def compilations(caplog, call):
     caplog.clear()
     with jax.log_compiles():
         result = call()
-    return result, sum("Compiling jit(run)" in record.message for record in caplog.records)
+    return result, sum("Compiling jit(_run)" in record.message for record in caplog.records)
 
 
 def test_takes_and_returns_nested_objects_and_tells_python_values_apart():

@@ -50,7 +50,7 @@ def test_a_steering_hook_follows_whatever_it_reads_and_compiles_nothing_more(mod
 
 @pytest.mark.parametrize("scope", ["submodule", "global"])
 def test_a_capturing_hook_runs_once_a_call_from_when_it_is_added_until_it_is_removed(module, scope):
-    kept, compiled = [], ttb.compile(module)
+    kept, compiled = [], ttb.compile(module, compile_cache=False)
     compiled(X)
     register = module[1][0].register_forward_hook if scope == "submodule" else register_module_forward_hook
     with register(lambda part, args, out: kept.append((id(part), out.detach().numpy()))):
@@ -141,8 +141,9 @@ def test_the_hooks_of_libraries_leave_one_program(module):
     llama, ids = tiny.make_module(), torch.tensor(tiny.prompts(5))
     want = llama(ids, output_hidden_states=True).hidden_states
     with tiny.counted() as events, torch.no_grad():
-        assert_close(ttb.compile(module)(X), module(X))
-        assert_close(ttb.compile(llama)(ids, output_hidden_states=True).hidden_states, want, atol=1e-4, rtol=1e-4)
+        assert_close(ttb.compile(module, compile_cache=False)(X), module(X))
+        got = ttb.compile(llama, compile_cache=False)(ids, output_hidden_states=True).hidden_states
+        assert_close(got, want, atol=1e-4, rtol=1e-4)
     assert events["backend_compile"] == 2
 
 

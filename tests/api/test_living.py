@@ -50,7 +50,7 @@ def test_a_model_shows_its_route_mesh_sharding_and_memory(tmp_path):
         "Devices": "2 x cpu",
         "Weights": f"{held / 2**20:.2f} MiB",
         "model.layers.*.mlp.down_proj.weight": "int8 [512, 70], [512, 35] on each device",
-        "model.norm.weight": "float32 [512], whole",
+        "model.norm.weight": "float32 [512], replicated",
     }
     page = Page(model._repr_html_())
     for shown in str(model), page.text:

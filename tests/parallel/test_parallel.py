@@ -33,7 +33,8 @@ def test_a_stage_holds_its_own_layers_and_their_cache(family, layers, stages, ea
     model = ttb.load(tmp_path, tensor_parallel=2, pipeline_parallel=stages, max_num_batched_tokens=16)
     tiny.assert_matches(model, module, (20, 3))
     assert sum(shape[0] if len(shape) == 3 else 1 for shape in shard_shapes(model, "o_proj.weight")) == each
-    assert [x.sharding.shard_shape(x.shape)[0] for x in model._engine._cache] == [each]
+    groups = len(model._engine.step.model.cache_groups)  # Gemma's sliding and full layers take turns in a page
+    assert [x.sharding.shard_shape(x.shape)[0] * groups for x in model._engine._cache] == [each]
 
 
 def test_stages_and_experts_change_nothing_of_a_quantized_model(tmp_path):

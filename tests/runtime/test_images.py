@@ -52,7 +52,7 @@ def test_a_model_that_does_more_with_its_pictures_is_refused(tmp_path, monkeypat
     seeing.save(tmp_path, "llava")
     model, scatter = ttb.load(tmp_path), seeing.torch.Tensor.masked_scatter
     monkeypatch.setattr(seeing.torch.Tensor, "masked_scatter", lambda x, mask, rows: scatter(x, mask, 2 * rows))
-    with pytest.raises(ttb.UnsupportedError, match="does more with a picture"):
+    with pytest.raises(ttb.UnsupportedError, match="does more with an image"):
         model.chat(seeing.conversation(picture(0)))
 
 

@@ -88,7 +88,7 @@ def survive_undecodable_requests(core: Any) -> None:
 
     preprocess = core.EngineCoreProc.preprocess_add_request
 
-    class Decoder(core.MsgpackDecoder):
+    class TolerantDecoder(core.MsgpackDecoder):
         """vLLM's decoder, which returns an `_UndecodableRequest` where it would raise for a request."""
 
         def decode(self, bufs: Any) -> Any:
@@ -109,7 +109,7 @@ def survive_undecodable_requests(core: Any) -> None:
             raise core.VLLMValidationError(f"The engine cannot read this request: {request.error}")
         return preprocess(self, request)
 
-    core.MsgpackDecoder = Decoder
+    core.MsgpackDecoder = TolerantDecoder
     core.EngineCoreProc.preprocess_add_request = preprocess_or_refuse
 
 

@@ -48,12 +48,12 @@ def watching_expansions(root: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_LAST_EXPANSION.set, None)
         for module in root.modules():
-            if hasattr(module, "expand_kv") and _expands_as_deepseek(module):
+            if hasattr(module, "expand_kv") and _has_known_expansion(module):
                 stack.enter_context(replaced(module, "expand_kv", partial(expand, module)))
         yield
 
 
-def _expands_as_deepseek(module: Any) -> bool:
+def _has_known_expansion(module: Any) -> bool:
     """Whether `expand_kv` has DeepSeek-V3's bytecode, and its projection is linear."""
     from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
