@@ -55,12 +55,12 @@ def watching_expansions(root: torch.nn.Module) -> Iterator[None]:
 
 def _has_known_expansion(module: Any) -> bool:
     """Whether `expand_kv` has DeepSeek-V3's bytecode, and its projection is linear."""
-    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention as Known
 
     def body(code: CodeType) -> tuple[object, ...]:
         return code.co_code, code.co_names, code.co_consts[1:]  # the first constant is the docstring
 
-    same_code = body(module.expand_kv.__code__) == body(DeepseekV3Attention.expand_kv.__code__)
+    same_code = body(module.expand_kv.__code__) == body(Known.expand_kv.__code__)
     return same_code and type(module.kv_b_proj) is torch.nn.Linear and module.kv_b_proj.bias is None
 
 
