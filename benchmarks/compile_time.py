@@ -64,7 +64,7 @@ def main() -> None:
         "llama-8b, v6e-4, one bucket at a time": ("llama-8b", "v6e-4", True, 1),
         "llama-70b, v6e-8": ("llama-70b", "v6e-8", True, 2),
     } | ({"llama-8b, v6e-4, unrolled": ("llama-8b", "v6e-4", False, 2)} if args.unrolled else {})
-    with get_context("spawn").KVCacheGroup(1, maxtasksperchild=1) as pool:
+    with get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         times = {name: pool.apply(ours, run) for name, run in runs.items()}
     if args.peer:
         times["tpu-inference: llama-8b, v6e-4"] = peer(args.peer)

@@ -53,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     name = parser.parse_args().model
-    with tempfile.TemporaryDirectory() as folder, get_context("spawn").KVCacheGroup(1, maxtasksperchild=1) as pool:
+    with tempfile.TemporaryDirectory() as folder, get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         AutoModelForCausalLM.from_pretrained(name).save_pretrained(folder, max_shard_size="100MB")
         sizes = [path.stat().st_size / 1e6 for path in Path(folder).glob("*.safetensors")]
         print(f"The checkpoint is {sum(sizes):.0f} MB, and its largest file {max(sizes):.0f} MB.")

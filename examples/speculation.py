@@ -1,4 +1,4 @@
-"""Guess tokens from the prompt, and see how many are kept. It needs the `vllm` extra.
+"""Draft tokens from the prompt, and see how many are accepted. It needs the `vllm` extra.
 
 python examples/speculation.py
 """

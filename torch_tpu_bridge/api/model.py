@@ -198,7 +198,8 @@ class Model:
         return batch
 
     def _requests(self, batch: list[Any], given: Mapping[str, Any]) -> list[Request]:
-        encoded, end = self._encode_all(batch, room=1), self.generation_config.eos_token_id
+        encoded = self._encode_all(batch, room=1)
+        end = self.generation_config.eos_token_id
         end_tokens = {end} if isinstance(end, int) else set(end or ())
         warn_of_unused(self.generation_config, self._unused_at_load, stacklevel=4)
         constraints = Constraints.of(self.generation_config, end_tokens, self._engine.step.model.vocab_size)

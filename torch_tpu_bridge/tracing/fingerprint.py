@@ -83,7 +83,8 @@ def fingerprint(weights: NamedWeights) -> Fingerprint:
         if inspect.isclass(value):
             return value.__qualname__
         # Of a helper, its numbers count. A library's own settings hold ports and such, and are for the caller to add.
-        name, facts = type(value).__qualname__, {} if inspect.ismodule(value) else getattr(value, "__dict__", {})
+        name = type(value).__qualname__
+        facts = {} if inspect.ismodule(value) else getattr(value, "__dict__", {})
         return name, name.endswith("Config") or [(k, x) for k, x in facts.items() if isinstance(x, int | float)]
 
     def code_in(table: Any) -> Any:
