@@ -190,8 +190,8 @@ def test_remote_code_does_not_run_unasked(tmp_path):
 
 PEAK = """
 import sys, psutil, torch
-from torch_tpu_bridge.loading.checkpoint import Checkpoint
-from torch_tpu_bridge.loading.source import Source
+from torch_tpu_bridge.weights.checkpoint import Checkpoint
+from torch_tpu_bridge.weights.source import Source
 from torch_tpu_bridge.wrappers.transformers import build_module
 
 source, sizes = Source(sys.argv[1]), []
