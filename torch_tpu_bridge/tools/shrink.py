@@ -66,6 +66,8 @@ def fewer_layers(config: PreTrainedConfig, *modules: torch.nn.Module) -> Cut:
     total = len(layers_of(modules[0]))
     text_settings = vars(config.get_text_config(decoder=True))
     per_layer = [value for value in text_settings.values() if _has_entry_per_layer(value, total)]
+    # A list of every layer's number, such as of those that are MoE, does not tell them apart.
+    per_layer = [values for values in per_layer if list(values) != list(range(total))]
     depth = 2
     for module in modules:
         layers = list(layers_of(module).values())[:total]
