@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import torch_tpu_bridge as ttb
 
-X = torch.arange(1024.0)
+X = torch.linspace(0, 1, 1024)
 TABLES = {}
 
 
