@@ -54,13 +54,13 @@ def test_draws_from_the_distribution_that_transformers_would(options):
         [pack_sampling_params(**{"temperature": 1} | options, seed=i % 100) for i in range(DRAWS)],
         np.arange(DRAWS),
     )
-    tokens = sampler(DRAWS).choose(np.tile(LOGITS, (DRAWS, 1)), slots, draws, slots // 100, {})
+    tokens = sampler(DRAWS).sample(np.tile(LOGITS, (DRAWS, 1)), slots, draws, slots // 100, {}).tokens
     counts = np.bincount(tokens, minlength=VOCAB)
     assert (np.abs(counts - DRAWS * want) <= 4.5 * np.sqrt(DRAWS * want)).all()
 
 
 def test_a_tiny_temperature_is_greedy():
-    assert sampler(1).choose(LOGITS[None] * 1e4, [0], [pack_sampling_params(1e-37)], [0], {}).tolist() == [
+    assert sampler(1).sample(LOGITS[None] * 1e4, [0], [pack_sampling_params(1e-37)], [0], {}).tokens.tolist() == [
         LOGITS.argmax()
     ]
 
@@ -84,7 +84,9 @@ def test_applies_bias_bans_and_penalties_in_order():
         for i in range(rows)
     }
     assert (
-        sampler(rows).choose(logits, range(rows), [pack_sampling_params()] * rows, [0] * rows, adjustments).tolist()
+        sampler(rows)
+        .sample(logits, range(rows), [pack_sampling_params()] * rows, [0] * rows, adjustments)
+        .tokens.tolist()
         == want.tolist()
     )
 

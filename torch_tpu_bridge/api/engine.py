@@ -159,7 +159,7 @@ class Engine:
             adjustments = {slot: each for slot, request in ready.items() if (each := request.adjustments(vocab_size))}
             params = [request.packed_params() for request in ready.values()]
             positions = [len(request.tokens) for request in ready.values()]
-            chosen = sampler.choose(output.logits, list(ready), params, positions, adjustments)
+            chosen = sampler.sample(output.logits, list(ready), params, positions, adjustments).tokens
             tokens, logprobs, _ = jax.device_get(sampler.logprobs(output.logits, chosen, max(ready) + 1))
             for slot, request in ready.items():
                 request.add_token(tokens[slot].item(), logprobs[slot].item())

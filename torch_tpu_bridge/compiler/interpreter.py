@@ -31,14 +31,12 @@ def evaluate(program: Program, inputs: Mapping[Value, Any], context: Context | N
     """The program's outputs, replicated. Its weights are given as this device's shards, and other inputs replicated."""
     replicated = {value for value in inputs if not value.is_weight}
     frame = _Frame(program.tokens, dict(inputs), replicated, context or Context())
-    starts = {loop.rounds[0][0]: loop for loop in program.loops}
-    rolled = {node for loop in program.loops for nodes in loop.rounds for node in nodes}
-    for node in program.nodes:
-        if node in starts:
-            frame.run_loop(starts[node])
-        elif node not in rolled:
-            with node.named():
-                frame.run(node)
+    for statement in program.statements():
+        if isinstance(statement, Loop):
+            frame.run_loop(statement)
+        else:
+            with statement.named():
+                frame.run(statement)
     return [frame.read(value, None) for value in program.outputs]
 
 

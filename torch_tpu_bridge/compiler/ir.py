@@ -157,6 +157,16 @@ class Program:
         """The inputs that are not weights."""
         return [value for value in self.inputs if not value.is_weight]
 
+    def rolled(self) -> set[Node]:
+        """The nodes that lie in a loop."""
+        return {node for loop in self.loops for nodes in loop.rounds for node in nodes}
+
+    def statements(self) -> list[Node | Loop]:
+        """The nodes in order, with each loop in the place of its own."""
+        starts: dict[Node, Node | Loop] = {loop.rounds[0][0]: loop for loop in self.loops}
+        rolled = self.rolled()
+        return [starts.get(node, node) for node in self.nodes if node in starts or node not in rolled]
+
     def argument(self, name: str) -> Value:
         return next(value for value in self.arguments if value.name == name)
 

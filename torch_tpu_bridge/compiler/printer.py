@@ -31,13 +31,11 @@ class _Printer:
         for value in program.used().inputs:
             stored = f" stored as {value.quantization}" if value.quantization else ""
             yield f"{'weight' if value.is_weight else 'input'} {self._defined(value)}{stored}"
-        starts = {loop.rounds[0][0]: loop for loop in program.loops}
-        rolled = {node for loop in program.loops for nodes in loop.rounds for node in nodes}
-        for node in program.nodes:
-            if node in starts:
-                yield from self._loop(starts[node])
-            elif node not in rolled:
-                yield self._node(node)
+        for statement in program.statements():
+            if isinstance(statement, Loop):
+                yield from self._loop(statement)
+            else:
+                yield self._node(statement)
         yield f"return {self._all(program.outputs)}"
 
     def _loop(self, loop: Loop) -> Iterator[str]:

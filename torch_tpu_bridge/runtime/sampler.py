@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int32
+from jaxtyping import Array
 
 from ..compile_cache.jit import Call, Jitted, XlaCompiler
 from .sampling import LAYOUT, Logits, Logprobs, SampledTokens, add, compute_logprobs, restrict, sample
@@ -85,17 +85,6 @@ class Sampler:
         blockwise = compiler.within(rows_at_once)
         self._sample = blockwise.jit(sample, rows_at_once)
         self._logprobs = blockwise.jit(compute_logprobs, rows_at_once, static=1)
-
-    def choose(
-        self,
-        logits: Logits,
-        slots: Sequence[int] | np.ndarray,
-        sampling_params: Iterable[bytes],
-        positions: Sequence[int] | np.ndarray,
-        adjustments: Mapping[int, LogitsAdjustments],
-    ) -> Int32[Array, " rows"]:
-        """The tokens of `sample`, for a caller that finds faults by the NaN in their `logprobs`."""
-        return self.sample(logits, slots, sampling_params, positions, adjustments).tokens
 
     def sample(
         self,

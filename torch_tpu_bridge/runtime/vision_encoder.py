@@ -17,7 +17,6 @@ from ..blame import model_code
 from ..errors import BridgeError, InputError, UnsupportedError, cause_of
 from ..ops.hooks.attention import bidirectional_tokens
 from ..ops.tensor import to_numpy
-from ..wrappers.cache_groups import SlidingWindowGroup
 from ..wrappers.multimodal import SHIFTS, VisionLanguageModel, is_packed
 from .batch import BatchLimits
 from .images import PromptImages
@@ -107,8 +106,7 @@ class VisionEncoder:
         most = self._limits.max_num_batched_tokens
         if tokens > most:
             raise InputError(f"An image's {tokens} tokens must share a step, but max_num_batched_tokens is {most}.")
-        slides = any(isinstance(group, SlidingWindowGroup) for group in self._model.cache_groups)
-        if slides and tokens > self._model.lookback():
+        if self._model.gives_back_pages and tokens > self._model.lookback():
             raise InputError(f"An image has {tokens} tokens, but the config's mm_tokens_per_image is smaller.")
 
     @torch.no_grad()

@@ -32,7 +32,6 @@ from ..table import in_units
 from ..weights.quantization.formats import format_of
 from ..weights.source import Source
 from ..wrappers.base import CausalModel
-from ..wrappers.cache_groups import SlidingWindowGroup
 from ..wrappers.options import CompileOptions
 from .costs import Roofline, collectives
 from .plan_report import Plan, PlannedStep
@@ -198,8 +197,11 @@ def _ways_out(
     yield f"The smallest slice that fits is {smallest.name}." if smallest else f"No {chosen.generation} slice fits."
     pages = _pages(chosen, model, limits) - 1
     length = token_capacity(model, limits, pages)
-    slides = any(isinstance(group, SlidingWindowGroup) for group in model.cache_groups)
-    if slides and 0 < length < limits.max_model_len and _shortfall(chosen, *build(max_model_len=length)):
+    if (
+        model.gives_back_pages
+        and 0 < length < limits.max_model_len
+        and _shortfall(chosen, *build(max_model_len=length))
+    ):
         length = (int(pages * model.page_share) - 1) * limits.page_size  # at that length every layer keeps its pages
     if 0 < length < limits.max_model_len:
         yield f"It fits on {chosen.name} with a max_model_len of at most {length:,}."

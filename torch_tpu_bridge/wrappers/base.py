@@ -18,7 +18,7 @@ from ..tracing.named_weights import NamedWeights
 from ..weights.conversion import Named
 from ..weights.loader import WeightLoader
 from ..weights.store import Params, ParamStore
-from .cache_groups import CacheGroup
+from .cache_groups import CacheGroup, SlidingWindowGroup
 from .options import CompileOptions
 from .placing import WeightFormats
 
@@ -78,6 +78,11 @@ class CausalModel(ABC):
         if kind.__module__.startswith("transformers_modules."):
             return f"the checkpoint's own {kind.__name__} in TransformersForCausalLM"
         return f"Transformers' {kind.__name__} in TransformersForCausalLM"
+
+    @property
+    def gives_back_pages(self) -> bool:
+        """Whether any of its layers keeps only the pages of its window."""
+        return any(isinstance(group, SlidingWindowGroup) for group in self.cache_groups)
 
     def route_reasons(self) -> tuple[str, ...]:
         if not self.why_not_paged:

@@ -80,7 +80,7 @@ def assign_stages(program: Program, options: PassOptions) -> Program:
     """
     if options.stages == 1:
         return program
-    rolled = _rolled(program)
+    rolled = program.rolled()
     stacked = {value for loop in program.loops for column in loop.weights.values() for value in column}
     if not rolled or any(value in stacked for node in program.nodes if node not in rolled for value in node.inputs):
         raise InputError("Pipeline parallelism needs the layer loop, and layers that repeat with their own weights.")
@@ -96,7 +96,7 @@ def assign_stages(program: Program, options: PassOptions) -> Program:
 
 def describe_kv_cache(program: Program, options: PassOptions) -> tuple[list[CacheArraySpec], list[AttentionLayerSpec]]:
     """The cache that a compiled program needs."""
-    rolled = _rolled(program)
+    rolled = program.rolled()
     layers: dict[tuple[int, int], AttentionLayerSpec] = {}
     widths = {}
     number = -1
@@ -132,10 +132,6 @@ def _is_kept_as_bytes(options: PassOptions) -> bool:
 
 def _address(node: Node) -> tuple[int, int]:
     return node.params["cache_array"], int(node.inputs[-1].constant)
-
-
-def _rolled(program: Program) -> set[Node]:
-    return {node for loop in program.loops for nodes in loop.rounds for node in nodes}
 
 
 def _places_in_stages(program: Program, stages: int) -> tuple[dict[Node, tuple[int, int]], Counter[int]]:

@@ -105,7 +105,9 @@ class EagleSpeculation(Speculation):
         step = self._draft_step
         output, self._cache = step.run(self._params, self._cache, batch, newest, token_inputs)
         count = len([*batch.chunks()])
-        greedy = step.sampler.choose(output.logits, range(count), [pack_sampling_params()] * count, [0] * count, {})
+        greedy = step.sampler.sample(
+            output.logits, range(count), [pack_sampling_params()] * count, [0] * count, {}
+        ).tokens
         return output, step.take(self._target_ids, greedy)
 
 
