@@ -1,9 +1,11 @@
 """vLLM's sampling options, each against the same rule applied to eager PyTorch's logits."""
 
 import json
+import traceback
 from collections import Counter
 
 import jax
+import numpy as np
 import pytest
 import serving
 import tiny
@@ -12,6 +14,9 @@ from serving import generate, greedy
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
+
+from torch_tpu_bridge.compile_cache.jit import Jitted
+from torch_tpu_bridge.vllm_plugin.results import AsyncStepResult
 
 pytestmark = pytest.mark.e2e
 PROMPT, LONG, OTHER = tiny.prompts(6, 75, 20)
@@ -84,6 +89,41 @@ def test_penalties_bias_and_allowed_tokens(llm, module):
     )
     assert [list(result.outputs[0].token_ids) for result in results] == want
     assert len(set(map(tuple, want))) == len(sets)
+
+
+def launches(llm, params, monkeypatch):
+    """For some decode steps, the programs that each launched and the bytes that it sent them."""
+    runner, steps = serving.runner(llm), []
+    execute, call = runner.execute, Jitted.__call__
+
+    def counted(function, *args):
+        steps[-1][0] += 1
+        steps[-1][1] += sum(x.nbytes for x in jax.tree.leaves(args) if isinstance(x, np.ndarray))
+        return call(function, *args)
+
+    monkeypatch.setattr(runner, "execute", lambda schedule: steps.append([0, 0]) or execute(schedule))
+    monkeypatch.setattr(Jitted, "__call__", counted)
+    generate(llm, [[token] for token in range(8)], params)
+    return steps[2:6]
+
+
+def test_an_ordinary_step_is_one_launch_and_is_not_sent_the_page_table(llm, monkeypatch):
+    params = SamplingParams(temperature=0.8, top_p=0.9, max_tokens=8, ignore_eos=True)
+    batch = serving.runner(llm).step.limits.pack([], at_least=8)
+    assert launches(llm, params, monkeypatch) == [[1, batch.joined().nbytes]] * 4
+
+
+def test_penalties_are_sent_no_tokens_and_wait_for_none(llm, monkeypatch):
+    def collect_outside_sample(result):
+        assert "sample" not in [frame.name for frame in traceback.extract_stack()]
+        return collect(result)
+
+    collect = AsyncStepResult.collect
+    monkeypatch.setattr(AsyncStepResult, "collect", collect_outside_sample)
+    params = greedy(8, logprobs=None, repetition_penalty=1.3, frequency_penalty=0.5, allowed_token_ids=[*range(400)])
+    step = serving.runner(llm).step
+    batch = step.limits.pack([], at_least=8)
+    assert max(sent for _, sent in launches(llm, params, monkeypatch)) <= batch.joined().nbytes + 64 * step.rows
 
 
 def test_min_tokens_holds_off_a_stop_token(llm):

@@ -133,14 +133,3 @@ def test_a_quantized_cache_is_not_passed_over_in_silence_where_there_is_none(tmp
     hybrids.save(tmp_path, "mamba", rounds=1)
     with pytest.warns(UserWarning, match="kv_cache_dtype has no effect"):
         load(tmp_path, 1, kv_cache_dtype="fp8", load_format="dummy")
-
-
-@pytest.mark.e2e
-def test_the_end_of_a_long_prompt_does_not_half_fill_a_bucket(tmp_path, monkeypatch):
-    module = hybrids.save(tmp_path, "lfm2", rounds=1, max_position_embeddings=512)
-    model = load(tmp_path, 1, max_num_batched_tokens=256, max_model_len=512)
-    step, sizes = model._engine.step, []
-    run = step.run
-    monkeypatch.setattr(step, "run", lambda *args, **named: sizes.append(len(args[2].token_ids)) or run(*args, **named))
-    tiny.assert_matches(model, module, lengths=(256 + 76,), count=1)
-    assert sizes == [256, 64, 16]

@@ -86,7 +86,10 @@ def test_each_device_holds_only_its_share(family, dummy):
 def test_the_step_takes_its_weights_as_arguments_and_consumes_its_cache():
     module, (prompt,) = tiny.make_module(), tiny.prompts(9)
     model, limits = wrap(module, 2, loop=True), BatchLimits(256, 4, 16, 16)
-    step, batch = PagedStep(model, limits), limits.pack([Chunk(prompt[:3], 0, [2]), Chunk(prompt, 0, [1])])
+    step, batch = (
+        PagedStep(model, limits),
+        limits.pack([Chunk(prompt[:3], 0, [2]), Chunk(prompt, 0, [1], state_slot=1)]),
+    )
     for scale in 1, 2:
         module.model.layers[0].mlp.up_proj.weight.data *= scale
         cache = make_cache(model, 3, 16)

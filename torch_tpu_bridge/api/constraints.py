@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-import numpy as np
 from transformers import GenerationConfig
 
 from ..errors import InputError
-from ..runtime.sampler import token_bits
 from .options import whole_number
 
 type TokenIds = tuple[int, ...]
@@ -22,11 +20,11 @@ class Constraints:
     """A generation config's logit biases and bans: which tokens may come next, and what is added to their logits.
 
     `biases` maps a token sequence's prefix to the bias of each token that ends it. A bias of minus infinity is a ban.
-    `context_lengths` are the lengths of those prefixes, and `suppressed` is a bitmask of tokens that are always banned.
+    `context_lengths` are the lengths of those prefixes, and the `suppressed` tokens are always banned.
     """
 
     vocab_size: int
-    suppressed: np.ndarray
+    suppressed: TokenIds
     suppressed_first: TokenIds
     biases: Mapping[TokenIds, Mapping[int, float]]
     context_lengths: Collection[int]
@@ -49,7 +47,7 @@ class Constraints:
             return None
         return Constraints(
             vocab_size=vocab_size,
-            suppressed=token_bits(suppressed, vocab_size),
+            suppressed=suppressed,
             suppressed_first=suppressed_first,
             biases=dict(biases),
             context_lengths={len(prefix) for prefix in biases},
@@ -58,22 +56,21 @@ class Constraints:
             min_new_tokens=min_new_tokens,
         )
 
-    def after(self, tokens: Sequence[int], generated: int) -> tuple[dict[int, float], np.ndarray]:
-        """The biases and the banned tokens' bits for what follows `tokens`, whose last `generated` are new."""
+    def after(self, tokens: Sequence[int], generated: int) -> dict[int, float]:
+        """The biases for what follows `tokens`, whose last `generated` are new."""
         total: dict[int, float] = defaultdict(float)
         for length in self.context_lengths:
             if length <= len(tokens):
                 context = tuple(tokens[len(tokens) - length :])
                 for token, bias in self.biases.get(context, {}).items():
                     total[token] += bias
-        banned = [token for token, bias in total.items() if bias == -math.inf]
+        banned = self.suppressed
         if not generated:
             banned += self.suppressed_first
         too_short = len(tokens) < self.min_length if self.min_new_tokens is None else generated < self.min_new_tokens
         if too_short:
             banned += self.end_tokens
-        finite = {token: bias for token, bias in total.items() if bias != -math.inf}
-        return finite, token_bits(banned, self.vocab_size, self.suppressed.copy())
+        return total | {token: -math.inf for token in banned if token < self.vocab_size}
 
 
 def _sequence_biases(config: GenerationConfig, end_tokens: Collection[int]) -> dict[TokenIds, float]:

@@ -1,46 +1,55 @@
-"""The library's engine: a scheduler with continuous batching and chunked prefill."""
+"""The library's engine: it runs the scheduler's steps, one ahead of the host."""
 
+import math
 import threading
-from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from ..errors import InputError
-from ..runtime.batch import PageTableRow, free_slot
-from ..runtime.cache import make_cache, pages_by_group
+from ..runtime.cache import make_cache
 from ..runtime.feature import Feature
+from ..runtime.fork import CacheCopier
 from ..runtime.model_runner import ModelRunner
+from ..runtime.sampler import RowsToSample
 from ..runtime.step import Step, StepOutput
 from ..weights.store import Params
 from .request import Request
+from .scheduler import Scheduler, Work
 
-_WORTH_A_STEP = 64  # tokens. A smaller step is bound by reading the weights.
 
-type _Work = list[tuple[Request, int]]  # the requests of a step, and how many tokens each has in it
+class _InFlight(NamedTuple):
+    """A step's tokens while they are on the devices. A row that is not `ready` is only checked for NaN."""
+
+    requests: dict[int, Request]
+    ready: set[int]
+    tokens: jax.Array
+    logprobs: jax.Array
 
 
 class Engine:
     """Runs requests to their end, many to a step.
 
-    A request is admitted when there are pages for all that it may generate, so none is ever preempted. A sliding-window
-    group gets only the pages that its window spans, and uses them again as the window moves on.
+    A step starts before the host has read the last one's tokens. So a request that stops early has one step too many,
+    whose token is dropped.
 
     Every caller's steps advance every request. Threads share batches, and a paused stream holds nobody up.
     """
 
-    def __init__(self, step: Step, params: Params, pages: int, features: Sequence[Feature] = ()) -> None:
+    def __init__(
+        self, step: Step, params: Params, pages: int, features: Sequence[Feature] = (), prefix_caching: bool = True
+    ) -> None:
         self.step = step
         self.params = params
         self.pages = pages
         self._model = ModelRunner(step, params, features)
+        self._scheduler = Scheduler(step, pages, prefix_caching)
+        self._copier = CacheCopier(step)
         self._cache: list[jax.Array] | None = None
-        self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []
-        self._free: list[int] = []
+        self._in_flight: _InFlight | None = None
         self._lock = threading.Lock()
         self._closed = False
 
@@ -48,7 +57,7 @@ class Engine:
         """Step until `requests` are done, and yield after each step."""
         try:
             with self._lock:
-                self._waiting.extend(requests)
+                self._scheduler.waiting.extend(requests)
             for request in requests:
                 while not request.finish_reason:
                     with self._lock:
@@ -65,7 +74,7 @@ class Engine:
             with self._lock:
                 self._check_open()
                 change(self.params)
-                self._requeue()
+                self._restart()
 
         with ThreadPoolExecutor(1) as pool:  # an interrupt reaches only the main thread, which waits for this one
             pool.submit(between_steps).result()
@@ -74,6 +83,7 @@ class Engine:
         """Free the devices, for good."""
         with self._lock:
             self.params.clear()
+            self._restart()
             self._cache = None
             self._closed = True
 
@@ -82,83 +92,73 @@ class Engine:
             raise InputError("This model is closed. Load it again.")
 
     def _step(self) -> None:
-        """Admit, schedule, run, score and sample."""
+        """Admit, schedule and run. Then, while the devices work, collect the last step's tokens, and sample."""
         self._check_open()
         cache = self._cache or self._start_afresh()
         self._cache = None  # a step that is interrupted takes it along
-        self._admit()
-        if work := self._schedule():
-            chunks = []
-            for request, count in work:
-                chunk, cache = self._model.prepare(cache, request.chunk(count), request.tokens, len(request.tokens))
-                chunks.append(chunk)
-            output, cache = self._model.run(cache, self.step.limits.pack(chunks))
-            for request, count in work:
-                request.num_computed += count
+        cache = self._admit(cache)
+        if not self._first_token_is_due() and (work := self._scheduler.schedule()):
+            output, cache = self._run(cache, work)
+            self._collect()
             self._score(work, output)
             self._sample(work, output)
+        else:
+            self._collect()
         self._cache = cache
 
     def _start_afresh(self) -> list[jax.Array]:
-        self._requeue()
+        self._restart()
         return make_cache(self.step.model, self.pages, self.step.limits.page_size)
 
-    def _requeue(self) -> None:
-        for request in self._running:
-            request.num_computed = 0
-        self._waiting.extendleft(reversed(self._running))
-        self._running = []
-        self._free = list(range(self.pages))
+    def _restart(self) -> None:
+        self._in_flight = None
+        self._scheduler.restart()
+        self._model.reset()
 
-    def _admit(self) -> None:
-        limits = self.step.limits
-        for request in [r for r in self._running if r.finish_reason or r.abandoned]:
-            self._running.remove(request)
-            self._free += request.pages
-        while self._waiting and len(self._running) < limits.max_num_seqs:
-            request = self._waiting[0]
-            if not (request.finish_reason or request.abandoned):
-                needed = pages_by_group(self.step.model, request.length - 1, limits.page_size)
-                if sum(needed) > len(self._free):
-                    break
-                self._start(request, [[self._free.pop() for _ in range(count)] for count in needed])
-            self._waiting.popleft()
+    def _admit(self, cache: list[jax.Array]) -> list[jax.Array]:
+        if self.step.loses_nan and any(request.parent for request in self._scheduler.running):
+            self._collect()  # nothing may fork from a sequence whose NaN is still to be found
+        for request in self._scheduler.admit():
+            slot = request.state_slot
+            if request.options:
+                self.step.sampler.admit(slot, request.packed_params(), request.penalties(), request.tokens)
+            for feature in self._model.features:
+                feature.admit(slot, request)
+        for fork in self._scheduler.forks():
+            cache = self._copier.copy(cache, fork.pages, fork.state_slots)
+        return cache
 
-    def _start(self, request: Request, pages: list[list[int]]) -> None:
-        """Give a request its pages in each cache group, and a state slot."""
-        widths = self.step.limits.table_widths
-        table = PageTableRow(np.zeros(sum(widths), np.int32), widths)
-        table.extend(pages)
-        request.page_table = table.row
-        request.pages = [page for group in pages for page in group]
-        request.state_slot = free_slot(other.state_slot for other in self._running)
-        for feature in self._model.features:
-            feature.admit(request.state_slot, request)
-        self._running.append(request)
+    def _first_token_is_due(self) -> bool:
+        """Whether a lone request's first token is on its way. It must not wait for the next bucket to be compiled."""
+        running = self._scheduler.running
+        return len(running) == 1 and running[0].in_flight > 0 and not running[0].logprobs
 
-    def _schedule(self) -> _Work:
-        """The oldest go first, so decodes are never kept waiting by a later prompt."""
-        work = []
-        budget = self._budget()
-        for request in self._running:
-            if count := min(request.pending, budget):
-                work.append((request, count))
-                budget -= count
-        return work
+    def _run(self, cache: list[jax.Array], work: Work) -> tuple[StepOutput, list[jax.Array]]:
+        chunks = []
+        for request, count in work:
+            length = len(request.tokens) + request.in_flight
+            chunk, cache = self._model.prepare(cache, request.chunk(count), request.tokens, length)
+            chunks.append(chunk)
+            request.num_computed += count
+        return self._model.run(cache, self.step.limits.pack(chunks))
 
-    def _budget(self) -> int:
-        """The tokens of the next step. A CPU pays for padding, so a long prompt's end does not half fill a bucket."""
-        limits = self.step.limits
-        model = self.step.model
-        is_cpu = model.mesh.devices.flat[0].platform == "cpu"
-        if is_cpu and model.route == "paged" and len(self._running) == 1 and self._running[0].num_computed:
-            pending = self._running[0].pending
-            for smaller, larger in pairwise(limits.buckets):
-                if _WORTH_A_STEP <= smaller < pending <= larger // 2:
-                    return smaller
-        return limits.max_num_batched_tokens
+    def _collect(self) -> None:
+        """Wait for the last step's tokens, and give them to their requests."""
+        if not (last := self._in_flight):
+            return
+        self._in_flight = None
+        tokens, logprobs = (array.ravel().tolist() for array in jax.device_get((last.tokens, last.logprobs)))
+        for row, request in last.requests.items():
+            request.in_flight = 0
+            if request.has_ended:
+                continue
+            if math.isnan(logprobs[row]):
+                request.fail()
+            elif row in last.ready:
+                request.add_token(tokens[row], logprobs[row])
+                self._scheduler.cache_pages(request)
 
-    def _score(self, work: _Work, output: StepOutput) -> None:
+    def _score(self, work: Work, output: StepOutput) -> None:
         first = 0
         for request, count in work:
             if not request.options:
@@ -166,15 +166,22 @@ class Engine:
                 request.add_scores(self.step.score(self.params, output, first, targets).logprobs[:, 0].tolist())
             first += count
 
-    def _sample(self, work: _Work, output: StepOutput) -> None:
-        ready = {slot: request for slot, (request, _) in enumerate(work) if request.options and not request.pending}
-        if ready:
-            sampler = self.step.sampler
-            vocab_size = self.step.model.vocab_size
-            adjustments = {slot: each for slot, request in ready.items() if (each := request.adjustments(vocab_size))}
-            params = [request.packed_params() for request in ready.values()]
-            positions = [len(request.tokens) for request in ready.values()]
-            chosen = sampler.sample(output.logits, list(ready), params, positions, adjustments).tokens
-            tokens, logprobs, _ = jax.device_get(sampler.logprobs(output.logits, chosen, max(ready) + 1))
-            for slot, request in ready.items():
-                request.add_token(tokens[slot].item(), logprobs[slot].item())
+    def _sample(self, work: Work, output: StepOutput) -> None:
+        sampler = self.step.sampler
+        generating = {
+            row: request for row, (request, _) in enumerate(work) if request.options and not request.has_ended
+        }
+        ready = {row: request for row, request in generating.items() if not request.pending}
+        checked = generating if self.step.loses_nan else ready
+        if not checked:
+            return
+        adjustments = {row: request.adjustments() for row, request in ready.items() if request.constraints}
+        slots = [request.state_slot if row in ready else sampler.no_slot for row, request in checked.items()]
+        positions = [len(request.tokens) for request in checked.values()]
+        rows = RowsToSample(np.array([*checked]), np.array(slots), np.array(positions))
+        tokens, logprobs, _ = self._model.sample(output, rows, adjustments, keep_logits=True)
+        if logprobs is None:
+            logprobs = sampler.logprobs(output.logits, tokens, max(checked) + 1).logprobs
+        for request in ready.values():
+            request.in_flight = 1
+        self._in_flight = _InFlight(checked, {*ready}, tokens, logprobs)

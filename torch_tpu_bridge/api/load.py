@@ -50,6 +50,7 @@ def load(
     compile_cache: CacheOption = True,
     pipeline_parallel: int = 1,
     expert_parallel: bool = False,
+    enable_prefix_caching: bool = True,
 ) -> Model:
     """Load a causal language model from a folder or the Hugging Face hub, sharded over `tensor_parallel` devices.
 
@@ -70,10 +71,13 @@ def load(
         compile_cache: A folder for compiled programs, True for the default one, or False. Trust it as you would code.
         pipeline_parallel: How many stages to partition the layers into. Each has `tensor_parallel` devices.
         expert_parallel: Give each device whole experts, and not a part of every one.
+        enable_prefix_caching: Compute once what prompts begin with alike, within a call and between calls.
     """
     source = Source.at(name, revision, trust_remote_code)
     if load_format not in ("auto", "dummy"):
         raise InputError(f"load_format is {load_format!r}, but it must be auto or dummy.")
+    if not isinstance(enable_prefix_caching, bool):
+        raise InputError(f"enable_prefix_caching is {enable_prefix_caching!r}, but it must be True or False.")
     if adapter not in (None, "auto") and load_format == "dummy":
         raise InputError("An adapter needs the model's weights, so load_format cannot be dummy.")
     lora = None if adapter in (None, "auto") else Adapter(adapter)
@@ -113,7 +117,7 @@ def load(
             encoder = VisionEncoder(model, source.processor(), limits)
         except CheckpointError as error:
             warnings.warn(f"This model takes only text here. {error}", stacklevel=2)
-    engine = Engine(make_step(model, limits), params, pages, features)
+    engine = Engine(make_step(model, limits), params, pages, features, enable_prefix_caching)
     return Model(source.name, engine, tokenizer, generation_config, adapter=lora, encoder=encoder)
 
 

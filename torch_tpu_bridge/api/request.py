@@ -1,5 +1,6 @@
 """One prompt on its way through the model, and what becomes of it."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,7 +9,8 @@ import numpy as np
 
 from ..runtime.batch import Chunk
 from ..runtime.images import PromptImages
-from ..runtime.sampler import LogitsAdjustments, pack_sampling_params, token_bits
+from ..runtime.penalties import Penalties
+from ..runtime.sampler import LogitsAdjustments, pack_sampling_params
 from .constraints import Constraints
 from .detokenizer import IncrementalDetokenizer
 from .options import GenerationOptions
@@ -30,7 +32,14 @@ class Completion:
 
 @dataclass(eq=False)
 class Request:
-    """A sequence in the engine. It is done at `length` tokens. With no `options` it is only scored."""
+    """A sequence in the engine. It is done at `length` tokens. With no `options` it is only scored.
+
+    Attributes:
+        in_flight: 1 while its newest token is only on the devices.
+        pages: Those that it holds in each cache group. The first `cached_pages` are in the prefix cache.
+        page_keys: The prefix cache's key for each full page of its tokens, if it `is_shareable`.
+        parent: The request that it waits for, and forks from when that has `num_computed` tokens too.
+    """
 
     tokens: list[int]
     length: int
@@ -41,22 +50,30 @@ class Request:
     finish_reason: Literal["stop", "length"] | None = None
     abandoned: bool = False
     num_computed: int = 0
-    pages: list[int] = field(default_factory=list)
+    in_flight: int = 0
+    pages: list[list[int]] = field(default_factory=list)
+    cached_pages: int = 0
+    is_shareable: bool = False
+    page_keys: list[bytes] = field(default_factory=list)
+    parent: "Request | None" = None
     page_table: Sequence[int] | np.ndarray = ()
     state_slot: int = 0
     images: PromptImages | None = None
     constraints: Constraints | None = None
     no_token_left: bool = False
-    _seen: np.ndarray | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.finish_reason is not None or self.abandoned
 
     @property
     def pending(self) -> int:
         """Tokens still to enter the cache. The last of all predicts nothing that is wanted, and never does."""
-        return min(len(self.tokens), self.length - 1) - self.num_computed
+        return min(len(self.tokens) + self.in_flight, self.length - 1) - self.num_computed
 
     def chunk(self, count: int) -> Chunk:
         prompt_length = len(self.tokens) - (len(self.logprobs) if self.options else 0)
-        token_ids = self.tokens[self.num_computed : self.num_computed + count]
+        token_ids = self.tokens[self.num_computed : self.num_computed + count] or [-1 - self.state_slot]
         return Chunk(token_ids, self.num_computed, self.page_table, prompt_length, self.state_slot)
 
     def packed_params(self) -> bytes:
@@ -64,26 +81,21 @@ class Request:
         assert options
         return pack_sampling_params(options.temperature, options.top_k, options.top_p, options.min_p, seed=options.seed)
 
-    def adjustments(self, vocab_size: int) -> LogitsAdjustments | None:
-        """The adjustments to the next token's logits. If they would ban every token, the request fails instead."""
+    def penalties(self) -> Penalties:
         assert self.options
-        adjustments = None
-        if self.options.repetition_penalty != 1:
-            self._seen = token_bits(self.tokens if self._seen is None else self.tokens[-1:], vocab_size, self._seen)
-            adjustments = LogitsAdjustments(seen=self._seen, repetition_penalty=self.options.repetition_penalty)
-        if self.constraints:
-            bias, banned = self.constraints.after(self.tokens, len(self.logprobs))
-            self.no_token_left = np.bitwise_count(banned).sum() == vocab_size
-            if not self.no_token_left:
-                adjustments = (adjustments or LogitsAdjustments())._replace(bias=bias, banned=banned)
-        return adjustments
+        return Penalties(repetition=self.options.repetition_penalty)
+
+    def adjustments(self) -> LogitsAdjustments:
+        assert self.constraints
+        return LogitsAdjustments(self.constraints.after(self.tokens, len(self.logprobs)))
 
     def add_scores(self, logprobs: list[float]) -> None:
         self.logprobs[self.num_computed - len(logprobs) :] = logprobs
         self.finish_reason = None if self.pending else "length"
 
     def add_token(self, token: int, logprob: float) -> None:
-        if self.no_token_left:  # its caller raises, since this step may be another thread's
+        if token < 0:  # its caller raises, since this step may be another thread's
+            self.no_token_left = True
             self.finish_reason = "stop"
             return
         self.tokens.append(token)
@@ -94,6 +106,11 @@ class Request:
             self.detokenizer.add([] if ended else [token], last=ended or full)
             ended |= self.detokenizer.stopped
         self.finish_reason = "stop" if ended else "length" if full else None
+
+    def fail(self) -> None:
+        """The model has computed NaN, which its caller will find among the log-probabilities."""
+        self.logprobs.append(math.nan)
+        self.finish_reason = "stop"
 
     def completion(self) -> Completion:
         assert self.finish_reason

@@ -11,6 +11,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int32
 
 from ..kernels.attention.paged import RaggedMetadata
+from .sampling import LAYOUT
+
+_SPARE_CHANGES = 64  # to the page table in one step, beside a page for each sequence
 
 
 class Chunk(NamedTuple):
@@ -19,7 +22,7 @@ class Chunk(NamedTuple):
     Attributes:
         pages: Its row of the page table. See `BatchLimits.table_widths`.
         horizon: The length of its prompt.
-        state_slot: A number that no other sequence under way has.
+        state_slot: A number below `max_num_seqs` that no other sequence under way has.
     """
 
     token_ids: Sequence[int]
@@ -53,10 +56,13 @@ def free_slot(taken: Iterable[int]) -> int:
 class Batch(NamedTuple):
     """Chunks laid end to end and padded to a bucket. `logit_rows` names each slot's token whose logits are wanted.
 
-    A token id of `-1 - slot` stands for the token that the last step chose for that slot, which is still on the device.
+    A token id of `-1 - slot` stands for the token last sampled for that state slot, which may still be on the device.
 
     A row of `state_table` has the state slot that a sequence starts from, or -1 for none. Then come the one for its
     state before any draft tokens, and one for each of those. The rest is -1. Without recurrent mixers it is empty.
+
+    With `samples_in_step`, `sampling` has a packed `SamplingArrays` for each row of logits. The page table itself is
+    not sent, but the `table_changes` to the devices' copy. See `DevicePageTable`.
     """
 
     token_ids: Int32[Array, " tokens"]
@@ -65,6 +71,8 @@ class Batch(NamedTuple):
     logit_rows: Int32[Array, " rows"]
     state_slots: Int32[Array, " slots"]
     state_table: Int32[Array, "slots columns"]
+    sampling: Int32[Array, "rows settings"]
+    table_changes: Int32[Array, "2 changes"]
     sequences: RaggedMetadata
 
     def chunks(self) -> Iterator[tuple[int, int, slice]]:
@@ -74,7 +82,7 @@ class Batch(NamedTuple):
                 yield int(self.state_slots[slot]), int(self.positions[start]), slice(start, end)
 
     def joined(self) -> np.ndarray:
-        """The one array of which all these are views. It reaches a device in one transfer."""
+        """The one array of which all but the page table are views. It reaches a device in one transfer."""
         return cast(np.ndarray, self.token_ids).base  # type: ignore[return-value]
 
 
@@ -87,6 +95,8 @@ class BatchLimits:
         drafts: How many draft tokens may follow a sequence's last.
         group_widths: The most pages that a sequence holds in each cache group. A `Step` sets them from its model.
         has_state_table: Whether the model's batches have one. A `Step` sets this too.
+        samples_in_step: Whether the buckets that decodes fill have the sampler in their programs. That saves a launch
+            in each step, and compiles the sampler once for each of them.
     """
 
     max_model_len: int
@@ -97,6 +107,7 @@ class BatchLimits:
     drafts: int = 0
     group_widths: tuple[int, ...] = ()
     has_state_table: bool = False
+    samples_in_step: bool = False
 
     @staticmethod
     def on(
@@ -130,6 +141,10 @@ class BatchLimits:
 
     def logit_rows(self, tokens: int) -> int:
         return min(tokens, self.max_num_seqs * (1 + self.drafts))
+
+    def bucket_samples(self, tokens: int) -> bool:
+        """Whether the program of that bucket has the sampler in it."""
+        return self.samples_in_step and not any(self.max_num_seqs <= smaller < tokens for smaller in self.buckets)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -171,7 +186,7 @@ class BatchLimits:
         positions = np.arange(count) + (kv_lens - ends).repeat(lengths)
 
         size = next(size for size, parts in self._parts.items() if parts[0].stop >= max(count, at_least))
-        batch: Any = self.split(np.zeros(size, np.int32))
+        batch: Any = self.split(np.zeros(size, np.int32), tables)
         batch.token_ids[:count] = token_ids
         batch.positions[:count] = positions
         batch.horizons[:count] = np.maximum(positions + 1, horizons.repeat(lengths))
@@ -181,17 +196,18 @@ class BatchLimits:
             batch.state_table[:] = -1
             batch.state_table[:used, 0] = np.where(computed_lens > 0, state_slots, -1)
             batch.state_table[:used, 1] = state_slots
-        batch.sequences.page_table[:used] = tables
         batch.sequences.kv_lens[:used] = kv_lens
         batch.sequences.query_starts[1:] = count
         batch.sequences.query_starts[1 : used + 1] = ends
         return batch
 
-    def split(self, joined: Any) -> Batch:
+    def split(self, joined: Any, page_table: Any) -> Batch:
         """Undo `Batch.joined`, on the host or on a device."""
-        *arrays, states, table, kv_lens, starts = (joined[part] for part in self._parts[joined.size])
+        *arrays, states, sampling, changes, kv_lens, starts = (joined[part] for part in self._parts[joined.size])
         states = states.reshape(len(kv_lens), len(states) // len(kv_lens))
-        return Batch._make([*arrays, states, RaggedMetadata(table.reshape(len(kv_lens), -1), kv_lens, starts)])
+        sampling = sampling.reshape(len(sampling) // len(LAYOUT), len(LAYOUT))
+        sequences = RaggedMetadata(page_table, kv_lens, starts)
+        return Batch._make([*arrays, states, sampling, changes.reshape(2, -1), sequences])
 
     @cached_property
     def _parts(self) -> dict[int, list[slice]]:
@@ -199,8 +215,10 @@ class BatchLimits:
         found = {}
         for tokens in self.buckets:
             slots = min(tokens, self.max_num_seqs)
-            table = slots * sum(self.table_widths)
+            rows = self.logit_rows(tokens)
             states = slots * (2 + self.drafts) * self.has_state_table
-            sizes = tokens, tokens, tokens, self.logit_rows(tokens), slots, states, table, slots, slots + 1
+            sampling = rows * len(LAYOUT) * self.samples_in_step
+            changes = 2 * (slots * len(self.table_widths) + _SPARE_CHANGES)
+            sizes = tokens, tokens, tokens, rows, slots, states, sampling, changes, slots, slots + 1
             found[sum(sizes)] = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
         return found

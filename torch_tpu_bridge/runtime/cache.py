@@ -17,7 +17,8 @@ from .batch import BatchLimits
 
 _CPU_TOKENS = 8192
 _NEAR = 0.9
-# How many arrays the size of a step's logits may be alive at once: this step's, the last one's, and the sampler's.
+# How many arrays the size of a step's logits may be alive at once: the step's, one in the making, the sampler's
+# copy and the token counts.
 _LOGITS_COPIES = 4
 
 

@@ -57,13 +57,13 @@ class DenseStep(Step):
         params: Params,
         cache: list[Array],
         batch: Batch,
-        newest: Array | None = None,
         token_inputs: Mapping[str, Any] = {},
+        spare_logits: Array | None = None,
     ) -> tuple[StepOutput, list[Array]]:
         assert not token_inputs, "The dense route takes none."
         # At one length for every bucket, so that the programs do not depend on it.
         padding = 0, self.limits.max_num_batched_tokens - len(batch.token_ids)
-        token_ids = self._fill_in(np.pad(batch.token_ids, padding), self._no_tokens if newest is None else newest)
+        token_ids = self._fill_in(np.pad(batch.token_ids, padding), self.sampler.newest)
         horizons = np.pad(batch.horizons, padding)
         hidden = self._no_hidden()
         for step_key, capacity, pieces in self._schedule(batch):

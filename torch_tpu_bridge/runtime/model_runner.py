@@ -1,29 +1,58 @@
-"""Runs batches through a step, with its weights and its features. Both front doors schedule on top of this."""
+"""Runs batches through a step, with its weights and features, and samples. Both front doors schedule on top of it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jax import Array
 
 from ..weights.store import Params
 from .batch import Batch, Chunk
 from .feature import Feature
+from .sampler import LogitsAdjustments, RowsToSample
+from .sampling import Logits, SampledTokens
 from .step import Step, StepOutput
 
 
 class ModelRunner:
-    """A step, ready to run. Each method consumes the cache that it is given, and returns the new one."""
+    """A step, ready to run. A method that is given the cache consumes it, and returns the new one.
+
+    Nothing here waits for the devices. A sampled token enters the next batch there, as the id `-1 - slot`, so a caller
+    starts the next step before it reads the last one's tokens. A step's logits last until the next step.
+    """
 
     def __init__(self, step: Step, params: Params, features: Sequence[Feature] = ()) -> None:
         self.step = step
         self.params = params
         self.features = features
+        self._spare_logits: Logits | None = None
         self.restart_length = step.model.restart_length()
         # Whether `prepare` has anything to do.
         self.recomputes = self.restart_length is not None or any(feature.recomputes for feature in features)
 
-    def run(self, cache: list[Array], batch: Batch, newest: Array | None = None) -> tuple[StepOutput, list[Array]]:
-        token_inputs = {name: array for feature in self.features for name, array in feature.feed(batch).items()}
-        return self.step.run(self.params, cache, batch, newest, token_inputs)
+    def run(
+        self, cache: list[Array], batch: Batch, token_inputs: Mapping[str, Any] = {}
+    ) -> tuple[StepOutput, list[Array]]:
+        fed = {name: array for feature in self.features for name, array in feature.feed(batch).items()}
+        output, cache = self.step.run(self.params, cache, batch, {**fed, **token_inputs}, self._spare_logits)
+        self._spare_logits = output.logits
+        return output, cache
+
+    def sample(
+        self, output: StepOutput, rows: RowsToSample, adjustments: Mapping[int, LogitsAdjustments], keep_logits: bool
+    ) -> SampledTokens:
+        """Sample in a launch of its own. It consumes the logits, unless they are to be kept.
+
+        The result has log-probabilities only if they are the model's own, since no row was adjusted.
+        """
+        scores = self.step.sampler.adjust(output.logits, rows, adjustments, keep_logits)
+        self._spare_logits = output.logits if keep_logits else scores
+        sampled = self.step.sampler.sample(scores, rows)
+        return sampled if scores is output.logits else sampled._replace(logprobs=None)
+
+    def reset(self) -> None:
+        """Drop what earlier steps left on the devices. Each sequence must then be admitted to the sampler again."""
+        self._spare_logits = None
+        self.step.reset()
 
     def prepare(
         self, cache: list[Array], chunk: Chunk, tokens: Sequence[int], length: int

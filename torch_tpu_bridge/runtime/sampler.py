@@ -1,24 +1,25 @@
-"""The sampler's host side: it packs each sequence's sampling parameters, and runs the stages that a batch needs."""
+"""The sampler's host side: it keeps each sequence's sampling parameters, and runs the stages that a step needs."""
 
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Int32
 
 from ..compile_cache.jit import Call, Jitted, XlaCompiler
-from .sampling import LAYOUT, Logits, Logprobs, SampledTokens, add, compute_logprobs, restrict, sample
+from .penalties import Penalties, TokenCounts
+from .sampling import LAYOUT, Logits, Logprobs, SampledTokens, add, ban, compute_logprobs, sample
 
 type _Stage = tuple[Jitted, tuple[np.ndarray, ...]]  # a program, and its arguments after the logits
 
-_ENTRIES_AT_ONCE = 2048
+_ENTRIES_AT_ONCE = 1024
+_MASKS_AT_ONCE = 1, 16
 # Top-k costs more as k grows, and each k is a program. 20 is the most that vLLM allows by default.
 _TOP_BUCKETS = 0, 20, 256, 4096
-# A bias or a repetition penalty this strong already outweighs any logit, and a stronger one could overflow float32.
-_STRONGEST_BIAS = 1e30
-_STRONGEST_PENALTY = 1e30
+_STRONGEST_BIAS = 1e30  # it already outweighs any logit, and a stronger one could overflow float32
 
 
 def top_buckets(most: int) -> list[int]:
@@ -49,59 +50,121 @@ def pack_sampling_params(
     early_min_p: float = 0.0,
     seed: int = 0,
 ) -> bytes:
-    """A sequence's row of `SamplingArrays`, which is the same for all its tokens but for the position."""
+    """A sequence's row of `SamplingArrays`, which is the same for all its tokens but for the last two fields."""
     temperature = min(temperature, 1e38)  # within float32
     top_k = min(top_k, 2**31 - 1)
     seed_high, seed_low = divmod(int(seed) % 2**64, 2**32)
-    position = 0  # filled in at each step
-    return struct.pack(LAYOUT, temperature, top_k, top_p, min_p, early_min_p, seed_high, seed_low, position)
+    return struct.pack(LAYOUT, temperature, top_k, top_p, min_p, early_min_p, seed_high, seed_low, 0, 0)
 
 
 class LogitsAdjustments(NamedTuple):
-    """The adjustments to one sequence's logits before it is sampled, applied in the order of these fields.
+    """What the host adds to one row of logits, before any penalties.
 
-    `banned` and `seen` are from `token_bits`. The repetition penalty applies to the tokens that are `seen`.
+    A bias of minus infinity is a ban. `banned`, from `token_bits`, is for more bans than that would suit.
     """
 
     bias: Mapping[int, float] = {}
     banned: np.ndarray | None = None
-    seen: np.ndarray | None = None
-    repetition_penalty: float = 1.0
-    penalties: Mapping[int, float] = {}
+
+
+class RowsToSample(NamedTuple):
+    """Rows of a step's logits, with each one's state slot and the position of the token that it gives.
+
+    A row whose slot is `Sampler.no_slot` is only checked for a fault. `drafts` has the draft tokens that come before
+    each row in its sequence, padded with -1.
+    """
+
+    rows: np.ndarray
+    slots: np.ndarray
+    positions: np.ndarray
+    drafts: Int32[np.ndarray, "rows drafts"] | None = None
 
 
 class Sampler:
     """Samples the next tokens from a step's logits, and computes their log-probabilities.
 
-    Every bucket's logits have `rows` rows, so each stage is compiled once.
+    Every bucket's logits have `rows` rows, so each stage is compiled once. What it knows of a sequence is kept by state
+    slot. That includes its `newest` token, on the devices, so that neither the next step nor a penalty waits for it.
     """
 
-    def __init__(self, compiler: XlaCompiler, rows: int, vocab_size: int, rows_at_once: int = 16) -> None:
+    def __init__(
+        self, compiler: XlaCompiler, slots: int, rows: int, vocab_size: int, rows_at_once: int = 16, drafts: int = 0
+    ) -> None:
+        self.no_slot = rows
+        self.newest: Array | np.ndarray = np.zeros(rows, np.int32)
         self._rows = rows
+        self._drafts = drafts
         self._logits_shape = jax.ShapeDtypeStruct((rows, vocab_size), np.float32)
         self._no_tokens = token_bits((), vocab_size)
-        self._add = compiler.jit(add)
-        self._restrict = compiler.jit(restrict)
+        self._settings = np.tile(np.frombuffer(pack_sampling_params(), np.int32), (rows + 1, 1))
+        self._settings[:, -1] = np.arange(rows + 1)
+        self._counts = TokenCounts(compiler, slots, rows, vocab_size, rows_at_once)
+        self._copy = compiler.jit(_copy)
+        self._add = compiler.jit(add, donate_argnums=0)
+        self._ban = compiler.jit(ban, donate_argnums=0)
         blockwise = compiler.within(rows_at_once)
         self._sample = blockwise.jit(sample, rows_at_once)
         self._logprobs = blockwise.jit(compute_logprobs, rows_at_once, static=1)
 
-    def sample(
+    def admit(
         self,
-        logits: Logits,
-        slots: Sequence[int] | np.ndarray,
-        sampling_params: Iterable[bytes],
-        positions: Sequence[int] | np.ndarray,
-        adjustments: Mapping[int, LogitsAdjustments],
-    ) -> SampledTokens:
-        """Sample a token for each of `slots`, some of which have `adjustments`. A stage that none needs is not run.
+        slot: int,
+        sampling_params: bytes,
+        penalties: Penalties = Penalties(),  # noqa: B008
+        tokens: Sequence[int] = (),
+        prompt_length: int = 0,
+    ) -> None:
+        """Give a state slot to a sequence that has these `tokens` so far. See `pack_sampling_params`."""
+        self._settings[slot, :-1] = np.frombuffer(sampling_params, np.int32)[:-1]
+        self._counts.admit(slot, penalties, tokens, prompt_length)
 
-        Each slot has an entry of `positions`, and one of `sampling_params` from `pack_sampling_params`.
+    def reset(self) -> None:
+        """Free the devices' arrays."""
+        self.newest = np.zeros(self._rows, np.int32)
+        self._counts.reset()
+
+    def penalizes(self, rows: RowsToSample) -> bool:
+        return bool(self._counts.is_penalized[rows.slots].any())
+
+    def write_settings(self, rows: RowsToSample, settings: np.ndarray) -> None:
+        """Fill in the packed `SamplingArrays` of `rows`, in an array of zeros."""
+        settings[rows.rows] = self._settings.take(rows.slots, 0)
+        settings[rows.rows, -2] = rows.positions
+
+    def adjust(
+        self, logits: Logits, rows: RowsToSample, adjustments: Mapping[int, LogitsAdjustments], keep: bool
+    ) -> Logits:
+        """The logits after the `adjustments` of some rows, and the penalties. A stage that no row needs is not run.
+
+        The stages work in place, and so consume `logits`, unless the caller would `keep` them.
         """
-        if adjustments:
-            for program, args in self._stages(adjustments):
-                logits = program(logits, *args)
-        return self._sample(logits, self._packed_rows(slots, sampling_params, positions))
+        stages = [*self._additions(adjustments), *self._bans(adjustments)]
+        is_penalized = self.penalizes(rows)
+        if keep and (stages or is_penalized):
+            logits = self._copy(logits)
+        for program, args in stages:
+            logits = program(logits, *args)
+        if is_penalized:
+            drafts = np.full((self._rows, self._drafts), -1, np.int32)
+            if rows.drafts is not None:
+                drafts[rows.rows] = rows.drafts
+            logits = self._counts.penalize(logits, self._slot_of_each_row(rows), drafts)
+        return logits
+
+    def sample(self, scores: Logits, rows: RowsToSample) -> SampledTokens:
+        """Sample a token for each row, and count it. With drafts, the caller must `count` those that it accepts."""
+        settings = np.zeros((self._rows, len(LAYOUT)), np.int32)
+        self.write_settings(rows, settings)
+        sampled = self._sample(scores, settings, self.newest)
+        self.newest = sampled.newest
+        if rows.drafts is None:
+            self.count(rows, sampled.tokens)
+        return sampled
+
+    def count(self, rows: RowsToSample, tokens: Int32[Array, " rows"]) -> None:
+        """Count the rows' tokens toward their sequences' penalties. A negative one was not generated."""
+        if self.penalizes(rows):
+            self._counts.count(self._slot_of_each_row(rows), tokens)
 
     def logprobs(self, logits: Logits, tokens: Array | np.ndarray, count: int, top: int = 0) -> Logprobs:
         """The log-probabilities of `tokens` and of the `top` likeliest, in the first `count` rows."""
@@ -110,46 +173,26 @@ class Sampler:
     def calls(self, top: int) -> list[Call]:
         """The programs to warm up, if a request may ask for up to `top` log-probabilities."""
         logits = self._logits_shape
-        stages = self._stages({0: LogitsAdjustments(bias={0: 0}, banned=self._no_tokens)})
         tokens = np.zeros(self._rows, np.int32)
+        stages = [*self._additions({0: LogitsAdjustments({0: 0})})]
+        for count in _MASKS_AT_ONCE:
+            stages += self._bans(dict.fromkeys(range(count), LogitsAdjustments(banned=self._no_tokens)))
         return [
-            Call(self._sample, (logits, self._packed_rows([], [], []))),
+            Call(self._sample, (logits, np.zeros((self._rows, len(LAYOUT)), np.int32), tokens)),
             *(Call(self._logprobs, (bucket, logits, tokens, np.int32(0))) for bucket in top_buckets(top)),
+            *self._counts.calls(logits, self._drafts),
             *(Call(program, (logits, *args)) for program, args in stages),
+            Call(self._copy, (logits,)),
         ]
 
-    def _packed_rows(
-        self, slots: Sequence[int] | np.ndarray, sampling_params: Iterable[bytes], positions: Sequence[int] | np.ndarray
-    ) -> np.ndarray:
-        """The batch's `SamplingArrays` as one array. The last column is the position, which is -1 in unused rows."""
-        packed = np.zeros((self._rows, len(LAYOUT)), np.int32)
-        packed[:, -1] = -1
-        used = np.asarray(slots, int)
-        packed[used] = np.frombuffer(b"".join(sampling_params), np.int32).reshape(-1, len(LAYOUT))
-        packed[used, -1] = positions
-        return packed.view(np.uint32)
+    def _slot_of_each_row(self, rows: RowsToSample) -> np.ndarray:
+        slots = np.full(self._rows, self.no_slot)
+        slots[rows.rows] = rows.slots
+        return slots
 
-    def _stages(self, adjustments: Mapping[int, LogitsAdjustments]) -> Iterator[_Stage]:
-        yield from self._additions({slot: row.bias for slot, row in adjustments.items()})
-        if any(row.banned is not None or row.seen is not None for row in adjustments.values()):
-            yield self._restriction(adjustments)
-        yield from self._additions({slot: row.penalties for slot, row in adjustments.items()})
-
-    def _restriction(self, adjustments: Mapping[int, LogitsAdjustments]) -> _Stage:
-        """The stage that bans tokens and applies repetition penalties."""
-        banned, seen = np.zeros((2, self._rows, len(self._no_tokens)), np.uint8)
-        penalty = np.ones(self._rows, np.float32)
-        for slot, row in adjustments.items():
-            if row.banned is not None:
-                banned[slot] = row.banned
-            if row.seen is not None:
-                seen[slot] = row.seen
-            penalty[slot] = min(max(row.repetition_penalty, 1 / _STRONGEST_PENALTY), _STRONGEST_PENALTY)
-        return self._restrict, (banned, seen, penalty)
-
-    def _additions(self, rows: Mapping[int, Mapping[int, float]]) -> Iterator[_Stage]:
-        """The stages that add to logits, in chunks of one size, so that no number of entries needs a new program."""
-        entries = [(slot, token, amount) for slot, row in rows.items() for token, amount in row.items()]
+    def _additions(self, adjustments: Mapping[int, LogitsAdjustments]) -> Iterator[_Stage]:
+        """The stages that add biases, in chunks of one size, so that no number of entries needs a new program."""
+        entries = [(row, token, amount) for row, each in adjustments.items() for token, amount in each.bias.items()]
         for start in range(0, len(entries), _ENTRIES_AT_ONCE):
             chunk = entries[start : start + _ENTRIES_AT_ONCE]
             padded = np.zeros((_ENTRIES_AT_ONCE, 3))
@@ -158,3 +201,20 @@ class Sampler:
             amounts = padded[:, 2]
             amounts = np.where(amounts == -np.inf, -np.inf, amounts.clip(-_STRONGEST_BIAS, _STRONGEST_BIAS))
             yield self._add, (indices.astype(np.int32), amounts.astype(np.float32))
+
+    def _bans(self, adjustments: Mapping[int, LogitsAdjustments]) -> Iterator[_Stage]:
+        """The stages that apply bitmasks. Only the rows that have one are sent, with at most as much padding."""
+        masks = [(row, each.banned) for row, each in adjustments.items() if each.banned is not None]
+        while masks:
+            size = max(size for size in _MASKS_AT_ONCE if size <= 2 * len(masks))
+            rows = np.full(size, self._rows, np.int32)
+            banned = np.zeros((size, len(self._no_tokens)), np.uint8)
+            for index, (row, bits) in enumerate(masks[:size]):
+                rows[index] = row
+                banned[index] = bits
+            yield self._ban, (rows, banned)
+            del masks[:size]
+
+
+def _copy(logits: Logits) -> Logits:
+    return jnp.copy(logits)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32, UInt8, UInt32
 
+from ..kernels.arrays import pad_axis
+
 type Logits = Float[Array, "slots vocab"]
 
 
@@ -15,7 +17,8 @@ class SamplingArrays(NamedTuple):
     """The sampling parameters of a batch, with an entry for each row.
 
     A temperature of 0 is greedy, and a `top_k` of 0 is no limit. `early_min_p` comes before `top_p`. A row's random
-    numbers depend on its seed and its token's position alone, and not on the rest of the batch.
+    numbers depend on its seed and its token's position alone, and not on the rest of the batch. A position of 0 marks a
+    row that is not in use. `slot` is the state slot whose newest token the row gives, if it is in range.
     """
 
     temperature: Float[Array, " slots"]
@@ -26,22 +29,24 @@ class SamplingArrays(NamedTuple):
     seed_high: UInt32[Array, " slots"]
     seed_low: UInt32[Array, " slots"]
     position: Int32[Array, " slots"]
+    slot: Int32[Array, " slots"]
 
 
-LAYOUT = "fifffIIi"  # of `SamplingArrays`, as `struct` spells it
+LAYOUT = "fifffIIii"  # of `SamplingArrays`, as `struct` spells it
 # The faults of a row that has no answer: a score is NaN or +inf, or every score is -inf.
 NOT_FINITE = -2
 NO_TOKEN = -3
 
 
 class SampledTokens(NamedTuple):
-    """The token sampled for each row. `tokens` are always in the vocabulary, so the next step reads them unchecked.
+    """The token sampled for each row, or its fault, and its log-probability by the scores that it was sampled from.
 
-    `checked` is the same, but has the fault in place of the token where a row has no answer.
+    `newest` has the token last sampled for each state slot. Those are always in the vocabulary.
     """
 
-    tokens: Int32[Array, " slots"]
-    checked: Int32[Array, " slots"]
+    tokens: Int32[Array, " rows"]
+    logprobs: Float[Array, " rows"] | None
+    newest: Int32[Array, " rows"]
 
 
 class Logprobs(NamedTuple):
@@ -61,40 +66,37 @@ def add(scores: Logits, where: Int32[Array, "2 entries"], amounts: Float[Array, 
     return scores.at[where[0], where[1]].add(amounts, mode="drop")
 
 
-def restrict(
-    scores: Logits,
-    banned: UInt8[Array, "slots bytes"],
-    seen: UInt8[Array, "slots bytes"],
-    penalty: Float[Array, " slots"],
-) -> Logits:
-    """Rule out `banned` tokens, and apply the repetition penalty to those `seen`. Both have a bit for each token."""
-    banned, seen = (jnp.unpackbits(bits, 1, count=scores.shape[1], bitorder="little") for bits in (banned, seen))
-    penalized = jnp.where(scores < 0, scores * penalty[:, None], scores / penalty[:, None])
-    ruled_out = scores - jnp.inf  # NaN for a score of NaN or +inf, which a ban must not hide
-    return jnp.where(banned, ruled_out, jnp.where(seen, penalized, scores))
+def ban(scores: Logits, rows: Int32[Array, " masks"], banned: UInt8[Array, "masks bytes"]) -> Logits:
+    """Rule out tokens in some rows, each of which has a bit for each token."""
+    bits = jnp.unpackbits(banned, 1, count=scores.shape[1], bitorder="little")
+    return scores.at[rows].add(jnp.where(bits, -jnp.inf, 0), mode="drop")  # a score of NaN or +inf is not hidden
 
 
-def sample(rows_at_once: int, scores: Logits, settings: UInt32[Array, "slots 8"]) -> SampledTokens:
-    """Sample a token for each row.
-
-    Each row of `settings` is a packed `SamplingArrays`. Trailing rows with a negative position are skipped.
-    """
+def sample(
+    rows_at_once: int, scores: Logits, settings: Int32[Array, "slots settings"], newest: Int32[Array, " rows"]
+) -> SampledTokens:
+    """Sample a token for each row. Each row of `settings` is a packed `SamplingArrays`."""
     sampling = SamplingArrays._make(column.view(kind) for column, kind in zip(settings.T, LAYOUT, strict=True))
 
-    def one_block(scores: Array, sampling: SamplingArrays) -> SampledTokens:
+    def one_block(scores: Array, sampling: SamplingArrays) -> tuple[Array, Array]:
         best = jnp.where(jnp.isnan(scores), jnp.inf, scores).max(1)  # not every back end's maximum keeps NaN
-        greedy = _argmax(scores, best)
         is_random = (sampling.temperature > 0) & jnp.isfinite(best)
+        centered = scores - best[:, None]
 
         def mixed() -> Array:
-            return jnp.where(is_random, _sample_randomly(scores, sampling), greedy)
+            return jnp.where(is_random[:, None], _perturbed(centered, sampling), centered)
 
-        tokens = lax.cond(is_random.any(), mixed, lambda: greedy)
+        tokens = _argmax(lax.cond(is_random.any(), mixed, lambda: centered))
+        logprobs = jnp.take_along_axis(scores, tokens[:, None], 1, "clip")[:, 0] - best
+        logprobs -= jnp.log(jnp.exp(centered).sum(1))
         fault = jnp.where(best > 0, NOT_FINITE, NO_TOKEN)
-        return SampledTokens(tokens, jnp.where(jnp.isfinite(best), tokens, fault))
+        return jnp.where(jnp.isfinite(best), tokens, fault), jnp.where(jnp.isfinite(best), logprobs, jnp.nan)
 
-    count = (jnp.arange(1, len(scores) + 1) * (sampling.position >= 0)).max()  # up to the last row in use
-    return _by_blocks(one_block, rows_at_once, count, scores, sampling)
+    count = (jnp.arange(1, len(scores) + 1) * (sampling.position > 0)).max()  # up to the last row in use
+    tokens, logprobs = _by_blocks(one_block, rows_at_once, count, scores, sampling)
+    slots = jnp.where(sampling.position > 0, sampling.slot, len(newest))
+    newest = newest.at[slots].set(jnp.maximum(tokens, 0), mode="drop")
+    return SampledTokens(pad_axis(tokens, 0, len(newest)), logprobs, newest)
 
 
 def compute_logprobs(
@@ -103,6 +105,7 @@ def compute_logprobs(
     """The log-probabilities of `tokens` and of the `top` likeliest, in the first `count` rows."""
 
     def one_block(logits: Array, tokens: Array) -> Logprobs:
+        tokens = jnp.maximum(tokens, 0)
         ids = jnp.concatenate([tokens[:, None], lax.top_k(logits, top)[1]], 1) if top else tokens[:, None]
         chosen = jnp.take_along_axis(logits, ids, 1)
         total = jax.nn.logsumexp(logits, 1, keepdims=True)
@@ -117,19 +120,20 @@ def _by_blocks[T](function: Callable[..., T], rows_at_once: int, count: Array, *
     rows = len(args[0])
     size = min(rows_at_once, rows)
 
-    def block(i: Array | int) -> T:
+    @jax.jit  # so that it is traced once
+    def block(i: Array) -> T:
         return function(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * size, size), args))
 
     def fill(i: Array, out: T) -> T:
         return jax.tree.map(lambda full, new: lax.dynamic_update_slice_in_dim(full, new, i * size, 0), out, block(i))
 
-    blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), jax.eval_shape(block, 0))
+    blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), jax.eval_shape(block, count))
     return lax.fori_loop(0, (count + size - 1) // size, fill, blank)
 
 
-def _sample_randomly(scores: Array, sampling: SamplingArrays) -> Array:
-    """Apply the temperature and the filters, and sample by the Gumbel-max trick."""
-    scores = (scores - scores.max(1, keepdims=True)) / jnp.maximum(sampling.temperature, 1e-30)[:, None]
+def _perturbed(centered: Array, sampling: SamplingArrays) -> Array:
+    """Scores whose argmax is a sample, by the Gumbel-max trick, after the temperature and the filters."""
+    scores = centered / jnp.maximum(sampling.temperature, 1e-30)[:, None]
     odds = jnp.exp(scores)  # relative to the likeliest token
     odds = jnp.where(odds >= sampling.early_min_p[:, None], odds, 0)
     odds = _keep_likeliest(odds, jnp.ones_like(odds), sampling.top_k, sampling.top_k > 0)
@@ -141,13 +145,12 @@ def _sample_randomly(scores: Array, sampling: SamplingArrays) -> Array:
 
     allowed = (odds > 0) & (odds >= sampling.min_p[:, None])
     seeds = jnp.stack([sampling.seed_high, sampling.seed_low], 1)
-    noisy = jnp.where(allowed, scores + jax.vmap(noise)(seeds, sampling.position), -jnp.inf)
-    return _argmax(noisy, noisy.max(1))
+    return jnp.where(allowed, scores + jax.vmap(noise)(seeds, sampling.position), -jnp.inf)
 
 
-def _argmax(scores: Array, best: Array) -> Array:
-    """The first column of each row that is not below its `best`. XLA does not vectorize its own argmax on a CPU."""
-    return jnp.where(scores < best[:, None], scores.shape[1], jnp.arange(scores.shape[1])).min(1)
+def _argmax(scores: Array) -> Array:
+    """The first column of each row that is not below its maximum. XLA does not vectorize its own argmax on a CPU."""
+    return jnp.where(scores < scores.max(1, keepdims=True), scores.shape[1], jnp.arange(scores.shape[1])).min(1)
 
 
 def _keep_likeliest(odds: Array, weights: Array, target: Array, wanted: Array) -> Array:

@@ -12,23 +12,28 @@ from jaxtyping import Array, Float, Int32
 
 from ..compile_cache.jit import Call
 from ..compiler.graph import HiddenStates
-from ..kernels.arrays import pad_axis
+from ..kernels.arrays import pad_axis, round_up
 from ..weights.store import Params
 from ..wrappers.base import CausalModel
 from ..wrappers.paged import PagedModel
 from .batch import Batch, BatchLimits
 from .cache import pages_by_group
+from .page_table import DevicePageTable, Table, with_changes
 from .sampler import Sampler
-from .sampling import Logprobs
+from .sampling import Logits, Logprobs, SampledTokens, sample
 
-_LEAST_ROWS = 16
+_ROW_TILE = 16  # the sampler's blocks divide it
 
 
 class StepOutput(NamedTuple):
-    """What a step gives: `logits` with a row for each slot and then zeros, and `hidden` states for each token."""
+    """What a step gives: `logits` whose first rows are the batch's, and `hidden` states for each token.
+
+    A program that has the sampler in it also gives what it `sampled`, as the batch asked.
+    """
 
     logits: Float[Array, "rows vocab"]
     hidden: HiddenStates
+    sampled: SampledTokens | None = None
 
 
 class Step(ABC):
@@ -44,9 +49,11 @@ class Step(ABC):
         self.model = model
         widths = pages_by_group(model, limits.max_model_len, limits.page_size)
         self.limits = replace(limits, group_widths=widths, has_state_table=model.has_state_table)
-        self.rows = max(limits.max_num_seqs * (1 + limits.drafts), _LEAST_ROWS)
+        self.rows = round_up(limits.max_num_seqs * (1 + limits.drafts), _ROW_TILE)
         self.compiler = model.compiler.within(self.limits)
-        self.sampler = Sampler(model.options.compiler, self.rows, model.vocab_size, limits.least_tokens)
+        self.sampler = Sampler(
+            model.options.compiler, limits.max_num_seqs, self.rows, model.vocab_size, limits.least_tokens, limits.drafts
+        )
         self.logits = self.compiler.jit(_logits, model, self.rows)
         self.take = model.options.compiler.jit(_take)
         self._no_tokens = np.zeros(self.rows, np.int32)
@@ -58,12 +65,13 @@ class Step(ABC):
         params: Params,
         cache: list[Array],
         batch: Batch,
-        newest: Int32[Array, " rows"] | None = None,
         token_inputs: Mapping[str, Any] = {},
+        spare_logits: Logits | None = None,
     ) -> tuple[StepOutput, list[Array]]:
         """Return the output and the new cache. The old one is consumed.
 
-        `newest` is what the last step chose. Those of the model's `token_inputs` that are not given are zero.
+        Those of the model's `token_inputs` that are not given are zero. `spare_logits` are an earlier step's, which
+        this one may consume to write its own in their place.
         """
 
     @abstractmethod
@@ -72,6 +80,14 @@ class Step(ABC):
 
     @abstractmethod
     def _own_calls(self, pages: int) -> list[Call]: ...
+
+    def reset(self) -> None:
+        """Drop what earlier steps left on the devices."""
+        self.sampler.reset()
+
+    def samples(self, batch: Batch) -> bool:
+        """Whether `run` also samples, as the batch's `sampling` asks."""
+        return False
 
     def lower(self, tokens: int, pages: int) -> jax.stages.Lowered:
         function, args = self.call_for(tokens, pages)
@@ -106,9 +122,11 @@ class PagedStep(Step):
 
     def __init__(self, model: PagedModel, limits: BatchLimits) -> None:
         super().__init__(model, limits)
-        shardings = self.compiler.replicated, self._cache_shardings
-        self.program = self.compiler.jit(_step, model, self.limits, donate_argnums=1, out_shardings=shardings)
+        shardings = self.compiler.replicated, self._cache_shardings, self.compiler.replicated
+        self.program = self.compiler.jit(_step, model, self.limits, donate_argnums=(1, 2), out_shardings=shardings)
         self.loses_nan = _loses_nan(model.cache_shapes(1, limits.page_size))
+        self._page_table = DevicePageTable(self.limits)
+        self._logits_shape = jax.ShapeDtypeStruct((self.rows, model.vocab_size), np.float32)
         self._zeros: dict[int, dict[str, Array]] = {}  # each bucket's token inputs, on the devices
 
     def run(
@@ -116,21 +134,36 @@ class PagedStep(Step):
         params: Params,
         cache: list[Array],
         batch: Batch,
-        newest: Array | None = None,
         token_inputs: Mapping[str, Any] = {},
+        spare_logits: Logits | None = None,
     ) -> tuple[StepOutput, list[Array]]:
         count = len(batch.token_ids)
         if count not in self._zeros:
             shapes = self._token_input_shapes(count)
             self._zeros[count] = {name: self.compiler.put(np.zeros(x.shape, x.dtype)) for name, x in shapes.items()}
-        last_tokens = self._no_tokens if newest is None else newest
-        return self.program(params, cache, batch.joined(), last_tokens, {**self._zeros[count], **token_inputs})
+        logits = np.zeros(self._logits_shape.shape, np.float32) if spare_logits is None else spare_logits
+        table = self._page_table.take(batch)
+        inputs = {**self._zeros[count], **token_inputs}
+        output, cache, table = self.program(params, cache, logits, table, batch.joined(), self.sampler.newest, inputs)
+        self._page_table.keep(table)
+        if output.sampled:
+            self.sampler.newest = output.sampled.newest
+        return output, cache
 
     def call_for(self, tokens: int, pages: int) -> Call:
         cache = self.model.cache_shapes(pages, self.limits.page_size)
         batch = self.limits.pack([], at_least=tokens)
         token_inputs = self._token_input_shapes(len(batch.token_ids))
-        return Call(self.program, (self.model.param_store.shapes, cache, batch.joined(), self._no_tokens, token_inputs))
+        state = self.model.param_store.shapes, cache, self._logits_shape, np.zeros_like(self._page_table.entries)
+        return Call(self.program, (*state, batch.joined(), self._no_tokens, token_inputs))
+
+    def samples(self, batch: Batch) -> bool:
+        return self.limits.bucket_samples(len(batch.token_ids))
+
+    def reset(self) -> None:
+        super().reset()
+        self._page_table = DevicePageTable(self.limits)
+        self._zeros = {}
 
     def _token_input_shapes(self, count: int) -> dict[str, jax.ShapeDtypeStruct]:
         return {name: row.for_tokens(count) for name, row in self.model.token_inputs.items()}
@@ -146,21 +179,27 @@ def _step(
     limits: BatchLimits,
     params: Params,
     cache: list[Array],
+    spare_logits: Logits,
+    table: Table,
     joined: Array,
     newest: Array,
     token_inputs: dict[str, Array],
-) -> tuple[StepOutput, list[Array]]:
+) -> tuple[StepOutput, list[Array], Table]:
     """What runs on the devices: unpack the batch, run the body on every token, and the head on each slot's last."""
-    batch = limits.split(joined)
+    batch = limits.split(joined, None)
     token_ids = fill_in(batch.token_ids, newest)
-    sequences = replace(batch.sequences, page_table=limits.unrolled(batch.sequences.page_table))
+    table = with_changes(table, batch.table_changes)
+    sequences = replace(batch.sequences, page_table=limits.unrolled(table[batch.state_slots]))
     hidden, cache = model.forward(
         params, cache, token_ids, batch.positions, sequences, batch.horizons, token_inputs, batch.state_table
     )
     if _loses_nan(cache):
         hidden = hidden._replace(last=_spread_nan(hidden.last, sequences.query_starts))
-    logits = _logits(model, len(newest), params, _take(hidden, batch.logit_rows))
-    return StepOutput(logits, hidden), cache
+    logits = _logits(model, 0, params, _take(hidden, batch.logit_rows))
+    sampled = None
+    if limits.bucket_samples(len(token_ids)):
+        sampled = sample(limits.least_tokens, logits, batch.sampling, newest)._replace(logprobs=None)
+    return StepOutput(jax.lax.dynamic_update_slice(spare_logits, logits, (0, 0)), hidden, sampled), cache, table
 
 
 def _loses_nan(cache: Sequence[Any]) -> bool:
@@ -176,7 +215,7 @@ def _spread_nan(hidden: Float[Array, "tokens hidden"], starts: Int32[Array, " sl
 
 
 def fill_in(token_ids: Array, newest: Array) -> Array:
-    """Replace each `-1 - slot` by the token that the last step chose for that slot."""
+    """Replace each `-1 - slot` by the token last sampled for that state slot."""
     return jnp.where(token_ids < 0, newest[jnp.maximum(-1 - token_ids, 0)], token_ids)
 
 

@@ -1,8 +1,7 @@
 """A request as the runner knows it, and what its sampling parameters ask of the next token."""
 
-import copy
-from collections import Counter
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from vllm import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData
 
 from ..runtime.batch import PageTableRow
+from ..runtime.penalties import Penalties
 from ..runtime.sampler import LogitsAdjustments, pack_sampling_params, token_bits
 from ..runtime.sampling import Logprobs
 
@@ -30,7 +30,7 @@ class RequestState:
         self.id = data.req_id
         self.params = params = data.sampling_params or SamplingParams()
         self.pooling = data.pooling_params
-        self.tokens = list(data.prefill_token_ids)
+        self.tokens = list(data.prefill_token_ids)  # new ones are added only if its later steps read them
         self.prompt_length = data.prompt_len
         self.pages = pages
         pages.extend(data.block_ids)
@@ -44,55 +44,48 @@ class RequestState:
         self.packed_params = pack_sampling_params(
             params.temperature, params.top_k, params.top_p, early_min_p=params.min_p, seed=seed
         )
+        self.penalties = Penalties(
+            params.repetition_penalty,
+            params.frequency_penalty,
+            params.presence_penalty,
+            params.allowed_token_ids or None,
+        )
+        self.has_adjustments = bool(params.logit_bias or params.bad_words_token_ids or params.min_tokens)
+        # How many of its last tokens its adjustments depend on.
+        self.lookback = max(map(len, params.bad_words_token_ids or ()), default=1) - 1
         self._vocab_size = vocab_size
-        self._counts = Counter(self.tokens[self.prompt_length :])
-        self._seen = None if params.repetition_penalty == 1 else token_bits(self.tokens, vocab_size)
-        self._disallowed = ~token_bits(params.allowed_token_ids, vocab_size) if params.allowed_token_ids else None
-        self._penalized = bool(params.frequency_penalty or params.presence_penalty)
-        bans = params.allowed_token_ids, params.bad_words_token_ids, params.min_tokens
-        self.has_adjustments = any((self._penalized, self._seen is not None, params.logit_bias, *bans))
 
-    def append(self, token: int) -> None:
-        """The runner calls this only for sequences whose later steps read their tokens."""
-        self.tokens.append(token)
-        if self._penalized:
-            self._counts[token] += 1
-        if self._seen is not None:
-            token_bits([token], self._vocab_size, self._seen)
+    def is_adjusted_at(self, position: int) -> bool:
+        """Whether the token at that position may have `adjustments`, apart from a grammar's."""
+        params = self.params
+        return bool(params.logit_bias or params.bad_words_token_ids) or self._is_too_early(position)
 
-    def adjustments_along(self, drafts: list[int], grammar: np.ndarray | None) -> Iterator[LogitsAdjustments]:
-        """For its next token, and then for the one after each of `drafts`. `grammar` has a row for each."""
-        future = copy.copy(self)
-        future.tokens = self.tokens.copy()
-        future._counts = self._counts.copy()
-        for at, token in enumerate([*drafts, 0]):
-            yield future.adjustments(None if grammar is None else grammar[at])
-            future._seen = copy.copy(future._seen)
-            future.append(max(token, 0))
-
-    def adjustments(self, grammar: np.ndarray | None) -> LogitsAdjustments:
-        """Those of its next token's logits. `grammar` is this request's row of vLLM's bitmask."""
-        p = self.params
-        counts = self._counts.items() if self._penalized else ()
-        penalties = {token: -p.frequency_penalty * n - p.presence_penalty for token, n in counts}
-        return LogitsAdjustments(p.logit_bias or {}, self._banned(grammar), self._seen, p.repetition_penalty, penalties)
-
-    def _banned(self, grammar: np.ndarray | None) -> np.ndarray | None:
-        generated = len(self.tokens) - self.prompt_length
-        too_early = generated < self.params.min_tokens
-        words = [word for word in self.params.bad_words_token_ids or () if len(word) - 1 <= generated]
-        if not (too_early or words) and grammar is None:
-            return self._disallowed
-        ends = (word[-1] for word in words if self.tokens[len(self.tokens) - len(word) + 1 :] == word[:-1])
-        banned = token_bits(ends, self._vocab_size)
-        if self._disallowed is not None:
-            banned |= self._disallowed
+    def adjustments(self, position: int, grammar: np.ndarray | None, drafts: Sequence[int] = ()) -> LogitsAdjustments:
+        """Those for the token at `position`, which follows its `drafts`. `grammar` is a row of vLLM's bitmask."""
+        recent = [*self.tokens[len(self.tokens) - min(self.lookback, len(self.tokens)) :], *drafts]
+        bans = [
+            word[-1]
+            for word in self.params.bad_words_token_ids or ()
+            if len(word) - 1 <= position - self.prompt_length and recent[len(recent) - len(word) + 1 :] == word[:-1]
+        ]
+        banned = None
         if grammar is not None:
+            banned = token_bits((), self._vocab_size)
             allowed = grammar.view(np.uint8)[: len(banned)]
-            banned |= ~np.pad(allowed, (0, len(banned) - len(allowed)))
-        if too_early:
-            stricter = token_bits(self.params.all_stop_token_ids, self._vocab_size, banned.copy())
+            banned[: len(allowed)] = allowed
+            banned = ~banned
+        if self._is_too_early(position):
+            stricter = [*bans, *(token for token in self.params.all_stop_token_ids if 0 <= token < self._vocab_size)]
             # As in vLLM, a grammar that can only end may do so before `min_tokens`.
-            if grammar is None or not np.unpackbits(stricter, count=self._vocab_size, bitorder="little").all():
-                return stricter
-        return banned
+            if banned is None or self._leaves_a_token(banned, stricter):
+                bans = stricter
+        return LogitsAdjustments((self.params.logit_bias or {}) | dict.fromkeys(bans, -math.inf), banned)
+
+    def _is_too_early(self, position: int) -> bool:
+        return position - self.prompt_length < self.params.min_tokens
+
+    def _leaves_a_token(self, banned: np.ndarray, bans: list[int]) -> bool:
+        banned = token_bits(bans, self._vocab_size, banned.copy())
+        if self.penalties.allowed:
+            banned |= ~token_bits(self.penalties.allowed, self._vocab_size)
+        return not np.unpackbits(banned, count=self._vocab_size, bitorder="little").all()

@@ -35,7 +35,7 @@ class StepResult(ModelRunnerOutput):
 class AsyncStepResult(AsyncModelRunnerOutput):
     """A step's results, on the device until they are first asked for. `ready` says which rows made a token.
 
-    `tokens` are the sampler's checked ones, so a fault reaches the host in the transfer that brings the others.
+    A fault stands in `tokens`, and so reaches the host in the transfer that brings the others.
     """
 
     scheduled: ScheduledRequests
@@ -43,7 +43,6 @@ class AsyncStepResult(AsyncModelRunnerOutput):
     checked: np.ndarray  # the rows that fail on a fault
     sequences: np.ndarray  # each row's, since the runner forgets one that is preempted before this is collected
     watched: dict[int, RequestState]
-    last_tokens: np.ndarray
     tokens: Array
     logprobs: Logprobs | None
     prompt_logprobs: dict[str, Any]
@@ -62,12 +61,11 @@ class AsyncStepResult(AsyncModelRunnerOutput):
         tokens = np.asarray(self.tokens)[: len(self.ready)]
         for row in ((tokens < 0) & self.checked).nonzero()[0]:
             self.failures.setdefault(self.scheduled.names[row], sampling_failure(tokens[row], self.sequences[row]))
-        self.last_tokens[self.scheduled.slots] = tokens = np.maximum(tokens, 0)
-        sampled = tokens[:, None].tolist()
+        sampled = np.maximum(tokens, 0)[:, None].tolist()
         for row in (~self.ready).nonzero()[0]:
             sampled[row] = []
         for row, sequence in self.watched.items():
-            sequence.append(*sampled[row])
+            sequence.tokens += sampled[row]
         self.watched = {}
         lists = None if report is None else LogprobsLists(report.token_ids, report.logprobs, report.ranks)
         return StepResult(self.scheduled.names, sampled, lists, self.prompt_logprobs, failures=self.failures)

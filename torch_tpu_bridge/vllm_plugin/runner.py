@@ -2,16 +2,16 @@
 
 Nothing here waits for the step that it has just started. The newest tokens go into the next batch on the device, and
 reach the host only once that batch is under way. What every sequence needs is kept in arrays, so an ordinary decode
-costs no Python of its own.
+costs no Python of its own, and a step of such decodes is one launch.
 """
 
+from collections import deque
 from collections.abc import Collection
 from itertools import compress
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -19,7 +19,7 @@ from ..compile_cache.jit import Call
 from ..runtime.batch import Batch, Chunk, PageTableRow
 from ..runtime.cache import make_cache
 from ..runtime.model_runner import ModelRunner
-from ..runtime.sampler import top_bucket
+from ..runtime.sampler import LogitsAdjustments, RowsToSample, top_bucket
 from ..runtime.step import Step, StepOutput
 from ..runtime.warm_up import run_each
 from ..weights.store import Params
@@ -53,21 +53,19 @@ class Runner:
         self._free_slots = list(range(slots))
         self._owners = np.zeros(slots, object)
         self._tables = np.zeros((slots, sum(step.limits.table_widths)), np.int32)
-        self._packed_params = np.zeros(slots, object)
         self._num_computed = np.zeros(slots, np.int32)
         self._lengths = np.zeros(slots, np.int32)  # with any token that is still on the device
         self._known_lengths = np.zeros(slots, np.int32)  # how many tokens a batch takes from the request's own list
         self._horizons = np.zeros(slots, np.int32)
-        self._last_tokens = np.zeros(slots, np.int32)  # `-1 - row` while it is on the device
 
         self._watched: set[str] = set()  # the requests that need more than the arrays hold
         self._watches_all = bool(self._model.restart_length) or any(each.samples_on_host for each in features)
-        self._newest: Array | None = None
-        self._running: RunningStep | None = None
-        self._sampled: AsyncStepResult | None = None
+        self._running: tuple[RunningStep, SamplingRows, RowsToSample] | None = None
+        self._in_flight: deque[AsyncStepResult] = deque()
 
     def execute(self, schedule: SchedulerOutput) -> ModelRunnerOutput | None:
         """Start the step. vLLM then calls `sample`, unless this returns a result."""
+        self._collect(leave=1)
         self._update(schedule)
         if not schedule.num_scheduled_tokens:
             return ModelRunnerOutput([])
@@ -76,21 +74,26 @@ class Runner:
         batch = self._pack(scheduled)
         for feature in self.features:
             feature.edit_batch(batch, scheduled, schedule)
-        running = RunningStep(scheduled, batch, self._forward(batch), failures)
+        rows = self._sampling_rows(scheduled, failures)
+        to_sample = self._rows_to_sample(scheduled, rows)
+        is_ordinary = not schedule.has_structured_output_requests and self._is_ordinary(batch, rows, to_sample)
+        if is_ordinary:
+            self.step.sampler.write_settings(to_sample, np.asarray(batch.sampling))
+        output = self._forward(batch)
+        running = RunningStep(scheduled, batch, output if is_ordinary else output._replace(sampled=None), failures)
         for feature in self.features:
             if result := feature.after_step(running, self.sequences):
                 return result
-        self._running = running
+        self._running = running, rows, to_sample
         return None
 
     def sample(self, grammar: GrammarOutput | None) -> AsyncStepResult | ModelRunnerOutput:
-        running = self._running
-        assert running
+        assert self._running
+        running, rows, to_sample = self._running
         self._running = None
-        if self._sampled:
-            self._sampled.get_output()  # penalties and bad words need the last step's tokens
         scheduled = running.scheduled
-        rows = self._sampling_rows(running, grammar)
+        if grammar:
+            rows = self._with_grammars(rows, scheduled, grammar)
         scores, failures = score_prompts(
             self.step, self.params, self._most_logprobs, scheduled, rows.requests, running.output
         )
@@ -101,8 +104,8 @@ class Runner:
                 self._lengths[scheduled.slots] = self._known_lengths[scheduled.slots] = lengths
                 failures = samples.failures | failures
                 return StepResult(scheduled.names, samples.token_ids, samples.logprobs, scores, failures=failures)
-        self._sampled = self._sample_on_device(running, rows, scores, failures)
-        return self._sampled
+        self._in_flight.append(self._sample_on_device(running, rows, to_sample, scores, failures))
+        return self._in_flight[-1]
 
     def warm_up(self, calls: list[Call]) -> None:
         """Run each program once, beside all that stays on the devices."""
@@ -118,7 +121,12 @@ class Runner:
 
     def settle(self) -> None:
         """Wait for the devices."""
-        jax.block_until_ready((self._cache, self._newest))
+        jax.block_until_ready((self._cache, self.step.sampler.newest))
+
+    def _collect(self, leave: int) -> None:
+        """Give the watched requests their tokens of all but the last steps, which vLLM has as a rule waited for."""
+        while len(self._in_flight) > leave:
+            self._in_flight.popleft().get_output()
 
     def _update(self, schedule: SchedulerOutput) -> None:
         """Drop the requests that have ended or were preempted, admit the new ones, and extend the rest."""
@@ -152,7 +160,7 @@ class Runner:
         request = RequestState(data, self.step.model.vocab_size, int(self._seeds.integers(2**63)), pages)
         self.sequences[request.id] = self._owners[slot] = request
         self._slots[request.id] = slot
-        self._packed_params[slot] = request.packed_params
+        self.step.sampler.admit(slot, request.packed_params, request.penalties, request.tokens, request.prompt_length)
         self._num_computed[slot] = data.num_computed_tokens
         self._horizons[slot] = request.prompt_length
         self._lengths[slot] = self._known_lengths[slot] = len(request.tokens)
@@ -179,7 +187,7 @@ class Runner:
 
     def _pack(self, scheduled: ScheduledRequests) -> Batch:
         names, slots, computed_lens, counts = scheduled
-        token_ids = self._last_tokens[slots].repeat(counts)
+        token_ids = (-1 - slots).repeat(counts)
         for row in (computed_lens < self._known_lengths[slots]).nonzero()[0]:
             first = counts[:row].sum()
             known = self.sequences[names[row]].tokens[computed_lens[row] : computed_lens[row] + counts[row]]
@@ -193,55 +201,83 @@ class Runner:
         return self.step.limits.lay_out(token_ids, counts, computed_lens, horizons, slots, self._tables.take(slots, 0))
 
     def _forward(self, batch: Batch) -> StepOutput:
-        output, self._cache = self._model.run(self._cache, batch, self._newest)
+        output, self._cache = self._model.run(self._cache, batch)
         return output
 
-    def _sampling_rows(self, running: RunningStep, grammar: GrammarOutput | None) -> SamplingRows:
-        names, slots, computed_lens, counts = running.scheduled
-        grammars = {}
-        if grammar:
-            each = 1 + self.step.limits.drafts
-            for at, name in enumerate(grammar.structured_output_request_ids):
-                grammars[name] = grammar.grammar_bitmask[at * each : (at + 1) * each]
+    def _sampling_rows(self, scheduled: ScheduledRequests, failures: Collection[str]) -> SamplingRows:
+        names, slots, computed_lens, counts = scheduled
         sound = np.ones(len(names), bool)
-        for name in running.failures:
+        for name in failures:
             sound[names.index(name)] = False
         ready = sound & (computed_lens + counts >= self._lengths[slots])
-        watched = self._watched | grammars.keys()
-        requests = {row: self.sequences[name] for row, name in enumerate(names) if name in watched} if watched else {}
-        return SamplingRows(requests, ready, sound if self.step.loses_nan else ready, grammars, self._most_logprobs)
+        requests = self._by_row(names, self._watched)
+        return SamplingRows(requests, ready, sound if self.step.loses_nan else ready, {}, self._most_logprobs)
 
-    def _sample_on_device(
-        self, running: RunningStep, rows: SamplingRows, scores: dict[str, Any], failures: dict[str, Failure]
-    ) -> AsyncStepResult:
-        logits = running.output.logits
-        requests = {row: request for row, request in rows.requests.items() if rows.ready[row]}
+    def _by_row(self, names: list[str], wanted: Collection[str]) -> dict[int, RequestState]:
+        return {row: self.sequences[name] for row, name in enumerate(names) if name in wanted} if wanted else {}
+
+    def _with_grammars(self, rows: SamplingRows, scheduled: ScheduledRequests, grammar: GrammarOutput) -> SamplingRows:
+        each = 1 + self.step.limits.drafts
+        grammars = {
+            name: grammar.grammar_bitmask[at * each : (at + 1) * each]
+            for at, name in enumerate(grammar.structured_output_request_ids)
+        }
+        return rows._replace(requests=self._by_row(scheduled.names, self._watched | grammars.keys()), grammars=grammars)
+
+    def _rows_to_sample(self, scheduled: ScheduledRequests, rows: SamplingRows) -> RowsToSample:
+        checked = rows.checked.nonzero()[0]
+        slots = np.where(rows.ready, scheduled.slots, self.step.sampler.no_slot)
+        return RowsToSample(checked, slots[checked], self._lengths[scheduled.slots[checked]])
+
+    def _is_ordinary(self, batch: Batch, rows: SamplingRows, to_sample: RowsToSample) -> bool:
+        """Whether the step's own program can sample, since nothing changes the logits."""
+        if not self.step.samples(batch) or self.step.sampler.penalizes(to_sample):
+            return False
+        ready = (request for row, request in rows.requests.items() if rows.ready[row])
+        return not any(request.is_adjusted_at(self._length_of(request)) for request in ready)
+
+    def _length_of(self, request: RequestState) -> int:
+        return int(self._lengths[self._slots[request.id]])
+
+    def _adjustments(self, requests: dict[int, RequestState], rows: SamplingRows) -> dict[int, LogitsAdjustments]:
+        if any(request.lookback for request in requests.values()):
+            self._collect(leave=0)  # the devices are busy with this step meanwhile
         adjustments = {}
         for row, request in requests.items():
             grammar = rows.grammars.get(request.id)
             if request.has_adjustments or grammar is not None:
-                adjustments[row] = request.adjustments(None if grammar is None else grammar[0])
+                adjustments[row] = request.adjustments(
+                    self._length_of(request), None if grammar is None else grammar[0]
+                )
+        return adjustments
 
-        sampler = self.step.sampler
-        sampled = rows.checked.nonzero()[0]
-        slots = running.scheduled.slots[sampled]
-        self._newest, checked_tokens = sampler.sample(
-            logits, sampled, self._packed_params[slots], self._lengths[slots], adjustments
+    def _sample_on_device(
+        self,
+        running: RunningStep,
+        rows: SamplingRows,
+        to_sample: RowsToSample,
+        scores: dict[str, Any],
+        failures: dict[str, Failure],
+    ) -> AsyncStepResult:
+        output = running.output
+        requests = {row: request for row, request in rows.requests.items() if rows.ready[row]}
+        wanted = logprobs_wanted(requests)
+        assert not (output.sampled and rows.grammars), "The schedule did not say that it has structured output."
+        sampled = output.sampled or self._model.sample(
+            output, to_sample, self._adjustments(requests, rows), keep_logits=bool(wanted)
         )
         logprobs = None
-        if wanted := logprobs_wanted(requests):
+        if wanted:
             top = top_bucket(wanted.values(), self._most_logprobs)
-            logprobs = sampler.logprobs(logits, self._newest, max(wanted) + 1, top)
-        self._last_tokens[slots] = -1 - sampled
-        self._lengths[slots] += rows.ready[sampled]
+            logprobs = self.step.sampler.logprobs(output.logits, sampled.tokens, max(wanted) + 1, top)
+        self._lengths[running.scheduled.slots] += rows.ready
         return AsyncStepResult(
             scheduled=running.scheduled,
             ready=rows.ready,
             checked=rows.checked,
             sequences=self._owners[running.scheduled.slots],
             watched=requests,
-            last_tokens=self._last_tokens,
-            tokens=checked_tokens,
+            tokens=sampled.tokens,
             logprobs=logprobs,
             prompt_logprobs=scores,
             failures=failures,

@@ -346,4 +346,5 @@ class BridgeWorker(WorkerBase):
         length = self.model_config.max_model_len
         tokens = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * length)
         limits = BatchLimits.on(self._mesh, length, scheduler.max_num_seqs, tokens, self.cache_config.block_size)
-        return replace(limits, drafts=self.vllm_config.num_speculative_tokens)
+        drafts = self.vllm_config.num_speculative_tokens
+        return replace(limits, drafts=drafts, samples_in_step=not drafts and self.model_config.runner_type != "pooling")

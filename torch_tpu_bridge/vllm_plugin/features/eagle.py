@@ -13,7 +13,8 @@ from ...errors import InputError
 from ...ops.tensor import to_numpy
 from ...runtime.batch import Batch
 from ...runtime.cache import check_fit, make_cache
-from ...runtime.sampler import pack_sampling_params
+from ...runtime.model_runner import ModelRunner
+from ...runtime.sampler import RowsToSample
 from ...runtime.step import PagedStep, Step, StepOutput
 from ...wrappers.options import CompileOptions
 from ..models.eagle_draft import DRAFT_STATE, USES_DRAFT_STATE, EagleDraftModel
@@ -52,6 +53,7 @@ class EagleSpeculation(Speculation):
             self._target_ids += to_numpy(offsets).astype(np.int32)
 
     def allocate(self, pages: int) -> None:
+        self._draft_runner = ModelRunner(self._draft_step, self.draft_params)
         self._target_ids = self.draft.compiler.put(self._target_ids)
         self.draft_cache = make_cache(self.draft, pages, self._step.limits.page_size)
 
@@ -80,34 +82,31 @@ class EagleSpeculation(Speculation):
         rows = counts.cumsum() - counts + np.clip(lengths - 2 - computed_lens, 0, counts - 1)
         np.asarray(batch.logit_rows)[: len(rows)] = rows
         aux = {name: running.output.hidden.named[name] for name in self.draft.aux_names}
-        output, tokens = self._run(batch, None, aux)
+        output, tokens = self._run(batch, aux)
 
         count = self._step.limits.drafts
         going = (ready & (lengths + count <= limits.max_model_len)).nonzero()[0]
         rows = rows[going]  # of the hidden states
-        sampled_rows = going
-        found = [(tokens, sampled_rows)]
+        found = [(tokens, going)]
         for offset in range(count - 1 if len(going) else 0):
             positions = lengths[going] - 1 + offset
             ones = np.ones_like(going)
-            batch = limits.lay_out(-1 - sampled_rows, ones, positions, lengths[going], slots[going], tables[going])
+            batch = limits.lay_out(-1 - slots[going], ones, positions, lengths[going], slots[going], tables[going])
             hidden = self._draft_step.take(output.hidden, np.resize(rows, len(batch.token_ids)).astype(np.int32))
             inputs = {DRAFT_STATE: hidden.named[DRAFT_STATE], USES_DRAFT_STATE: np.ones_like(batch.token_ids)}
-            output, tokens = self._run(batch, tokens, inputs)
-            rows = sampled_rows = np.arange(len(going))
-            found.append((tokens, sampled_rows))
+            output, tokens = self._run(batch, inputs)
+            rows = np.arange(len(going))
+            found.append((tokens, rows))
         drafts = dict(zip(going, np.stack([np.asarray(x)[at] for x, at in found], 1).tolist(), strict=True))
         return [drafts.get(row, []) for row in requests]
 
-    def _run(self, batch: Batch, newest: Array | None, token_inputs: dict[str, Any]) -> tuple[StepOutput, Array]:
+    def _run(self, batch: Batch, token_inputs: dict[str, Any]) -> tuple[StepOutput, Array]:
         """One step of the draft, and its greedy tokens in the target's vocabulary."""
-        step = self._draft_step
-        output, self.draft_cache = step.run(self.draft_params, self.draft_cache, batch, newest, token_inputs)
-        count = len([*batch.chunks()])
-        greedy = step.sampler.sample(
-            output.logits, range(count), [pack_sampling_params()] * count, [0] * count, {}
-        ).tokens
-        return output, step.take(self._target_ids, greedy)
+        output, self.draft_cache = self._draft_runner.run(self.draft_cache, batch, token_inputs)
+        rows = np.arange(len(batch.sequences.page_table))
+        greedy = RowsToSample(rows, np.asarray(batch.state_slots)[rows], np.ones_like(rows))
+        tokens = self._draft_runner.sample(output, greedy, {}, keep_logits=False).tokens
+        return output, self._draft_step.take(self._target_ids, tokens)
 
 
 def _aux_layers(config: Any) -> tuple[int, ...]:

@@ -20,9 +20,9 @@ from vllm.v1.outputs import DraftTokenIds, LogprobsLists
 from ...compile_cache.jit import Call
 from ...errors import UnsupportedError
 from ...runtime.batch import Batch
-from ...runtime.sampler import LogitsAdjustments, top_bucket
+from ...runtime.sampler import LogitsAdjustments, RowsToSample, top_bucket
 from ...runtime.sampling import Logprobs
-from ...runtime.step import Step, StepOutput
+from ...runtime.step import Step
 from ..failures import sampling_failure
 from ..request_state import RequestState, ScheduledRequests
 from ..results import logprobs_wanted
@@ -65,55 +65,62 @@ class Speculation(ServingFeature, ABC):
         np.asarray(batch.logit_rows)[: len(rows)] = rows
 
     def sample(self, running: RunningStep, rows: SamplingRows) -> HostSamples:
-        samples = self._verify(running.output, rows)
+        samples = self._verify(running, rows)
         ready = np.array([bool(new) for new in samples.token_ids])
         self.proposed = DraftTokenIds(running.scheduled.names, self.propose(running, rows.requests, ready))
         return samples
 
-    def _verify(self, output: StepOutput, rows: SamplingRows) -> HostSamples:
+    def _verify(self, running: RunningStep, rows: SamplingRows) -> HostSamples:
         """Append to each request the tokens that are accepted.
 
         A checked row fails on a fault in its first logits. A later fault only ends its run, as it may stop sooner.
         """
         starts = np.cumsum([0, *(len(drafts) + 1 for drafts in self._drafts)]).tolist()
-        accepted, logprobs = jax.device_get(self._sample_on_device(output, rows, starts))
+        accepted, logprobs = jax.device_get(self._sample_on_device(running, rows, starts))
         token_ids = []
         failures = {}
         for row, request in rows.requests.items():
             own = accepted[starts[row] : starts[row + 1]].tolist()
             token_ids.append([token for token in own if token >= 0] if rows.ready[row] else [])
-            for token in token_ids[-1]:
-                request.append(token)
+            request.tokens += token_ids[-1]
             if rows.checked[row] and own[0] < 0:
                 drafted = any(token >= 0 for token in self._drafts[row])
                 failures[request.id] = sampling_failure(own[0], request, drafted)
         return HostSamples(token_ids, LogprobsLists._make([*logprobs, starts]) if logprobs else None, failures)
 
     def _sample_on_device(
-        self, output: StepOutput, rows: SamplingRows, starts: list[int]
+        self, running: RunningStep, rows: SamplingRows, starts: list[int]
     ) -> tuple[Array, Logprobs | None]:
         """`starts` has each sequence's first row of logits."""
-        drafted, firsts = np.zeros((2, self._step.rows), np.int32)
-        params: dict[int, bytes] = {}
-        positions: list[int] = []
+        sampler = self._step.sampler
+        drafted, firsts, slots, positions = np.zeros((4, self._step.rows), np.int32)
+        earlier = np.full((self._step.rows, self._step.limits.drafts), -1)  # the drafts before each row
         adjustments: dict[int, LogitsAdjustments] = {}
         for row in rows.checked.nonzero()[0]:
             request = rows.requests[row]
+            drafts = self._drafts[row]
+            grammar = rows.grammars.get(request.id)
             own = range(starts[row], starts[row + 1])
-            drafted[own[:-1]] = self._drafts[row]
+            drafted[own[:-1]] = drafts
             firsts[own] = own[0]
-            params |= dict.fromkeys(own, request.packed_params)
-            positions += range(len(request.tokens), len(request.tokens) + len(own))
-            if rows.ready[row] and (request.has_adjustments or request.id in rows.grammars):
-                along = request.adjustments_along(self._drafts[row], rows.grammars.get(request.id))
-                adjustments |= zip(own, along, strict=True)
-        sampler = self._step.sampler
-        tokens, checked = sampler.sample(output.logits, [*params], params.values(), positions, adjustments)
+            slots[own] = running.scheduled.slots[row] if rows.ready[row] else sampler.no_slot
+            for count, at in enumerate(own):
+                positions[at] = position = len(request.tokens) + count
+                earlier[at, :count] = drafts[:count]
+                if rows.ready[row] and (request.has_adjustments or grammar is not None):
+                    allowed = None if grammar is None else grammar[count]
+                    adjustments[at] = request.adjustments(position, allowed, drafts[:count])
+        used = positions.nonzero()[0]
+        to_sample = RowsToSample(used, slots[used], positions[used], earlier[used])
+        logits = running.output.logits
+        tokens = sampler.sample(sampler.adjust(logits, to_sample, adjustments, keep=True), to_sample).tokens
         logprobs = None
         if wanted := logprobs_wanted(rows.requests):
             top = top_bucket(wanted.values(), rows.most_logprobs)
-            logprobs = sampler.logprobs(output.logits, tokens, starts[max(wanted) + 1], top)
-        return self._accept(checked, drafted, firsts), logprobs
+            logprobs = sampler.logprobs(logits, tokens, starts[max(wanted) + 1], top)
+        accepted = self._accept(tokens, drafted, firsts)
+        sampler.count(to_sample, accepted)
+        return accepted, logprobs
 
 
 class NgramSpeculation(Speculation):

@@ -1,0 +1,46 @@
+"""The page table on the devices. A step is sent only the entries that have changed."""
+
+import numpy as np
+from jaxtyping import Array, Int32
+
+from .batch import Batch, BatchLimits
+
+type Table = Int32[Array, "slots columns"]
+
+
+class DevicePageTable:
+    """The devices' page table, with a row for each state slot, and the host's record of what it holds."""
+
+    def __init__(self, limits: BatchLimits) -> None:
+        self.entries = np.zeros((limits.max_num_seqs, sum(limits.table_widths)), np.int32)
+        self._on_device: Table | None = None
+
+    def take(self, batch: Batch) -> Table | np.ndarray:
+        """Fill in the batch's `table_changes`, and return the table that they apply to.
+
+        That is the host's, whole, if the changes are too many or the last step did not `keep` its result.
+        """
+        table = self._on_device
+        self._on_device = None
+        wanted = np.asarray(batch.sequences.page_table)
+        slots = np.asarray(batch.state_slots)[: len(wanted)]
+        assert np.bincount(slots).max(initial=0) <= 1, "Two sequences have the same state slot."
+        width = self.entries.shape[1]
+        rows, columns = np.divmod(np.flatnonzero(self.entries.take(slots, 0) != wanted), width)
+        self.entries[slots[rows], columns] = pages = wanted[rows, columns]
+
+        changes = np.asarray(batch.table_changes)
+        changes[0] = self.entries.size
+        if table is None or len(pages) > changes.shape[1]:
+            return self.entries.copy()  # a transfer may read its source later
+        changes[:, : len(pages)] = slots[rows] * width + columns, pages
+        return table
+
+    def keep(self, table: Table) -> None:
+        self._on_device = table
+
+
+def with_changes(table: Table, changes: Int32[Array, "2 changes"]) -> Table:
+    """The table with new pages at the given flat indices. An index past its end is padding."""
+    indices, pages = changes
+    return table.at[divmod(indices, table.shape[1])].set(pages, mode="drop")
