@@ -19,7 +19,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..compat import compile_afresh
 from ..progress import counted, waiting
-from .store import CacheWarning, DiskCache
+from .eviction import CacheWarning
+from .store import DiskCache
 from .xla_options import compiler_options, flags_in_force, with_known_options
 
 _SETTINGS = (

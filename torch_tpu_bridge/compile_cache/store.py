@@ -7,7 +7,7 @@ import uuid
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -16,10 +16,10 @@ from typing import Any
 import jax
 
 from ..errors import InputError
+from .eviction import NAME, SUFFIX, CacheWarning, Evictor, max_bytes
 
 type CacheOption = str | os.PathLike[str] | bool
 
-_NAME = "torch-tpu-bridge"
 _PACKAGES = "jax", "jaxlib", "libtpu", "numpy", "torch", "torchax", "transformers"
 _CHECKSUM = hashlib.sha256().digest_size
 
@@ -33,48 +33,59 @@ class DiskCache:
 
     folder: Path | None = None
     key: str = ""
+    evictor: Evictor | None = field(default=None, repr=False, compare=False)
 
     @staticmethod
     def at(option: CacheOption) -> "DiskCache":
-        """From a user's argument: a folder, True for the default one, or False for none."""
+        """From a user's argument: a folder, True for the default one, or False for none. It begins a run."""
         if not isinstance(option, str | os.PathLike | bool) or option == "":
             raise InputError(f"compile_cache is {option!r}, but it must be a folder, True or False.")
         settings = jax.config.values
-        if option is False or (option is True and not settings["jax_enable_compilation_cache"]):
+        if option is False or (option is True and not settings["jax_enable_compilation_cache"]) or not max_bytes():
             return DiskCache()
         if option is True:
             own = str(settings["jax_compilation_cache_dir"] or "")  # JAX also takes a bucket's address
-            option = Path(own if own and "://" not in own else os.environ.get("XDG_CACHE_HOME") or "~/.cache", _NAME)
-        return DiskCache(Path(option).expanduser().absolute()).within(versions())
+            option = Path(own if own and "://" not in own else os.environ.get("XDG_CACHE_HOME") or "~/.cache", NAME)
+        folder = Path(option).expanduser().absolute()
+        evictor = Evictor(folder, max_bytes())
+        evictor.clear_drafts()
+        return DiskCache(folder, evictor=evictor).within(versions())
 
     def within(self, *parts: Any) -> "DiskCache":
-        return DiskCache(self.folder, hashlib.sha256(repr((self.key, parts)).encode()).hexdigest())
+        return DiskCache(self.folder, hashlib.sha256(repr((self.key, parts)).encode()).hexdigest(), self.evictor)
 
     def read(self) -> Any:
         """None if the entry is missing or damaged."""
-        if self.folder:
-            with suppress(OSError):
-                data = (self.folder / self.key).read_bytes()
-                payload = data[_CHECKSUM:]
-                if data[:_CHECKSUM] == self._checksum(payload):
-                    return pickle.loads(payload)
+        if not (self.folder and self.evictor):
+            return None
+        entry = self.folder / f"{self.key}{SUFFIX}"
+        with suppress(OSError):
+            data = entry.read_bytes()
+            payload = data[_CHECKSUM:]
+            if data[:_CHECKSUM] == self._checksum(payload):
+                self.evictor.mark_used(entry)
+                return pickle.loads(payload)
+        self.evictor.note_miss(entry)
         return None
 
     def write(self, value: Any) -> None:
-        """Another process sees the whole entry or none of it."""
-        if not self.folder:
+        """Another process sees the whole entry or none of it. Older entries make room for it."""
+        if not (self.folder and self.evictor):
             return
         payload = pickle.dumps(value)
-        draft = self.folder / f".{uuid.uuid4().hex}"
+        entry = self.folder / f"{self.key}{SUFFIX}"
+        draft = self.folder / f".{uuid.uuid4().hex}{SUFFIX}"
+        self.evictor.mark_used(entry)  # before another thread can see it
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             draft.write_bytes(self._checksum(payload) + payload)
-            draft.replace(self.folder / self.key)
+            draft.replace(entry)
         except OSError as error:
             warnings.warn(f"Nothing is kept in the compile cache {self.folder}: {error.strerror}.", CacheWarning, 1)
         finally:
             with suppress(OSError):
                 draft.unlink()
+        self.evictor.evict()
 
     def check_writable(self) -> None:
         with warnings.catch_warnings(action="error", category=CacheWarning):
@@ -94,13 +105,9 @@ class DiskCache:
         return hashlib.sha256(self.key.encode() + payload).digest()
 
 
-class CacheWarning(UserWarning):
-    """An entry could not be written or loaded. That costs time, and nothing else."""
-
-
 @cache
 def versions() -> dict[str, str | None]:
     """Our own source stands for our version, which an edit does not change."""
     found = {name: next((each.version for each in metadata.distributions(name=name)), None) for name in _PACKAGES}
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    return found | {_NAME: hashlib.sha256(sources).hexdigest()[:16]}
+    return found | {NAME: hashlib.sha256(sources).hexdigest()[:16]}
