@@ -120,14 +120,15 @@ class Jitted:
         self._by_content = by_content
         self.executables: dict[Hashable, jax.stages.Compiled] = {}
         self.memory: dict[Hashable, ProgramMemory] = {}
+        self._by_sharding: dict[Hashable, jax.stages.Compiled] = {}
 
     def __call__(self, *args: Any) -> Any:
-        key = self._key(args)
-        if key not in self.executables:
-            with waiting("Compiling"):
-                if finish := self.begin(*args):
-                    finish()
-        return self.executables[key](*args[self._static :])
+        """This is in every step, so it goes by the shardings as they are, and only a new one is put in normal form."""
+        arrays = args[self._static :]
+        key = args[: self._static], *[(x.shape, x.dtype, getattr(x, "sharding", None)) for x in _leaves(arrays)]
+        if (executable := self._by_sharding.get(key)) is None:
+            executable = self._by_sharding[key] = self._executable(args)
+        return executable(*arrays)
 
     def trace(self, *args: Any) -> jax.stages.Traced:
         return self._jitted.trace(*self._abstract(args))
@@ -162,6 +163,14 @@ class Jitted:
 
         return finish
 
+    def _executable(self, args: tuple[Any, ...]) -> jax.stages.Compiled:
+        key = self._key(args)
+        if key not in self.executables:
+            with waiting("Compiling"):
+                if finish := self.begin(*args):
+                    finish()
+        return self.executables[key]
+
     def _load(self, key: Hashable, kept: tuple[Any, ...]) -> bool:
         devices = list(self._compiler.mesh.devices.flat)
         try:
@@ -172,8 +181,8 @@ class Jitted:
         return key in self.executables
 
     def _key(self, args: tuple[Any, ...]) -> Hashable:
-        """What tells executables apart. A dict is left out: it has weights, or arrays whose shapes follow the rest."""
-        leaves = jax.tree.leaves([arg for arg in args[self._static :] if not isinstance(arg, dict)])
+        """What tells executables apart."""
+        leaves = _leaves(args[self._static :])
         return args[: self._static], *((x.shape, x.dtype, _spec(getattr(x, "sharding", None))) for x in leaves)
 
     def _abstract(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -220,6 +229,11 @@ def _content_hash(lowered: Any) -> str:
     for constant in lowered._lowering.const_args:
         found.update(np.asarray(constant).tobytes())
     return found.hexdigest()
+
+
+def _leaves(arrays: tuple[Any, ...]) -> list[Any]:
+    """The arrays that a key covers. A dict is left out: it has weights, or arrays whose shapes follow the rest."""
+    return jax.tree_util.default_registry.flatten([arg for arg in arrays if not isinstance(arg, dict)])[0]
 
 
 def _spec(sharding: Any) -> tuple[Any, ...]:
