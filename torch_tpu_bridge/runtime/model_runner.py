@@ -80,4 +80,4 @@ class ModelRunner:
 
     def _run_again(self, cache: list[Array], chunk: Chunk, tokens: Sequence[int], span: range) -> list[Array]:
         again = chunk._replace(token_ids=tokens[span.start : span.stop], num_computed=span.start)
-        return self.run(cache, self.step.limits.pack([again]))[1]
+        return self.run(cache, self.step.limits.pack([again], self.step.bucket_for(len(span))))[1]

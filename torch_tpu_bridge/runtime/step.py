@@ -56,6 +56,7 @@ class Step(ABC):
         )
         self.logits = self.compiler.jit(_logits, model, self.rows)
         self.take = model.options.compiler.jit(_take)
+        self.unready: set[int] = set()  # buckets whose programs cannot be run yet. The largest is never one.
         self._no_tokens = np.zeros(self.rows, np.int32)
         self._cache_shardings = [array.sharding for array in model.cache_shapes(1, limits.page_size)]
 
@@ -88,6 +89,10 @@ class Step(ABC):
     def samples(self, batch: Batch) -> bool:
         """Whether `run` also samples, as the batch's `sampling` asks."""
         return False
+
+    def bucket_for(self, tokens: int) -> int:
+        """The smallest bucket that holds `tokens` and is ready."""
+        return next(bucket for bucket in self.limits.buckets if bucket >= tokens and bucket not in self.unready)
 
     def lower(self, tokens: int, pages: int) -> jax.stages.Lowered:
         function, args = self.call_for(tokens, pages)

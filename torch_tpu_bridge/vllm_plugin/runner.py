@@ -115,9 +115,9 @@ class Runner:
         for feature in self.features:
             feature.run_once()
 
-    def probe(self) -> None:
-        """Run a step that changes nothing."""
-        jax.block_until_ready(self._forward(self.step.limits.pack([])))
+    def probe(self, bucket: int | None = None) -> None:
+        """Run a step that changes nothing, in `bucket` or else in the smallest that is ready."""
+        jax.block_until_ready(self._forward(self.step.limits.pack([], bucket or self.step.bucket_for(0))))
 
     def settle(self) -> None:
         """Wait for the devices."""
@@ -198,7 +198,9 @@ class Runner:
             chunk = Chunk(range(counts[row]), computed_lens[row], request.pages.row, horizons[row], slot)
             chunk, self._cache = self._model.prepare(self._cache, chunk, request.tokens, self._lengths[slot])
             horizons[row] = chunk.horizon
-        return self.step.limits.lay_out(token_ids, counts, computed_lens, horizons, slots, self._tables.take(slots, 0))
+        tables = self._tables.take(slots, 0)
+        bucket = self.step.bucket_for(len(token_ids))
+        return self.step.limits.lay_out(token_ids, counts, computed_lens, horizons, slots, tables, bucket)
 
     def _forward(self, batch: Batch) -> StepOutput:
         output, self._cache = self._model.run(self._cache, batch)
