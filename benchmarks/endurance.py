@@ -126,7 +126,7 @@ def endure(model: str, requests: int, length: int, folder: Path) -> list[str]:
         "--max-num-seqs",
         CLIENTS,
     ]
-    flags += ["--additional-config", '{"compile_cache": false}']
+    flags += ["--additional-config", '{"compile_cache": false, "background_compile": false}']
 
     def compiles() -> int:
         return (folder / "log").read_text().count("Finished XLA compilation")

@@ -42,6 +42,11 @@ def test_vllm_still_checks_the_heads_before_the_platform_is_asked():
         verify(three_heads, SimpleNamespace(tensor_parallel_size=2, enable_hc_sp=False))
 
 
+def test_the_config_still_does_not_say_whether_it_is_a_servers():
+    """Once this fails, `compat.before_engine_config` can go."""
+    assert "usage_context" not in inspect.getsource(inspect.getmodule(VllmConfig))
+
+
 def test_a_platform_still_cannot_give_its_batch_defaults():
     """Once this fails, `compat.set_batch_defaults` can go."""
     assert "def get_batch_defaults" in inspect.getsource(arg_utils.EngineArgs)

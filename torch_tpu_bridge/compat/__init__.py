@@ -14,6 +14,7 @@ from .transformers import always_read_configs_in_any_encoding, configs_in_any_en
 from .vllm.config import (
     allow_adapters,
     allow_any_head_count,
+    before_engine_config,
     leave_quantization_to_us,
     leave_the_cache_unquantized,
     read_model_configs_through,
@@ -40,6 +41,7 @@ __all__ = [
     "allow_any_head_count",
     "always_read_configs_in_any_encoding",
     "before_batch_defaults",
+    "before_engine_config",
     "causal_mask_detection",
     "compile_afresh",
     "configs_in_any_encoding",

@@ -4,7 +4,7 @@ import hashlib
 import os
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -120,6 +120,7 @@ class Jitted:
         self._by_content = by_content
         self.executables: dict[Hashable, jax.stages.Compiled] = {}
         self.memory: dict[Hashable, ProgramMemory] = {}
+        self.futures: dict[Hashable, Future[None]] = {}  # of the compiles that `compile_all` did not wait for
         self._by_sharding: dict[Hashable, jax.stages.Compiled] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -137,10 +138,15 @@ class Jitted:
         return self._jitted.lower(*self._abstract(args))
 
     def begin(self, *args: Any) -> Callable[[], None] | None:
-        """Load the executable for such arguments. Failing that, trace, and return the rest of the work."""
+        """Load the executable for such arguments. Failing that, trace, and return the rest of the work.
+
+        If another thread has that work, the rest is to wait for it.
+        """
         key = self._key(args)
         if key in self.executables:
             return None
+        if future := self._future(key):
+            return future.result
         args = self._abstract(args)
         arrays = [(x.shape, x.dtype, _spec(x.sharding)) for x in jax.tree.leaves(args[self._static :])]
         entry = self._compiler.store.within(args[: self._static], arrays)
@@ -170,6 +176,10 @@ class Jitted:
                 if finish := self.begin(*args):
                     finish()
         return self.executables[key]
+
+    def _future(self, key: Hashable) -> Future[None] | None:
+        future = self.futures.get(key)
+        return future if future and not future.cancelled() else None
 
     def _load(self, key: Hashable, kept: tuple[Any, ...]) -> bool:
         devices = list(self._compiler.mesh.devices.flat)
@@ -203,23 +213,40 @@ class Call(NamedTuple):
         return self.function(*self.args)
 
     @property
+    def key(self) -> tuple[Jitted, Hashable]:
+        """Equal for calls that have the same executable."""
+        return self.function, self.function._key(self.args)
+
+    @property
+    def future(self) -> Future[None] | None:
+        """Its compile, if `compile_all` has left that for later."""
+        return self.function._future(self.function._key(self.args))
+
+    @property
     def memory(self) -> ProgramMemory:
         """That of its executable, which must have been made."""
         return self.function.memory[self.function._key(self.args)]
 
 
-def compile_all(calls: Iterable[Call]) -> int:
-    """Make each call's executable, and return how many were new. XLA runs in threads while the next is traced."""
+def compile_all(calls: Iterable[Call], later: Iterable[Call] = ()) -> int:
+    """Make each call's executable, and return how many were new. XLA runs in threads while the next is traced.
+
+    Those of `later` are loaded or traced here too, but their compiles queue behind the rest, and are not waited for.
+    """
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_AT_ONCE))
     try:
-        distinct = {(function, function._key(args)): args for function, args in calls}
-        begun = (function.begin(*args) for (function, _), args in distinct.items())
+        begun = (function.begin(*args) for function, args in {call.key: call for call in calls}.values())
         with waiting("Tracing"):
             pending = [pool.submit(finish) for finish in begun if finish]
+            for function, args in later:
+                if finish := function.begin(*args):
+                    function.futures[function._key(args)] = pool.submit(finish)
         for future in counted(pending, "Compiling", "programs"):
             future.result()
-    finally:
+    except BaseException:
         pool.shutdown(cancel_futures=True)
+        raise
+    pool.shutdown(wait=False)
     return len(pending)
 
 

@@ -18,7 +18,9 @@ from .parallel_config import KEY, ParallelConfig, additional_config, show_as_sin
 if TYPE_CHECKING:
     from vllm import PoolingParams, SamplingParams
     from vllm.config import ModelConfig, VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
     from vllm.inputs import EngineInput
+    from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -83,6 +85,7 @@ class BridgePlatform(Platform):
 
         compat.allow_any_head_count(ModelConfig)
         compat.before_batch_defaults(arg_utils.EngineArgs, _set_batch_defaults)
+        compat.before_engine_config(arg_utils.EngineArgs, _set_server_defaults)
         compat.leave_quantization_to_us(ModelConfig, VllmConfig)
         compat.leave_the_cache_unquantized(arg_utils)
         compat.read_model_configs_through(arg_utils.EngineArgs, read_model_config)
@@ -163,6 +166,14 @@ def _set_batch_defaults(on_ray: bool) -> None:
         compat.set_batch_defaults(EngineArgs, tokens=2048, sequences=256)
     else:
         compat.set_batch_defaults(EngineArgs, tokens=512, sequences=64)
+
+
+def _set_server_defaults(arguments: "EngineArgs", usage_context: "UsageContext | None") -> None:
+    """A server compiles in the background. An offline engine has no use for an early start at a lower speed."""
+    from vllm.usage.usage_lib import UsageContext
+
+    if usage_context == UsageContext.OPENAI_API_SERVER:
+        arguments.additional_config = {"background_compile": True} | arguments.additional_config
 
 
 def _take_over_parallelism(config: "VllmConfig") -> None:

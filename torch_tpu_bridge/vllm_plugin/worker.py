@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import torch
 from torch.nn.utils.stateless import _reparametrize_module
 from vllm.config import set_current_vllm_config
@@ -24,7 +25,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLaye
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from ..compile_cache.jit import Call, XlaCompiler, compile_all, working_bytes
+from ..compile_cache.jit import Call, XlaCompiler, compile_all
 from ..compile_cache.store import DiskCache
 from ..errors import InputError
 from ..parallel.hosts import from_each
@@ -42,13 +43,14 @@ from ..runtime.cache import (
     state_bytes,
 )
 from ..runtime.routes import make_step
-from ..runtime.step import Step
+from ..runtime.step import PagedStep, Step
 from ..runtime.warm_up import first_guess, pages_beside_temporaries
 from ..weights.conversion import Conversion
 from ..weights.faults import naming_damage
 from ..weights.updates import NameMap, WeightUpdate
 from ..wrappers.cache_groups import SlidingWindowGroup, WindowLimits
 from ..wrappers.options import CompileOptions, choose_attention
+from .background import ServingPrograms
 from .devices import worker_mesh
 from .features.enabled import Features
 from .features.images import Images
@@ -63,7 +65,7 @@ from .parallel_config import KEY, ParallelConfig, show_as_single_device
 from .profiler import Profiler
 from .runner import Runner
 
-_SETTINGS = "attention", "compile_cache", "layer_loop"  # of --additional-config
+_SETTINGS = "attention", "background_compile", "compile_cache", "layer_loop"  # of --additional-config
 
 
 class BridgeWorker(WorkerBase):
@@ -73,12 +75,17 @@ class BridgeWorker(WorkerBase):
     compiled = 0  # how many programs were not in the compile cache
     _compile_seconds = 0.0
     _step_limits: BatchLimits | None = None
+    _programs: ServingPrograms | None = None
+    _program_room: int | None = None  # what the KV cache leaves for the programs, if we have chosen its size
     _loads = True
 
     def init_device(self) -> None:
         if multiprocessing.parent_process():  # PyTorch's thread pool does not survive a fork
             torch.set_num_threads(1)
         own: Any = self.vllm_config.additional_config
+        self._background_compile = own.get("background_compile", False)
+        if not isinstance(self._background_compile, bool):
+            raise InputError(f"background_compile is {self._background_compile!r}, but it must be true or false.")
         show_as_single_device(self.parallel_config)
         parallel = ParallelConfig.of(self.vllm_config)
         compiler = self._compiler(parallel, DiskCache.at(own.get("compile_cache", True)))
@@ -175,6 +182,7 @@ class BridgeWorker(WorkerBase):
             pages = pages_beside_temporaries(
                 pages, room, self._pages_within, self._cache_bytes, self._working_bytes, reported
             )
+            self._program_room = room - self._cache_bytes(pages)
         return pages * self._page_bytes()
 
     def update_max_model_len(self, max_model_len: int) -> None:
@@ -194,15 +202,19 @@ class BridgeWorker(WorkerBase):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         if not self.model_config.enforce_eager:
-            calls = self._warm_up_calls(self._pages)
-            self._compile(calls if self._loads else calls + self._loading_calls())
-            logger.info("Compiled %d program(s). Any others were in the compile cache.", self.compiled)
+            programs = self._compile(self._pages)
             if self._loads:
-                self.runner.warm_up(calls)
+                self.runner.warm_up(programs.ready)
+            else:
+                self.compiled += compile_all(self._loading_calls())
+            logger.info("Compiled %d program(s) that were not in the compile cache.", self.compiled)
+            programs.announce()
         return CompilationTimes(self._compile_seconds, 0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         self._profiler.step()
+        if self._programs and self._programs.compiling:
+            self._programs.admit(self.runner.probe, self._program_room)
         return self.runner.execute(scheduler_output)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput | ModelRunnerOutput:
@@ -258,7 +270,9 @@ class BridgeWorker(WorkerBase):
     def shutdown(self) -> None:
         if hasattr(self, "_profiler"):
             self._profiler.stop()
-        for name in "runner", "_model", "_params", "_step", "_options", "_features":
+        if self._programs:
+            self._programs.cancel()
+        for name in "runner", "_programs", "_model", "_params", "_step", "_options", "_features":
             vars(self).pop(name, None)
         destroy_model_parallel()
         destroy_distributed_environment()
@@ -303,17 +317,32 @@ class BridgeWorker(WorkerBase):
         zeros = [call for model in models for call in cache_calls(model, self._pages, size)]
         return zeros + self._model.loading_calls()
 
-    def _compile(self, calls: list[Call]) -> None:
+    def _compile(self, pages: int) -> ServingPrograms:
+        """The programs for the step as it is now, and a cache of this size."""
+        if self._programs:
+            if (self._programs.step, self._programs.pages) == (self._step, pages):
+                return self._programs
+            self._programs.cancel()
+            self._programs = None
         start = time.perf_counter()
-        self.compiled += compile_all(calls)
+        others = [memory for feature in self._features for memory in feature.program_memory()]
+        self._programs = ServingPrograms(self._step, pages, self._warm_up_calls(pages), others, self._serves_early())
+        self.compiled += self._programs.compiled
         self._compile_seconds += time.perf_counter() - start
+        return self._programs
+
+    def _serves_early(self) -> bool:
+        """Whether the smaller buckets may compile in the background.
+
+        Hosts would not agree on which are ready. On the dense route no program can stand in for another, and a draft
+        model packs batches of its own.
+        """
+        is_possible = jax.process_count() == 1 and isinstance(self._step, PagedStep) and not self._features.draft
+        return self._background_compile and self._loads and is_possible
 
     def _working_bytes(self, pages: int) -> int:
         """What the programs for a cache of this size need on each device, beside it and the weights."""
-        calls = self._warm_up_calls(pages)
-        self._compile(calls)
-        others = (memory for feature in self._features for memory in feature.program_memory())
-        return working_bytes([*(call.memory for call in calls), *others])
+        return self._compile(pages).working_bytes()
 
     def _pages_within(self, budget: int) -> int:
         size = self.cache_config.block_size

@@ -35,6 +35,23 @@ def set_batch_defaults(engine_args: Any, tokens: int, sequences: int) -> None:
     engine_args.get_batch_defaults = staticmethod(lambda world_size: defaults)
 
 
+@cache
+def before_engine_config(engine_args: Any, prepare: Callable[[Any, Any], None]) -> None:
+    """Call `prepare(arguments, usage_context)` before vLLM makes its config from the engine's arguments.
+
+    The config does not say whether it is a server's or an offline engine's. Drop this when it does.
+    """
+    # `create_engine_config`, which calls this, may be under way by the time that a platform can patch it.
+    set_defaults = engine_args._set_default_max_num_seqs_and_batched_tokens_args
+
+    @wraps(set_defaults)
+    def prepare_and_set(self: Any, usage_context: Any, *configs: Any) -> None:
+        prepare(self, usage_context)
+        set_defaults(self, usage_context, *configs)
+
+    engine_args._set_default_max_num_seqs_and_batched_tokens_args = prepare_and_set
+
+
 def leave_quantization_to_us(model_config: Any, vllm_config: Any) -> None:
     """Have vLLM neither check a quantization method nor build layers for it.
 
