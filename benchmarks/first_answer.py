@@ -3,11 +3,13 @@
     python benchmarks/first_answer.py [MODEL] [FLAGS OF VLLM SERVE]
 
 The first two starts each have an empty compile cache, and the third has the second's. The request is 32 tokens in and 8
-out. Each server is then ended at once, whatever it is still compiling.
+out. Each server is then ended at once, whatever it is still compiling. The warm-up is vLLM's own figure, from the
+end of loading until its engine is ready.
 """
 
 import argparse
 import json
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -24,13 +26,13 @@ def start(model: str, flags: list[str], cache: Path, in_background: bool) -> str
     begun = time.perf_counter()
     with log.open("w") as file, server(model, *flags, "--additional-config", settings, log=file) as (process, http):
         listening = time.perf_counter() - begun
-        late = log.read_text().count("tokens is compiled")
-        text = http.post("/v1/completions", json=REQUEST).raise_for_status().json()["choices"][0]["text"]
+        answer = http.post("/v1/completions", json=REQUEST | {"return_token_ids": True}).raise_for_status()
         answered = time.perf_counter() - begun
     ending = time.perf_counter() - begun - answered
+    (warm_up,) = re.findall(r"init engine .* took ([\d.]+) s", log.read_text())
     return (
-        f"listening at {listening:.1f} s, with {late} bucket(s) from the background. {text!r} at {answered:.1f} s. "
-        f"Ended in {ending:.1f} s, with status {process.returncode}."
+        f"warm-up {warm_up} s, listening at {listening:.1f} s, first answer at {answered:.1f} s: "
+        f"{answer.json()['choices'][0]['token_ids']}. Ended in {ending:.1f} s, with status {process.returncode}."
     )
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import wait
 from functools import partial
 from types import SimpleNamespace
 
+import hybrids
 import jax
 import numpy as np
 import pytest
@@ -67,13 +68,14 @@ def gates(monkeypatch):
     yield gates
     for event in gates.events.values():
         event.set()
+    wait([call.future for call in gates.later if call.future])
 
 
-def start(cache=False, sizes={}):
+def start(cache=False, sizes=()):
     """Programs for buckets of 2, 16, 64 and 256, whose results have as many numbers unless `sizes` says otherwise."""
     program = XlaCompiler.of(Mesh(np.array(jax.devices()[:1]), ("model",)), DiskCache.at(cache)).jit(jax.lax.neg)
     step = SimpleNamespace(limits=BatchLimits(64, 4, 256, 16, 2))
-    step.call_for = lambda bucket, pages: Call(program, (np.ones(sizes.get(bucket, bucket), np.float32),))
+    step.call_for = lambda bucket, pages: Call(program, (np.ones(dict(sizes).get(bucket, bucket), np.float32),))
     step.bucket_for = partial(Step.bucket_for, step)
     programs = ServingPrograms(step, 1, [step.call_for(bucket, 1) for bucket in step.limits.buckets[::-1]], [], True)
     programs.announce()
@@ -156,8 +158,8 @@ def test_only_a_server_does_so_unasked(context, given, expected, tmp_path):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("family", ["qwen3", "mamba2"])
-def test_answers_are_right_before_and_after_buckets_arrive_in_their_midst(family, gates, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("save", "family"), [(tiny.save, "qwen3"), (hybrids.save, "qwen3_next")])
+def test_answers_are_right_while_buckets_arrive_in_their_midst(save, family, gates, tmp_path, monkeypatch):
     def run(cache, batch, newest):
         steps.append((len(batch.token_ids), int(batch.sequences.query_starts[-1])))
         if len(steps) == 3:
@@ -166,7 +168,7 @@ def test_answers_are_right_before_and_after_buckets_arrive_in_their_midst(family
             gates.open(0)
         return real_run(cache, batch, newest)
 
-    module, batch, steps = tiny.save(tmp_path, family), tiny.prompts(5, 20), []
+    module, batch, steps = save(tmp_path, family), tiny.prompts(5, 20), []
     with serving.serve(
         tmp_path, additional_config={"background_compile": True, "compile_cache": False}, **EARLY
     ) as llm:
