@@ -21,9 +21,11 @@ from torch_tpu_bridge.compile_cache import jit
 from torch_tpu_bridge.compile_cache.jit import Call, Jitted, XlaCompiler
 from torch_tpu_bridge.compile_cache.store import DiskCache
 from torch_tpu_bridge.runtime.batch import BatchLimits
+from torch_tpu_bridge.runtime.cache import DeviceMemory, bytes_on_each_device
 from torch_tpu_bridge.runtime.step import Step
 from torch_tpu_bridge.vllm_plugin import background
 from torch_tpu_bridge.vllm_plugin.background import ServingPrograms
+from torch_tpu_bridge.vllm_plugin.worker import BridgeWorker
 
 OUT_OF_MEMORY = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
 EARLY = serving.QUICK | {"enforce_eager": False, "max_num_batched_tokens": 64, "max_num_seqs": 2}
@@ -181,6 +183,24 @@ def test_answers_are_right_while_buckets_arrive_in_their_midst(save, family, gat
     assert [bucket for bucket, _ in steps[:8]] == [64, 64, 64, 16, 16, 16, 2, 2]
     assert [bucket for bucket, tokens in steps if not tokens] == [16, 2]
     assert events == {"backend_compile": 2}
+
+
+@pytest.mark.e2e
+def test_a_cache_that_shrinks_leaves_room_for_later_buckets_and_the_next_start_has_them_all(tmp_path, monkeypatch):
+    module, batch, free = tiny.save(tmp_path, "qwen3"), tiny.prompts(5), 1_500_000
+    monkeypatch.setattr(BridgeWorker, "_memory", lambda self: DeviceMemory(free, free))
+    settings = {"background_compile": True, "compile_cache": str(tmp_path / "cache")}
+    options = EARLY | {"max_num_batched_tokens": 16, "gpu_memory_utilization": 1.0, "additional_config": settings}
+    for expected in [2], []:
+        with serving.serve(tmp_path, **options) as llm:
+            programs, runner = llm.collective_rpc(lambda worker: worker._programs)[0], serving.runner(llm)
+            assert list(programs.compiling) == expected
+            wait([future for _, future in programs.compiling.values()])
+            tiny.assert_greedy(module, batch, serving.completions(serving.generate(llm, batch, serving.greedy(3))), 3)
+            assert runner.step.bucket_for(1) == 2
+            page = bytes_on_each_device(runner._cache) // programs.pages
+            cache = (programs.pages - 1) * page  # the share does not count the page that vLLM keeps empty
+            assert free / 32 < programs.working_bytes() < free - cache
 
 
 @pytest.mark.e2e
