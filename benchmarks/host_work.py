@@ -3,7 +3,8 @@
     python benchmarks/host_work.py [--tensor-parallel N]
 
 The model is small, with random weights. Each call's results are waited for after its clock stops, so the times hold the
-runner's Python, its transfers and its dispatches, and none of the devices' work.
+runner's Python, its transfers and its dispatches, and none of the devices' work. The steps are run again with
+repetition and frequency penalties on every sequence. What is sent does not depend on the size of the vocabulary.
 """
 
 import argparse
@@ -12,10 +13,10 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from itertools import batched
 from typing import Any
 
-SEQUENCES, STEPS = 256, 200
+SEQUENCES, STEPS = 256, 100
+PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.5}
 
 
 def main() -> None:
@@ -25,6 +26,7 @@ def main() -> None:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     os.environ.update(VLLM_LOGGING_LEVEL="ERROR", JAX_NUM_CPU_DEVICES=str(devices))
     import jax
+    import numpy as np
     import transformers
     import vllm
 
@@ -37,21 +39,29 @@ def main() -> None:
         config.save_pretrained(folder)
         options = {"max_num_seqs": SEQUENCES, "block_size": 128, "num_gpu_blocks_override": 3 * SEQUENCES}
         llm = vllm.LLM(folder, load_format="dummy", skip_tokenizer_init=True, tensor_parallel_size=devices, **options)
-    spent: dict[str, list[float]] = defaultdict(list)
+    steps: list[dict[str, float]] = []
     counted = [0.0]
 
     def clock(owner: Any, name: str) -> None:
         call = getattr(owner, name)
 
         def timed(*args: Any, **kwargs: Any) -> Any:
+            if name == "schedule":
+                steps.append(defaultdict(float))
             start, before = time.perf_counter(), counted[0]
             result = call(*args, **kwargs)
-            spent[name].append(time.perf_counter() - start - (counted[0] - before))  # less the clocked calls within it
-            jax.block_until_ready(jax.live_arrays() if name != "__call__" else ())
+            steps[-1][name] += time.perf_counter() - start - (counted[0] - before)  # less the clocked calls within it
+            if name == "__call__":
+                steps[-1]["launches"] += 1
+                steps[-1]["bytes"] += sum(x.nbytes for x in jax.tree.leaves(args[1:]) if isinstance(x, np.ndarray))
+                jax.block_until_ready(result)
             counted[0] = before + time.perf_counter() - start
             return result
 
         setattr(owner, name, timed)
+
+    def median(*names: str) -> float:
+        return statistics.median(sum(step[name] for name in names) for step in steps)
 
     scheduler = type(llm.llm_engine.engine_core.engine_core.scheduler)
     stages = {
@@ -63,13 +73,16 @@ def main() -> None:
     for owner, names in stages.items():
         for name in names:
             clock(owner, name)
-    params = vllm.SamplingParams(temperature=0.8, top_p=0.9, max_tokens=STEPS, ignore_eos=True)
-    llm.generate([{"prompt_token_ids": [index + 1] * 8} for index in range(SEQUENCES)], params, use_tqdm=False)
-    ms = {name: 1000 * statistics.median(times) for name, times in spent.items()}
-    parts = {name: ms[name] for name in ("execute", "sample", "collect")}
-    parts["JAX's two launches"] = 1000 * statistics.median(map(sum, batched(spent["__call__"], 2)))
-    print(f"The runner: {sum(parts.values()):.2f} ms a step ({', '.join(f'{k} {v:.2f}' for k, v in parts.items())})")
-    print(f"vLLM's scheduler: {ms['schedule'] + ms['update_from_output']:.2f} ms a step")
+    print("| Step | Our runner, ms | Of which launching | Launches | KiB sent | vLLM's scheduler, ms |")
+    print("|---" * 6 + "|")
+    for title, penalties in {"Ordinary": {}, "With penalties": PENALTIES}.items():
+        steps.clear()
+        params = vllm.SamplingParams(temperature=0.8, top_p=0.9, max_tokens=STEPS, ignore_eos=True, **penalties)
+        llm.generate([{"prompt_token_ids": [index + 1] * 8} for index in range(SEQUENCES)], params, use_tqdm=False)
+        ours = 1000 * median("execute", "sample", "collect", "__call__")
+        theirs = 1000 * median("schedule", "update_from_output")
+        launching = f"{1000 * median('__call__'):.2f} | {median('launches'):.0f} | {median('bytes') / 1024:.1f}"
+        print(f"| {title} | {ours:.2f} | {launching} | {theirs:.2f} |")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import jax
 import numpy as np
 import pytest
 import tiny
-import torch
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.api.page_pool import PagePool
@@ -101,14 +100,15 @@ def test_new_weights_empty_the_prefix_cache(model, module):
     model.sync_weights(original)
 
 
-def test_nan_in_one_prompt_reaches_no_other_through_their_prefix(model, module):
-    table = module.model.embed_tokens.weight.detach()
+def test_nan_in_one_prompt_reaches_no_other_through_their_prefix(model, module, monkeypatch):
+    name = "model.embed_tokens.weight"
     unused = next(token for token in range(tiny.VOCAB) if token not in OTHER)
-    model.sync_weights({"model.embed_tokens.weight": table.index_fill(0, torch.tensor(unused), torch.nan)})
+    params = model._engine.params
+    spoiled = params[name].at[unused].set(np.nan)  # `sync_weights` would refuse it
+    monkeypatch.setitem(params, name, jax.device_put(spoiled, params[name].sharding))
     with pytest.raises(ttb.BridgeError, match="NaN"):
         model.generate([*OTHER[:165], unused], max_new_tokens=1)
     tiny.assert_greedy(module, [OTHER], model.generate(OTHER, max_new_tokens=1), 1)
-    model.sync_weights({"model.embed_tokens.weight": table})
 
 
 def test_a_request_goes_on_when_the_one_that_it_waited_for_is_abandoned(model, module):

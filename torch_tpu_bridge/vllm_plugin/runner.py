@@ -20,7 +20,7 @@ from ..runtime.batch import Batch, Chunk, PageTableRow
 from ..runtime.cache import make_cache
 from ..runtime.model_runner import ModelRunner
 from ..runtime.sampler import LogitsAdjustments, RowsToSample, top_bucket
-from ..runtime.step import Step, StepOutput
+from ..runtime.step import Step
 from ..runtime.warm_up import run_each
 from ..weights.store import Params
 from .failures import Failure
@@ -79,7 +79,7 @@ class Runner:
         is_ordinary = not schedule.has_structured_output_requests and self._is_ordinary(batch, rows, to_sample)
         if is_ordinary:
             self.step.sampler.write_settings(to_sample, np.asarray(batch.sampling))
-        output = self._forward(batch)
+        output, self._cache = self._model.run(self._cache, batch)
         running = RunningStep(scheduled, batch, output if is_ordinary else output._replace(sampled=None), failures)
         for feature in self.features:
             if result := feature.after_step(running, self.sequences):
@@ -117,7 +117,9 @@ class Runner:
 
     def probe(self, bucket: int | None = None) -> None:
         """Run a step that changes nothing, in `bucket` or else in the smallest that is ready."""
-        jax.block_until_ready(self._forward(self.step.limits.pack([], bucket or self.step.bucket_for(0))))
+        batch = self.step.limits.pack([], bucket or self.step.bucket_for(0))
+        output, self._cache = self.step.run(self.params, self._cache, batch)  # a running step keeps its logits
+        jax.block_until_ready(output)
 
     def settle(self) -> None:
         """Wait for the devices."""
@@ -201,10 +203,6 @@ class Runner:
         tables = self._tables.take(slots, 0)
         bucket = self.step.bucket_for(len(token_ids))
         return self.step.limits.lay_out(token_ids, counts, computed_lens, horizons, slots, tables, bucket)
-
-    def _forward(self, batch: Batch) -> StepOutput:
-        output, self._cache = self._model.run(self._cache, batch)
-        return output
 
     def _sampling_rows(self, scheduled: ScheduledRequests, failures: Collection[str]) -> SamplingRows:
         names, slots, computed_lens, counts = scheduled
