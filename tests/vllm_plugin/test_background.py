@@ -162,13 +162,13 @@ def test_only_a_server_does_so_unasked(context, given, expected, tmp_path):
 @pytest.mark.e2e
 @pytest.mark.parametrize(("save", "family"), [(tiny.save, "qwen3"), (hybrids.save, "qwen3_next")])
 def test_answers_are_right_while_buckets_arrive_in_their_midst(save, family, gates, tmp_path, monkeypatch):
-    def run(cache, batch, newest):
+    def run(cache, batch):
         steps.append((len(batch.token_ids), int(batch.sequences.query_starts[-1])))
         if len(steps) == 3:
             gates.open(1)
         if len(steps) == 6:
             gates.open(0)
-        return real_run(cache, batch, newest)
+        return real_run(cache, batch)
 
     module, batch, steps = save(tmp_path, family), tiny.prompts(5, 20), []
     with serving.serve(

@@ -149,6 +149,10 @@ class BatchLimits:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
+    def columns_for(self, length: int) -> int:
+        """How many of the page table's first columns a sequence of that length can have in use."""
+        return self.pages_for(length + self.drafts) if len(self.table_widths) == 1 else sum(self.table_widths)
+
     def unrolled(self, page_table: Any) -> Any:
         """The page table with a column for every page of the longest sequence, in each group."""
         pages = np.arange(self.pages_for(self.max_model_len))
@@ -178,10 +182,13 @@ class BatchLimits:
         tables: np.ndarray,
         at_least: int = 0,
     ) -> Batch:
-        """As `pack`, from all the chunks' tokens, and an array for each of their other fields."""
+        """As `pack`, from all the chunks' tokens, and an array for each of their other fields.
+
+        `tables` may leave out the last columns, if they are not in use.
+        """
         count = len(token_ids)
         used = len(lengths)
-        ends = lengths.cumsum()
+        ends = np.add.accumulate(lengths)
         kv_lens = computed_lens + lengths
         positions = np.arange(count) + (kv_lens - ends).repeat(lengths)
 

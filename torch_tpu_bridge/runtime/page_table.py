@@ -24,16 +24,18 @@ class DevicePageTable:
         self._on_device = None
         wanted = np.asarray(batch.sequences.page_table)
         slots = np.asarray(batch.state_slots)[: len(wanted)]
-        assert np.bincount(slots).max(initial=0) <= 1, "Two sequences have the same state slot."
-        width = self.entries.shape[1]
-        rows, columns = np.divmod(np.flatnonzero(self.entries.take(slots, 0) != wanted), width)
-        self.entries[slots[rows], columns] = pages = wanted[rows, columns]
-
+        assert len({*slots.tolist()}) == len(slots), "Two sequences have the same state slot."
         changes = np.asarray(batch.table_changes)
         changes[0] = self.entries.size
-        if table is None or len(pages) > changes.shape[1]:
+        entries = self.entries[:, : wanted.shape[1]]
+        changed = (entries[slots] != wanted).ravel().nonzero()[0]
+        if table is None or len(changed) > changes.shape[1]:
+            entries[slots] = wanted
             return self.entries.copy()  # a transfer may read its source later
-        changes[:, : len(pages)] = slots[rows] * width + columns, pages
+        if len(changed):
+            rows, columns = np.divmod(changed, wanted.shape[1])
+            entries[slots[rows], columns] = pages = wanted[rows, columns]
+            changes[:, : len(pages)] = slots[rows] * self.entries.shape[1] + columns, pages
         return table
 
     def keep(self, table: Table) -> None:

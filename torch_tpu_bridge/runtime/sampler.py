@@ -124,12 +124,13 @@ class Sampler:
         self._counts.reset()
 
     def penalizes(self, rows: RowsToSample) -> bool:
-        return bool(self._counts.is_penalized[rows.slots].any())
+        return len(self._counts.is_penalized[rows.slots].nonzero()[0]) > 0
 
     def write_settings(self, rows: RowsToSample, settings: np.ndarray) -> None:
         """Fill in the packed `SamplingArrays` of `rows`, in an array of zeros."""
-        settings[rows.rows] = self._settings.take(rows.slots, 0)
-        settings[rows.rows, -2] = rows.positions
+        own = self._settings.take(rows.slots, 0)
+        own[:, -2] = rows.positions
+        settings[rows.rows] = own
 
     def adjust(
         self, logits: Logits, rows: RowsToSample, adjustments: Mapping[int, LogitsAdjustments], keep: bool

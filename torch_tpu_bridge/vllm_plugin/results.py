@@ -59,9 +59,11 @@ class AsyncStepResult(AsyncModelRunnerOutput):
         """The one place where the host waits for the devices."""
         report = self.logprobs and jax.device_get(self.logprobs)
         tokens = np.asarray(self.tokens)[: len(self.ready)]
-        for row in ((tokens < 0) & self.checked).nonzero()[0]:
-            self.failures.setdefault(self.scheduled.names[row], sampling_failure(tokens[row], self.sequences[row]))
-        sampled = np.maximum(tokens, 0)[:, None].tolist()
+        sampled = tokens[:, None].tolist()
+        for row in (tokens < 0).nonzero()[0]:
+            sampled[row] = [0]
+            if self.checked[row]:
+                self.failures.setdefault(self.scheduled.names[row], sampling_failure(tokens[row], self.sequences[row]))
         for row in (~self.ready).nonzero()[0]:
             sampled[row] = []
         for row, sequence in self.watched.items():

@@ -29,6 +29,8 @@ from .features.protocol import RunningStep, SamplingRows
 from .request_state import RequestState, ScheduledRequests
 from .results import AsyncStepResult, StepResult, logprobs_wanted, score_prompts
 
+_NO_REQUESTS: tuple[list[str], np.ndarray] = [], np.zeros(0, int)
+
 
 class Runner:
     """The worker's state between steps. A sequence's slot is its entry in these arrays and any recurrent state.
@@ -50,18 +52,19 @@ class Runner:
 
         slots = step.limits.max_num_seqs
         self._slots: dict[str, int] = {}
+        self._looked_up = _NO_REQUESTS
         self._free_slots = list(range(slots))
         self._owners = np.zeros(slots, object)
         self._tables = np.zeros((slots, sum(step.limits.table_widths)), np.int32)
-        self._num_computed = np.zeros(slots, np.int32)
-        self._lengths = np.zeros(slots, np.int32)  # with any token that is still on the device
-        self._known_lengths = np.zeros(slots, np.int32)  # how many tokens a batch takes from the request's own list
-        self._horizons = np.zeros(slots, np.int32)
+        self._num_computed = np.zeros(slots, int)
+        self._lengths = np.zeros(slots, int)  # with any token that is still on the device
+        self._known_lengths = np.zeros(slots, int)  # how many tokens a batch takes from the request's own list
+        self._horizons = np.zeros(slots, int)
 
         self._watched: set[str] = set()  # the requests that need more than the arrays hold
         self._watches_all = bool(self._model.restart_length) or any(each.samples_on_host for each in features)
         self._running: tuple[RunningStep, SamplingRows, RowsToSample] | None = None
-        self._in_flight: deque[AsyncStepResult] = deque()
+        self._in_flight: deque[AsyncStepResult] = deque()  # those that have tokens for watched requests
 
     def execute(self, schedule: SchedulerOutput) -> ModelRunnerOutput | None:
         """Start the step. vLLM then calls `sample`, unless this returns a result."""
@@ -104,8 +107,10 @@ class Runner:
                 self._lengths[scheduled.slots] = self._known_lengths[scheduled.slots] = lengths
                 failures = samples.failures | failures
                 return StepResult(scheduled.names, samples.token_ids, samples.logprobs, scores, failures=failures)
-        self._in_flight.append(self._sample_on_device(running, rows, to_sample, scores, failures))
-        return self._in_flight[-1]
+        result = self._sample_on_device(running, rows, to_sample, scores, failures)
+        if result.watched:
+            self._in_flight.append(result)
+        return result
 
     def warm_up(self, calls: list[Call]) -> None:
         """Run each program once, beside all that stays on the devices."""
@@ -162,6 +167,7 @@ class Runner:
         request = RequestState(data, self.step.model.vocab_size, int(self._seeds.integers(2**63)), pages)
         self.sequences[request.id] = self._owners[slot] = request
         self._slots[request.id] = slot
+        self._looked_up = _NO_REQUESTS
         self.step.sampler.admit(slot, request.packed_params, request.penalties, request.tokens, request.prompt_length)
         self._num_computed[slot] = data.num_computed_tokens
         self._horizons[slot] = request.prompt_length
@@ -179,13 +185,17 @@ class Runner:
             self.features.prepare(ScheduledRequests([request.id], *np.array([[slot], [0], [chunk.num_computed]])), None)
             self._cache = self._model.replay(self._cache, chunk, request.tokens)
 
-    def _slots_of(self, names: Collection[str]) -> np.ndarray:
-        return np.fromiter(map(self._slots.__getitem__, names), int, len(names))
+    def _slots_of(self, names: list[str]) -> np.ndarray:
+        """A step asks twice, and its requests are often the last step's."""
+        if names != self._looked_up[0]:
+            self._looked_up = names, np.fromiter(map(self._slots.__getitem__, names), int, len(names))
+        return self._looked_up[1]
 
     def _scheduled(self, counts: dict[str, int]) -> ScheduledRequests:
-        slots = self._slots_of(counts)
-        sizes = np.fromiter(counts.values(), np.int32, len(counts))
-        return ScheduledRequests(list(counts), slots, self._num_computed[slots], sizes)
+        names = list(counts)
+        slots = self._slots_of(names)
+        sizes = np.fromiter(counts.values(), int, len(counts))
+        return ScheduledRequests(names, slots, self._num_computed[slots], sizes)
 
     def _pack(self, scheduled: ScheduledRequests) -> Batch:
         names, slots, computed_lens, counts = scheduled
@@ -200,18 +210,19 @@ class Runner:
             chunk = Chunk(range(counts[row]), computed_lens[row], request.pages.row, horizons[row], slot)
             chunk, self._cache = self._model.prepare(self._cache, chunk, request.tokens, self._lengths[slot])
             horizons[row] = chunk.horizon
-        tables = self._tables.take(slots, 0)
+        longest = max((computed_lens + counts).tolist())
+        tables = self._tables[slots, : self.step.limits.columns_for(longest)]
         bucket = self.step.bucket_for(len(token_ids))
         return self.step.limits.lay_out(token_ids, counts, computed_lens, horizons, slots, tables, bucket)
 
     def _sampling_rows(self, scheduled: ScheduledRequests, failures: Collection[str]) -> SamplingRows:
         names, slots, computed_lens, counts = scheduled
-        sound = np.ones(len(names), bool)
-        for name in failures:
-            sound[names.index(name)] = False
-        ready = sound & (computed_lens + counts >= self._lengths[slots])
+        ready = computed_lens + counts >= self._lengths[slots]
+        checked = np.ones_like(ready) if self.step.loses_nan else ready
+        for row in map(names.index, failures):
+            ready[row] = checked[row] = False
         requests = self._by_row(names, self._watched)
-        return SamplingRows(requests, ready, sound if self.step.loses_nan else ready, {}, self._most_logprobs)
+        return SamplingRows(requests, ready, checked, {}, self._most_logprobs)
 
     def _by_row(self, names: list[str], wanted: Collection[str]) -> dict[int, RequestState]:
         return {row: self.sequences[name] for row, name in enumerate(names) if name in wanted} if wanted else {}
@@ -226,8 +237,11 @@ class Runner:
 
     def _rows_to_sample(self, scheduled: ScheduledRequests, rows: SamplingRows) -> RowsToSample:
         checked = rows.checked.nonzero()[0]
-        slots = np.where(rows.ready, scheduled.slots, self.step.sampler.no_slot)
-        return RowsToSample(checked, slots[checked], self._lengths[scheduled.slots[checked]])
+        slots = scheduled.slots[checked]
+        positions = self._lengths[slots]
+        if self.step.loses_nan:
+            slots[~rows.ready[checked]] = self.step.sampler.no_slot
+        return RowsToSample(checked, slots, positions)
 
     def _is_ordinary(self, batch: Batch, rows: SamplingRows, to_sample: RowsToSample) -> bool:
         """Whether the step's own program can sample, since nothing changes the logits."""
@@ -270,7 +284,7 @@ class Runner:
         if wanted:
             top = top_bucket(wanted.values(), self._most_logprobs)
             logprobs = self.step.sampler.logprobs(output.logits, sampled.tokens, max(wanted) + 1, top)
-        self._lengths[running.scheduled.slots] += rows.ready
+        self._lengths[running.scheduled.slots[rows.ready]] += 1
         return AsyncStepResult(
             scheduled=running.scheduled,
             ready=rows.ready,
