@@ -46,9 +46,10 @@ class PagePool:
         return own
 
     def cache(self, key: bytes, page: int) -> None:
-        if key not in self._by_key:
-            self._by_key[key] = page
-            self._keys[page] = key
+        """An older page for the same key gives way, so that a repeated call reads what the last one computed."""
+        self._keys.pop(self._by_key.get(key, page), None)
+        self._by_key[key] = page
+        self._keys[page] = key
 
     def release(self, pages: Sequence[int]) -> None:
         """Give a sequence's pages back. Uncached ones are used again first, and a prefix's end before its start."""

@@ -145,12 +145,17 @@ def test_an_eagle_draft_has_the_papers_logits_and_changes_no_token(tmp_path, mon
             drafts = propose(running, sequences, ready)
             for row, s in sequences.items() if ready.all() else ():
                 want = draft_logits(saved, module, s.tokens, 3)
-                np.testing.assert_allclose([np.asarray(out.logits)[row] for out, _ in logits], want, 2e-3, 2e-3)
+                np.testing.assert_allclose([each[row] for each in logits], want, 2e-3, 2e-3)
                 assert drafts[row] == (3 * want.argmax(1)).tolist()
                 checked.append(len(s.tokens))
             return drafts
 
-        monkeypatch.setattr(eagle, "_run", lambda *args: logits.append(run(*args)) or logits[-1])
+        def run_and_keep_logits(*args):
+            output, tokens = run(*args)
+            logits.append(np.array(output.logits))
+            return output, tokens
+
+        monkeypatch.setattr(eagle, "_run", run_and_keep_logits)
         monkeypatch.setattr(eagle, "propose", check)
         llm.reset_prefix_cache()
         # The draft can only guess these two, and the target can only choose them.
