@@ -1,6 +1,7 @@
 """Every Pallas kernel in every form. A row of `FORMS` puts one through all the checks of `kernels/test_for_tpus.py`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -18,9 +19,16 @@ from torch_tpu_bridge.kernels.attention.paged import (
     cut_into_runs,
     row_width,
 )
-from torch_tpu_bridge.kernels.grouped_matmul import grouped_matmul
+from torch_tpu_bridge.kernels.grouped_matmul import expert_mlp, grouped_matmul, unfused_expert_mlp
+from torch_tpu_bridge.kernels.matmul.columns import Matrices
+from torch_tpu_bridge.kernels.matmul.dense import quantized_matmul
+from torch_tpu_bridge.kernels.matmul.experts import ExpertLayers
+from torch_tpu_bridge.kernels.quantized import Extent, Quantized
 from torch_tpu_bridge.kernels.recurrent import pallas_kernel as recurrent_kernel
 from torch_tpu_bridge.kernels.recurrent import xla_reference as recurrent_reference
+from torch_tpu_bridge.tools.bench.matrices import random_quantized, swiglu
+from torch_tpu_bridge.weights.quantization.formats import FP8, MXFP4, NVFP4
+from torch_tpu_bridge.weights.quantization.host import Encoding
 
 TOKENS = 65_536  # Qwen2.5-VL's largest vision bucket, and a large `--max-num-batched-tokens`
 shaped = jax.ShapeDtypeStruct
@@ -149,6 +157,86 @@ def experts(count, inputs, outputs, dtype, *, tokens=TOKENS, transposed=False):
     return Form(call, call, large, small, 2e-5 if dtype == "float32" else 3e-2)
 
 
+def stacked_shapes(stack, inputs, outputs, encoding, dtype, int8_inputs=False):
+    """The shapes of a stack of `[in, out]` matrices, which are tiled if they have an `encoding`."""
+    if not encoding:
+        return shaped((*stack, inputs, outputs), dtype)
+    like = random_quantized(np.random.default_rng(0), (encoding.group or 1, 1), encoding, dtype, int8_inputs)
+    like = replace(like, unpadded=Extent(inputs, outputs, inputs // (encoding.group or inputs)))
+    parts = {name: shaped((*stack, *sizes), getattr(like, name).dtype) for name, sizes in like.tiled_shapes().items()}
+    return replace(like, **parts)
+
+
+def untiled(tree):
+    """Its quantized matrices as the XLA reference takes them."""
+    is_quantized = lambda x: isinstance(x, Quantized)  # noqa: E731
+    return jax.tree.map(lambda x: x.trimmed() if is_quantized(x) else x, tree, is_leaf=is_quantized)
+
+
+def linear(inputs, outputs, encoding, dtype="bfloat16", *, tokens=TOKENS, int8_inputs=False):
+    """The quantized matmul, on a stack of layers."""
+
+    def small(rng):
+        """With a block of outputs for each core."""
+        matrix = random_quantized(rng, (2, 256, 200), encoding, dtype, int8_inputs)
+        return normal(rng, (5, 256), dtype), matrix, np.int32(1)
+
+    def reference(x, matrix, layer):
+        return matrix[layer].multiply(x)
+
+    stack = stacked_shapes((2,), inputs, outputs, encoding, dtype, int8_inputs)
+    large = shaped((tokens, inputs), dtype), stack, shaped((), "int32")
+    return Form(quantized_matmul.__wrapped__, reference, large, small, 2e-5 if dtype == "float32" else 4e-2)
+
+
+def quantized_experts(count, inputs, outputs, encoding, *, tokens=TOKENS, int8_inputs=False):
+    """The grouped matmul of quantized weights."""
+
+    def call(x, weights, chosen):
+        return grouped_matmul.__wrapped__(x, weights, chosen, layer=1, transposed=True)
+
+    def small(rng):
+        """Expert 0 has no token, expert 2 spans the two cores' tiles, and 3 is another device's."""
+        weights = random_quantized(rng, (2, 3, 256, 200), encoding, "bfloat16", int8_inputs)
+        return normal(rng, (90, 2, 256), "bfloat16"), weights, rng.choice(np.int32([1, 2, 2, 3]), (90, 2))
+
+    stack = stacked_shapes((2, count), inputs, outputs, encoding, "bfloat16", int8_inputs)
+    large = shaped((tokens, 8, inputs), "bfloat16"), stack, shaped((tokens, 8), "int32")
+    return Form(call, lambda *arguments: call(*untiled(arguments)), large, small, 4e-2)
+
+
+def fused_experts(
+    count, hidden, width, encoding, dtype="bfloat16", *, tokens=TOKENS, interleaved=False, ids=(1, 2, 2, 3)
+):
+    """An expert's projections and SwiGLU in one kernel. In the small case, tokens choose among `ids`, of 3 experts."""
+
+    def layers(matrices, bias, hidden, width):
+        up, down = (Matrices(matrices(*sizes), 1, True) for sizes in ((hidden, 2 * width), (width, hidden)))
+        return ExpertLayers(down, (up,), (bias,) * interleaved, swiglu(width, dtype, interleaved))
+
+    def small(rng):
+        def matrices(*sizes):
+            if encoding:
+                return random_quantized(rng, (2, 3, *sizes), encoding, dtype)
+            return saturate(rng.normal(size=(2, 3, *sizes)).astype("f") * sizes[0] ** -0.5, dtype)
+
+        rows = min(tokens, 130)
+        sizes = (256, 256) if width % 128 == 0 else (160, 96)
+        experts = layers(matrices, normal(rng, (3, 2 * sizes[1]), dtype) / 4, *sizes)
+        gates = rng.random((rows, 2), "f") / 2
+        return normal(rng, (rows, sizes[0]), dtype), experts, rng.choice(np.int32(ids), (rows, 2)), gates
+
+    def reference(*arguments):
+        return unfused_expert_mlp(*untiled(arguments))
+
+    def shapes(*sizes):
+        return stacked_shapes((2, count), *sizes, encoding, dtype)
+
+    experts = layers(shapes, shaped((count, 2 * width), dtype), hidden, width)
+    large = shaped((tokens, hidden), dtype), experts, shaped((tokens, 8), "int32"), shaped((tokens, 8), dtype)
+    return Form(expert_mlp.__wrapped__, reference, large, small, 2e-5 if dtype == "float32" else 4e-2)
+
+
 def recurrent(name, case, key_heads, heads, *sizes, dtype="bfloat16", tolerance=3e-2):
     """The recurrent kernels' function `name`, on arguments that `case` makes."""
 
@@ -197,6 +285,13 @@ FORMS = {
     "attention, vision windows": vision_attention(16, 80, slots=4099),
     "experts": experts(256, 7168, 4096, "bfloat16"),
     "experts, float32, transposed": experts(128, 2880, 2880, "float32", transposed=True),
+    "quantized matmul, AWQ": linear(14336, 4096, Encoding("int4", 128, True, scale_dtype="float16"), tokens=16),
+    "quantized matmul, act-order, float32": linear(1024, 576, Encoding("int4", 32, True, True), "float32"),
+    "quantized matmul, w8a8": linear(4096, 14336, Encoding("int8"), int8_inputs=True),
+    "quantized experts, NVFP4": quantized_experts(128, 1536, 4096, NVFP4),
+    "fused experts, fp8 blocks": fused_experts(128, 2048, 768, FP8._replace(group=128)),
+    "fused experts, MXFP4, decode": fused_experts(32, 2880, 2880, MXFP4, tokens=16, interleaved=True),
+    "fused experts, plain, none active": fused_experts(128, 2048, 192, None, tokens=64, ids=[3]),
     "delta rule": delta_rule(16, 32, 128, 128, False),
     "delta rule, float32, padded heads": delta_rule(30, 30, 96, 192, False, dtype="float32", tolerance=2e-5),
     "delta rule, a decay for each channel": delta_rule(32, 32, 128, 128, True),

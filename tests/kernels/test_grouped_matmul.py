@@ -11,7 +11,8 @@ from jax.pallas import tpu as pltpu
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from torch_tpu_bridge.kernels.grouped_matmul import batchable_grouped_matmul, grouped_matmul, stored_transposed
+from torch_tpu_bridge.kernels.arrays import stored_transposed
+from torch_tpu_bridge.kernels.grouped_matmul import batchable_grouped_matmul, grouped_matmul
 from torch_tpu_bridge.parallel.mesh import AXIS, make_mesh
 
 MOSAIC = 'custom_call_target="tpu_custom_call"'

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..kernels.arrays import pad_axis
+from ..kernels.matmul.dense import quantized_matmul
 from ..kernels.padded import PaddedTable
 from ..kernels.quantized import Quantized, widened
 from .axes import is_lookup
 from .ir import Node
+from .primitives.record import Stacked
 
 
 def resized_params(node: Node, operands: Sequence[Any], shape: tuple[int, ...]) -> dict[str, Any]:
@@ -40,13 +42,26 @@ def bind(node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[An
         (left, right), batch = params["dimension_numbers"]
         if tuple(right) == (1,) and not batch[0]:  # a tied head
             operands = [pad_axis(widened(operands[0]), left[0], table.rows.shape[1]), table.rows]
-    if node.name == "dot_general" and isinstance(matrix := operands[1], Quantized):
-        (left, right), batch = params["dimension_numbers"]
-        if len(matrix.shape) == 2 and not batch[0] and tuple(right) == (int(matrix.transposed),):
-            inputs = jnp.moveaxis(widened(operands[0]), left[0], -1)
-            return [matrix.multiply(inputs).astype(node.outputs[0].dtype)]
+    if node.name == "dot_general":
+        matrix, layer = operands[1] if isinstance(operands[1], Stacked) else (operands[1], None)
+        if isinstance(matrix, Quantized) and _is_linear(node, matrix):
+            inputs = jnp.moveaxis(widened(operands[0]), params["dimension_numbers"][0][0][0], -1)
+            out = quantized_matmul(inputs, matrix, layer) if matrix.unpadded else matrix.multiply(inputs)
+            return [out.astype(node.outputs[0].dtype)]
     results = node.primitive.bind(*map(widened, operands), **node.primitive.get_bind_params(params))
     return results if node.primitive.multiple_results else [results]
+
+
+def reads_stack(node: Node, side: int, weight: Stacked) -> bool:
+    """Whether `bind` takes this operand as a `Stacked`, for a kernel that reads the stack in place."""
+    is_tiled = isinstance(weight.stack, Quantized) and weight.stack.unpadded is not None
+    return node.name == "dot_general" and side == 1 and is_tiled and _is_linear(node, weight.stack)
+
+
+def _is_linear(matmul: Node, matrix: Quantized) -> bool:
+    """Whether it contracts the inputs of one matrix, and nothing else."""
+    (_, right), (batch, _) = matmul.params["dimension_numbers"]
+    return len(matmul.inputs[1].shape) == 2 and not batch and tuple(right) == (int(matrix.transposed),)
 
 
 def _look_up(node: Node, params: dict[str, Any], table: PaddedTable, ids: Array) -> Array:

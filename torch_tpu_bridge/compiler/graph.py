@@ -158,6 +158,7 @@ class CompiledGraph:
             }
             context = Context(
                 tokens=count,
+                live_tokens=sequences.query_starts[-1],
                 stages=self._options.stages,
                 kernel=self._options.kernel,
                 batch=batch,

@@ -21,7 +21,7 @@ from ..parallel.layout import Layout, local_shape, mine, move, without_copies
 from ..parallel.mesh import AXIS
 from ..parallel.pipeline import LoopCarry, in_stages
 from .affine import at
-from .binding import bind, resized_params
+from .binding import bind, reads_stack, resized_params
 from .dynamic_shapes import run_at_capacity
 from .ir import Loop, Node, Program, Value
 from .primitives.record import Context, Stacked, record_of
@@ -104,10 +104,11 @@ class _Frame:
         layouts = node.sharding.operands if node.sharding else [None] * len(node.inputs)
         operands = [self.read(value, layout) for value, layout in zip(node.inputs, layouts, strict=True)]
         record = record_of(node)
-        for side in record.stacked_operands if record else ():
-            value = node.inputs[side]
-            if isinstance(self.arrays.get(value), Stacked) and value.layout == layouts[side]:
-                operands[side] = self.arrays[value]
+        for side, value in enumerate(node.inputs):
+            weight = self.arrays.get(value)
+            if isinstance(weight, Stacked) and value.layout == layouts[side]:
+                in_place = side in record.matrix_operands(node) if record else reads_stack(node, side, weight)
+                operands[side] = weight if in_place else operands[side]
         return operands
 
     def _results(self, node: Node, operands: list[Any]) -> list[Any]:

@@ -18,6 +18,11 @@ def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
+def stored_transposed(rows: int, columns: int) -> bool:
+    """Whether a TPU stores such a matrix transposed. It picks the way that needs less padding to tiles of (8, 128)."""
+    return round_up(columns, 8) * round_up(rows, LANES) < round_up(rows, 8) * round_up(columns, LANES)
+
+
 def pad_axis(array: Array, axis: int, size: int) -> Array:
     """Append zeros along `axis` until it has `size` entries."""
     widths = [(0, 0)] * array.ndim

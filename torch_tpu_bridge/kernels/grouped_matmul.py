@@ -1,6 +1,7 @@
 """The grouped matmul of an MoE layer: each token times the experts it is routed to. Other experts are not read.
 
-Rows are sorted by expert, and multiplied by JAX's Pallas kernel, megablox, on a TPU, or else by a loop over tiles.
+Rows are sorted by expert. Tiled quantized weights take our own Pallas kernel, and plain ones JAX's, megablox, on a TPU.
+The reference is a loop over tiles.
 `lax.ragged_dot` would not do: on CPUs and on every TPU but v5p, XLA multiplies each row by every expert and masks.
 """
 
@@ -14,7 +15,9 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm
 from jax.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
-from .arrays import LANES, TILE, ceil_div, pad_axis, precision_for, round_up
+from .arrays import LANES, TILE, ceil_div, pad_axis, precision_for, round_up, stored_transposed
+from .matmul.columns import Matrices
+from .matmul.experts import ExpertLayers, plan_experts, sorted_experts, summed_experts
 from .quantized import Quantized
 
 _MAX_TILE_ROWS = 256
@@ -40,28 +43,76 @@ def grouped_matmul(
     `transposed` weights are `[experts, in, out]`. An id past the last expert gives zeros. With `layer`, the weights are
     a stack of layers, which is read in place.
     """
-    matmul: Callable[..., Array] = _with_megablox if _can_use_megablox(x, weights) else _with_xla
-    stack = weights
-    if layer is None:
-        stack = weights[None]
-        layer = 0
-    num_rows = experts.size
-    num_experts = stack.shape[1]
+    layers = ExpertLayers(Matrices(weights, layer, transposed))
+    count = layers.down.count
+    sizes = _group_sizes(experts, count)
+    if isinstance(weights, Quantized) and (plan := plan_experts(layers, x.dtype, *experts.shape, can_sum=False)):
+        matmul = partial(sorted_experts, layers=layers, sizes=sizes, plan=plan)
+    else:
+        matmul = partial(
+            _with_megablox if _can_use_megablox(x, weights) else _with_xla,
+            stack=weights[None] if layer is None else weights,
+            layer=0 if layer is None else layer,
+            sizes=sizes,
+            tile=min(round_up(ceil_div(2 * experts.size, count), TILE), _MAX_TILE_ROWS),
+            transposed=transposed,
+        )
+    return _in_sorted_order(lambda order: matmul(x.reshape(experts.size, -1)[order]), experts, gates, count)
+
+
+@jax.jit
+def expert_mlp(
+    x: Float[Array, "tokens in"],
+    layers: ExpertLayers,
+    experts: Int32[Array, "tokens chosen"],
+    gates: Float[Array, "tokens chosen"] | None = None,
+) -> Float[Array, "tokens *chosen out"]:
+    """As `unfused_expert_mlp`, in one Pallas kernel if they fit the chip. Off a TPU it is interpreted."""
+    plan = plan_experts(layers, x.dtype, *experts.shape, can_sum=gates is not None)
+    if not plan:
+        return unfused_expert_mlp(x, layers, experts, gates)
+    count = layers.down.count
+    sizes = _group_sizes(experts, count)
+    if gates is not None and not plan.is_sorted:
+        return summed_experts(x, layers, sizes, experts, gates, plan)
+    chosen = experts.shape[1]
+    return _in_sorted_order(
+        lambda order: sorted_experts(x[order // chosen], layers, sizes, plan), experts, gates, count
+    )
+
+
+def unfused_expert_mlp(
+    x: Float[Array, "tokens in"],
+    layers: ExpertLayers,
+    experts: Int32[Array, "tokens chosen"],
+    gates: Float[Array, "tokens chosen"] | None = None,
+) -> Float[Array, "tokens *chosen out"]:
+    """Take each token through its experts, with a grouped matmul for each projection. The rest is as for one."""
+
+    def project(rows: Array, matrices: Matrices, gates: Array | None = None) -> Array:
+        options = {"layer": matrices.layer, "transposed": matrices.transposed}
+        return grouped_matmul(rows, matrices.weights, experts, gates, **options)
+
+    assert layers.activation
+    rows = jnp.broadcast_to(x[:, None], (*experts.shape, x.shape[1]))
+    projected = [project(rows, up).reshape(experts.size, -1) for up in layers.ups]
+    biases = [bias.take(experts.ravel(), 0, mode="clip") for bias in layers.biases]
+    inner = layers.activation(*projected, *biases).astype(x.dtype)
+    return project(inner.reshape(*experts.shape, -1), layers.down, gates)
+
+
+def _group_sizes(experts: Array, count: int) -> Int32[Array, " count"]:
+    return (experts.reshape(-1, 1) == jnp.arange(count)).sum(0, dtype=jnp.int32)
+
+
+def _in_sorted_order(compute: Callable[[Array], Array], experts: Array, gates: Array | None, count: int) -> Array:
+    """Have `compute` make a row for each choice, in an order that sorts them by expert, and put the rows back."""
     order = jnp.argsort(experts.ravel())
-    tile = min(round_up(ceil_div(2 * num_rows, num_experts), TILE), _MAX_TILE_ROWS)
-    group_sizes = (experts.reshape(-1, 1) == jnp.arange(num_experts)).sum(0, dtype=jnp.int32)
-    out = matmul(x.reshape(num_rows, -1)[order], stack, layer, group_sizes, tile, transposed)
-    routed = (experts < num_experts)[..., None]
-    out = out[jnp.argsort(order)].reshape(*experts.shape, -1)
-    out = jnp.where(routed, out, 0)
+    out = compute(order)[jnp.argsort(order)].reshape(*experts.shape, -1)
+    out = jnp.where((experts < count)[..., None], out, 0)
     if gates is None:
         return out
-    return (out * gates[..., None].astype(jnp.float32)).sum(1).astype(x.dtype)
-
-
-def stored_transposed(rows: int, columns: int) -> bool:
-    """Whether a TPU stores such a matrix transposed. It picks the way that needs less padding to tiles of (8, 128)."""
-    return round_up(columns, 8) * round_up(rows, LANES) < round_up(rows, 8) * round_up(columns, LANES)
+    return (out * gates[..., None].astype(jnp.float32)).sum(1).astype(out.dtype)
 
 
 def _can_use_megablox(x: Array, weights: Array | Quantized) -> bool:

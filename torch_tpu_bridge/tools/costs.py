@@ -98,9 +98,9 @@ class Roofline(NamedTuple):
             if len(node.inputs) == 1 and node.inputs[0] in names and node.outputs[0].shape:
                 if math.prod(node.outputs[0].shape) == math.prod(node.inputs[0].shape):
                     names[node.outputs[0]] = names[node.inputs[0]]
-            elif is_matmul(node):
-                record = record_of(node)
-                for name in (names[value] for value in node.inputs[:2] if value in names):
+            elif (record := record_of(node)) or is_matmul(node):
+                sides = record.matrix_operands(node) if record else (0, 1)
+                for name in (names[node.inputs[side]] for side in sides if node.inputs[side] in names):
                     shares[name] = record.weight_share(node) if record else 1
                     flops[node in head] += 2 * shares[name] * _local_size(model, name)
         placements = model.param_store.placements
@@ -145,5 +145,6 @@ def _cache_reads(model: CausalModel) -> tuple[Mapping[int | None, int], Mapping[
 
 
 def _local_size(model: CausalModel, name: str) -> int:
-    array = jax.tree.leaves(model.param_store.placements[name].abstract)[0]
+    placement = model.param_store.placements[name]
+    array = getattr(placement, "plain", placement).abstract  # without any padding
     return math.prod(array.sharding.shard_shape(array.shape))

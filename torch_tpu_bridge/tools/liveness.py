@@ -13,7 +13,7 @@ from typing import Any, cast
 import jax
 from jax.extend import core
 
-from ..kernels.grouped_matmul import stored_transposed
+from ..kernels.arrays import stored_transposed
 
 # Primitives whose one jaxpr is inlined.
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2", "shard_map"}

@@ -90,15 +90,15 @@ class ParamStore:
     def put_random(self, params: Params, name: str, seed: int) -> None:
         """Fill a weight with small random values, each made on the device that holds it."""
 
-        def random(like: jax.ShapeDtypeStruct, bound: float) -> Array:
+        def random(like: jax.ShapeDtypeStruct, bounds: tuple[float, float]) -> Array:
             make = self._compiler.jit(_random, static=2, out_shardings=like.sharding)
             make = self._randoms.setdefault(like.sharding, make)
-            return make(like.shape, like.dtype, np.uint32(seed), np.float32(bound))
+            return make(like.shape, like.dtype, np.uint32(seed), np.float32(bounds))
 
         like = self.placements[name].abstract
-        bounds = jax.tree.map(lambda _: 0.03, like)
+        bounds = jax.tree.map(lambda _: (-0.03, 0.03), like)
         if isinstance(self.placements[name], QuantizedPlacement):
-            bounds = replace(jax.tree.map(lambda _: 0, like), values=6, scales=0.03 / 4)
+            bounds = _quantized_bounds(like)
         self._keep(params, name, jax.tree.map(random, like, bounds))
 
     def calls(self) -> list[Call]:
@@ -156,5 +156,12 @@ def _set(sharding: NamedSharding, stack: Array, array: Array, index: Array) -> A
     return in_its_stage(stack, array, index)
 
 
-def _random(shape: tuple[int, ...], dtype: np.dtype, seed: Array, bound: Array) -> Array:
-    return jax.random.uniform(jax.random.key(seed), shape, jnp.float32, -bound, bound).astype(dtype)
+def _quantized_bounds(like: Quantized) -> Quantized:
+    """The range of each array of a random quantized weight. Scales are about 2 ** -8, and some are held as bits."""
+    scales = {"uint8": (118, 121), "int16": (6 << 10, 8 << 10)}.get(str(like.scales.dtype), (-0.03 / 4, 0.03 / 4))
+    bounds: dict[str, Any] = {"values": (-6, 6), "scales": scales, "output_scales": like.output_scales and (1, 1)}
+    return replace(jax.tree.map(lambda _: (0, 0), like), **bounds)
+
+
+def _random(shape: tuple[int, ...], dtype: np.dtype, seed: Array, bounds: Array) -> Array:
+    return jax.random.uniform(jax.random.key(seed), shape, jnp.float32, bounds[0], bounds[1]).astype(dtype)

@@ -8,8 +8,7 @@ import torch
 
 from ..compiler.graph import WeightSpec
 from ..compiler.matmuls import MatmulUse, layer_number
-from ..kernels.arrays import LANES
-from ..kernels.grouped_matmul import stored_transposed
+from ..kernels.arrays import LANES, stored_transposed
 from ..parallel.layout import local_shape
 from ..parallel.placement import Placement, TablePlacement
 from ..tracing.named_weights import NamedWeights
@@ -48,9 +47,9 @@ def place_weights(
     for name, spec in specs.items():
         placements[name] = plain = Placement(spec.shape, np.dtype(spec.dtype), spec.layout, options.compiler.mesh)
         if spec.quantization:
-            encoding, axis = spec.quantization
+            encoding, axis, tiled = spec.quantization
             int8_inputs = options.quantization.int8_inputs and encoding == Encoding("int8")
-            placements[name] = QuantizedPlacement(plain, encoding, axis, int8_inputs)
+            placements[name] = QuantizedPlacement(plain, encoding, axis, int8_inputs, tiled)
         elif for_tpu and name not in stacked and _needs_padding(spec):
             placements[name] = TablePlacement(plain)
     if options.quantization.weights:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ...errors import InputError
 from ..ir import Program
+from .fuse_experts import fuse_experts
 from .head import check_head, mark_head
 from .kv_cache import assign_kv_cache, assign_stages
 from .loops import roll_loops
@@ -25,6 +26,7 @@ PASSES: tuple[Pass, ...] = (
     assign_kv_cache,
     quantize_weights,
     add_lora,
+    fuse_experts,
     roll_loops,
     assign_stages,
 )

@@ -9,10 +9,14 @@ from .options import PassOptions
 
 
 class QuantizedAs(NamedTuple):
-    """How a matrix is stored, and the axis of its inputs, along which scales are shared."""
+    """How a matrix is stored, and the axis of its inputs, along which scales are shared.
+
+    It is `tiled` if the Pallas kernels are to read it.
+    """
 
     encoding: Hashable
     axis: int
+    tiled: bool
 
 
 def quantize_weights(program: Program, options: PassOptions) -> Program:
@@ -20,5 +24,5 @@ def quantize_weights(program: Program, options: PassOptions) -> Program:
     if options.quantize:
         for weight, use in matrices(program).items():
             if encoding := options.quantize(weight.name, use):
-                weight.quantization = QuantizedAs(encoding, use.axis)
+                weight.quantization = QuantizedAs(encoding, use.axis, tiled=options.kernel == "pallas")
     return program

@@ -1,4 +1,4 @@
-"""The grouped matmul primitive, which takes each token through the experts that an MoE router chose for it."""
+"""The grouped matmul and its fused form, which take each token through the experts that an MoE router chose."""
 
 import math
 from collections import defaultdict
@@ -11,6 +11,8 @@ from jax.core import ShapedArray
 
 from ...errors import InputError
 from ...kernels import grouped_matmul as kernels
+from ...kernels.matmul.columns import Matrices
+from ...kernels.matmul.experts import ExpertLayers
 from ...parallel.layout import Layout, even, mine
 from ..ir import Node, NodeSharding, Program, Subscripts, Value
 from .record import Context, Record, Stacked, TokenMixer
@@ -20,7 +22,6 @@ class _GroupedMatmul(Record):
     """Its operands are the inputs, the experts' weights, the chosen experts, and any gates to sum the results by."""
 
     is_matmul = True
-    stacked_operands = (1,)
 
     def result(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
         x, weights, _, *gates = operands
@@ -43,13 +44,43 @@ class _GroupedMatmul(Record):
         options = dict(node.params)
         if isinstance(weights, Stacked):
             weights, options["layer"] = weights
-        layout = node.sharding and node.sharding.operands[1]
-        if layout and layout.axis == 0:
-            experts = _local_experts(layout, experts)
-        return kernels.grouped_matmul(x, weights, experts, *gates, **options)
+        return kernels.grouped_matmul(x, weights, _own_choices(node, 2, 1, experts, context), *gates, **options)
+
+
+class _ExpertMLP(Record):
+    """Grouped matmuls and the activation between them, as `fuse_experts` joins them once they are sharded.
+
+    Its operands are the tokens, the chosen experts, the weights of the up projections and of the down projection, the
+    activation's biases, and any gates.
+    """
+
+    def result(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
+        x, experts, *rest = operands
+        transposed = params["transposed"]
+        is_gated = len(rest) > len(transposed) + params["biases"]
+        outputs = rest[len(transposed) - 1].shape[2 if transposed[-1] else 1]
+        return x.update(shape=(*experts.shape[: 1 if is_gated else 2], outputs))
+
+    def matrix_operands(self, node: Node) -> Sequence[int]:
+        return range(2, 2 + len(node.params["transposed"]))
+
+    def weight_share(self, node: Node) -> float:
+        return node.inputs[1].shape[-1] / node.inputs[2].shape[0]
+
+    def run(self, node: Node, operands: Sequence[Any], context: Context) -> Array:
+        x, experts, *rest = operands
+        *ups, down = (
+            Matrices(*weights, transposed) if isinstance(weights, Stacked) else Matrices(weights, None, transposed)
+            for weights, transposed in zip(rest, node.params["transposed"], strict=False)
+        )
+        rest = rest[len(ups) + 1 :]
+        biases = node.params["biases"]
+        layers = ExpertLayers(down, tuple(ups), tuple(rest[:biases]), node.params["activation"])
+        return kernels.expert_mlp(x, layers, _own_choices(node, 1, 2, experts, context), *rest[biases:])
 
 
 grouped_matmul_p = _GroupedMatmul("grouped_matmul")
+expert_mlp_p = _ExpertMLP("expert_mlp")
 
 
 def grouped_matmul(x: Array, weights: Array, experts: Array, gates: Array | None, transposed: bool) -> Array:
@@ -97,6 +128,19 @@ def _keeps_rows(node: Node) -> bool:
         return False
     before = max(math.prod(value.shape[:-1]) for value in node.inputs)
     return all(math.prod(value.shape[:-1]) >= before for value in node.outputs)
+
+
+def _own_choices(node: Node, side: int, weights_side: int, experts: Array, context: Context) -> Array:
+    """The chosen experts, which are operand `side`, as this device's kernel takes them.
+
+    A step's padding goes to no expert, or else the weights that it chose would be read for nothing.
+    """
+    choices = node.inputs[side]
+    if context.live_tokens is not None and choices.token_axis == 0 and len(experts) == context.tokens:
+        is_live = jnp.arange(len(experts)) < context.live_tokens
+        experts = jnp.where(is_live[:, None], experts, node.inputs[weights_side].shape[0])
+    layout = node.sharding and node.sharding.operands[weights_side]
+    return _local_experts(layout, experts) if layout and layout.axis == 0 else experts
 
 
 def _local_experts(layout: Layout, experts: Array) -> Array:

@@ -68,6 +68,7 @@ class Context:
 
     Attributes:
         tokens: How many tokens the inputs have, if not as many as the trace's.
+        live_tokens: How many of them come before the padding, if that is known.
         stages: How many pipeline stages share each loop.
         auto_mesh: The mesh over which XLA partitions the program. None under `shard_map`, where the IR says how.
         length: For dynamic shapes, the context length.
@@ -82,6 +83,7 @@ class Context:
     """
 
     tokens: int | None = None
+    live_tokens: Array | None = None
     stages: int = 1
     auto_mesh: Mesh | None = None
     length: Any = 0
@@ -110,8 +112,6 @@ class Record(core.Primitive, ABC):
 
     # Whether operand 1 is a matrix of weights, which is then sharded and quantized as a matmul's is.
     is_matmul = False
-    # The operands that `run` can take as a `Stacked`, where XLA would copy a slice of the stack.
-    stacked_operands: tuple[int, ...] = ()
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -132,6 +132,10 @@ class Record(core.Primitive, ABC):
     def sharding(self, node: Node, devices: int) -> NodeSharding | None:
         """The sharding that it insists on. With None, one follows from its subscripts and its neighbours."""
         return None
+
+    def matrix_operands(self, node: Node) -> Sequence[int]:
+        """The weights that it multiplies by. `run` takes them as `Stacked`, where XLA would copy a slice of a stack."""
+        return (1,) if self.is_matmul else ()
 
     def weight_share(self, node: Node) -> float:
         """Its cost as a matmul: the share of its weights that one token goes through."""

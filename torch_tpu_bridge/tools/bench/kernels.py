@@ -15,12 +15,19 @@ from ...kernels.arrays import TILE, ceil_div, largest, round_up
 from ...kernels.attention import pallas_kernel, sparse, xla_reference
 from ...kernels.attention.packed import packed_attention
 from ...kernels.attention.paged import UNLIMITED_WINDOW, AttentionConfig, RaggedMetadata, cut_into_runs, row_width
-from ...kernels.grouped_matmul import grouped_matmul
+from ...kernels.grouped_matmul import expert_mlp, grouped_matmul
+from ...kernels.matmul.columns import Matrices
+from ...kernels.matmul.dense import quantized_matmul
+from ...kernels.matmul.experts import ExpertLayers
 from ...kernels.quantized import Quantized
 from ...kernels.recurrent import pallas_kernel as recurrent_kernel
 from ...kernels.recurrent import xla_reference as recurrent_reference
 from ...kernels.recurrent.segments import Segments, delta_state_shape
 from ...parallel.mesh import make_mesh
+from ...weights.quantization.formats import FP8, MXFP4, NVFP4
+from ...weights.quantization.host import Encoding
+from ...weights.quantization.scheme import WEIGHTS
+from .matrices import dequantized, random_quantized, swiglu
 from .records import BenchSettings, Hardware, Outcome, Status
 
 # Every form's results are of order 1. In bfloat16, attention rounds the softmax's weights too.
@@ -150,54 +157,24 @@ def _sparse_attention(top_k: int) -> KernelForm:
     return KernelForm(partial(call, "pallas"), partial(call, "xla"), arguments)
 
 
-def _dequantized(matrix: Quantized) -> np.ndarray:
-    """In NumPy, so that the device's own conversion of 4-bit and 8-bit types is checked."""
-    rows = matrix.values.shape[-2]
-    groups = np.arange(rows) * matrix.scales.shape[-2] // rows if matrix.groups is None else matrix.groups[..., 0]
-    zeros = 0 if matrix.zeros is None else np.take(matrix.zeros, groups, -2)
-    return (np.asarray(matrix.values).astype(np.float32) - zeros) * np.take(matrix.scales, groups, -2)
-
-
-def _quantized(
-    inputs: RandomInputs,
-    shape: tuple[int, ...],
-    dtype: str,
-    group: int | None = None,
-    zeros: bool = False,
-    shuffled: bool = False,
-    int8_inputs: bool = False,
-) -> Quantized:
-    """A random `[..., in, out]` matrix whose values span their type."""
-    *stack, rows, columns = shape
-    spread = largest(dtype) / 2
-    values = (inputs.rng.standard_normal(shape, np.float32) * spread).clip(-2 * spread, 2 * spread)
-    per_group = (*stack, rows // (group or rows), columns)
-    parts: dict[str, Any] = {
-        "values": values.astype(jnp.dtype(dtype)),
-        "scales": (inputs.rng.uniform(0.5, 1, per_group) / spread / rows**0.5).astype(np.float32),
-        "zeros": inputs.rng.integers(-3, 4, per_group, np.int8) if zeros else None,
-        "groups": (inputs.rng.permutation(rows) % per_group[-2]).astype(np.int32)[:, None] if shuffled else None,
-    }
-    return Quantized(**parts, dtype=jnp.dtype(inputs.dtype), transposed=bool(stack), int8_inputs=int8_inputs)
-
-
-def _quantized_matmul(dtype: str, **encoding: Any) -> KernelForm:
+def _quantized_matmul(encoding: Encoding, int8_inputs: bool = False) -> KernelForm:
     def arguments(inputs: RandomInputs) -> Arguments:
         tokens, width = (64, 2048) if inputs.full_size else (5, 256)
         x = inputs.rng.integers(-127, 128, (tokens, width))  # int8 holds these exactly, so one reference serves w8a8
         x[:, 0] = 127
         x = x * 0.5 ** inputs.rng.integers(6, 9, (tokens, 1))
-        return (_quantized(inputs, (width, 2 * width), dtype, **encoding), x.astype(jnp.dtype(inputs.dtype))), {}
+        matrix = random_quantized(inputs.rng, (2, width, 2 * width), encoding, inputs.dtype, int8_inputs)
+        return (x.astype(jnp.dtype(inputs.dtype)), matrix, np.int32(1)), {}
 
-    def reference(matrix: Quantized, x: np.ndarray) -> np.ndarray:
-        return x.astype(np.float32) @ _dequantized(matrix)
+    def reference(x: np.ndarray, matrix: Quantized, layer: int) -> np.ndarray:
+        return x.astype(np.float32) @ dequantized(matrix)[layer]
 
-    return KernelForm(Quantized.multiply, reference, arguments, is_pallas=False)
+    return KernelForm(quantized_matmul, reference, arguments)
 
 
 def _experts_in_numpy(x: Any, weights: Any, experts: Any, gates: Any, layer: Any, *, transposed: bool) -> np.ndarray:
     if isinstance(weights, Quantized):
-        weights = _dequantized(weights).swapaxes(-1, -2)
+        weights = dequantized(weights)
     matrices = weights if layer is None else weights[layer]
     matrices = matrices if transposed else matrices.swapaxes(1, 2)
     out = np.zeros((*experts.shape, matrices.shape[2]), np.float32)
@@ -207,7 +184,12 @@ def _experts_in_numpy(x: Any, weights: Any, experts: Any, gates: Any, layer: Any
 
 
 def _grouped_matmul(
-    tokens: int, sizes: tuple[int, int], *, stacked: bool = False, transposed: bool = False, **encoding: Any
+    tokens: int,
+    sizes: tuple[int, int],
+    *,
+    stacked: bool = False,
+    transposed: bool = False,
+    encoding: Encoding | None = None,
 ) -> KernelForm:
     """`sizes` are a matrix's inputs and outputs. A `stacked` form reads one layer of several, and applies gates."""
 
@@ -217,7 +199,7 @@ def _grouped_matmul(
         stack = (2, count) if stacked else (count,)
         weights: Any
         if encoding:
-            weights = _quantized(inputs, (*stack, rows, columns), **encoding)
+            weights = random_quantized(inputs.rng, (*stack, rows, columns), encoding, inputs.dtype)
         else:
             weights = inputs.normal(*stack, *((rows, columns) if transposed else (columns, rows)), scale=rows**-0.5)
         # Expert 0 gets no token, and the id past the last is another device's expert.
@@ -229,7 +211,43 @@ def _grouped_matmul(
     def kernel(x: Any, weights: Any, experts: Any, gates: Any, layer: Any, *, transposed: bool) -> jax.Array:
         return grouped_matmul(x, weights, experts, gates, layer=layer, transposed=transposed)
 
-    return KernelForm(kernel, _experts_in_numpy, arguments, is_pallas=not encoding)
+    return KernelForm(kernel, _experts_in_numpy, arguments)
+
+
+def _expert_mlp(
+    tokens: int, sizes: tuple[int, int], encoding: Encoding | None, interleaved: bool = False
+) -> KernelForm:
+    """`sizes` are the hidden size and an expert's width. `interleaved` is as for `swiglu`."""
+
+    def arguments(inputs: RandomInputs) -> Arguments:
+        count, chosen = (8, 4) if inputs.full_size else (4, 2)
+        hidden, width = sizes if inputs.full_size else (256, 128)
+
+        def matrices(rows: int, columns: int) -> Matrices:
+            shape = 2, count, rows, columns
+            weights: Any
+            if encoding:
+                weights = random_quantized(inputs.rng, shape, encoding, inputs.dtype)
+            else:
+                weights = inputs.normal(*shape, scale=rows**-0.5)
+            return Matrices(weights, 1, transposed=True)
+
+        biases: Any = (inputs.normal(count, 2 * width, scale=0.3),) * interleaved
+        activation = swiglu(width, inputs.dtype, interleaved)
+        layers = ExpertLayers(matrices(width, hidden), (matrices(hidden, 2 * width),), biases, activation)
+        experts = inputs.rng.integers(1, count + 1, (tokens, chosen), np.int32)
+        return (inputs.normal(tokens, hidden), layers, experts, inputs.rng.random(experts.shape, np.float32) / 2), {}
+
+    def reference(x: np.ndarray, layers: ExpertLayers, experts: np.ndarray, gates: np.ndarray) -> np.ndarray:
+        rows = x[:, None].repeat(experts.shape[1], 1)
+        inner = _experts_in_numpy(rows, layers.ups[0].weights, experts, None, 1, transposed=True)
+        inner += sum(np.asarray(bias, np.float32).take(experts, 0, mode="clip") for bias in layers.biases)
+        gate, up = (inner[..., ::2], inner[..., 1::2]) if interleaved else np.split(inner, 2, -1)
+        return _experts_in_numpy(
+            gate / (1 + np.exp(-gate)) * up, layers.down.weights, experts, gates, 1, transposed=True
+        )
+
+    return KernelForm(expert_mlp, reference, arguments)
 
 
 def _recurrent_arguments(
@@ -299,14 +317,18 @@ FORMS = {
     "grouped matmul, prefill": _grouped_matmul(512, (2048, 1536)),
     "grouped matmul, stacked layers": _grouped_matmul(64, (192, 2048), stacked=True),
     "grouped matmul, transposed": _grouped_matmul(64, (2880, 720), transposed=True),
-    "grouped matmul, mxfp4": _grouped_matmul(64, (1024, 768), stacked=True, dtype="float4_e2m1fn", group=32),
-    "quantized matmul, int8": _quantized_matmul("int8"),
-    "quantized matmul, w8a8": _quantized_matmul("int8", int8_inputs=True),
-    "quantized matmul, fp8": _quantized_matmul("float8_e4m3fn"),
-    "quantized matmul, fp8 blocks": _quantized_matmul("float8_e4m3fn", group=128),
-    "quantized matmul, int4": _quantized_matmul("int4", group=64, zeros=True),
-    "quantized matmul, int4 act-order": _quantized_matmul("int4", group=128, zeros=True, shuffled=True),
-    "quantized matmul, fp4": _quantized_matmul("float4_e2m1fn", group=16),
+    "grouped matmul, mxfp4": _grouped_matmul(64, (1024, 768), stacked=True, transposed=True, encoding=MXFP4),
+    "fused experts, decode": _expert_mlp(16, (2048, 192), None),
+    "fused experts, fp8 blocks, decode": _expert_mlp(16, (2048, 768), FP8._replace(group=128)),
+    "fused experts, fp8 blocks, prefill": _expert_mlp(300, (2048, 768), FP8._replace(group=128)),
+    "fused experts, mxfp4, interleaved": _expert_mlp(16, (2880, 1440), MXFP4, interleaved=True),
+    "quantized matmul, int8": _quantized_matmul(WEIGHTS["int8"]),
+    "quantized matmul, w8a8": _quantized_matmul(WEIGHTS["w8a8"], int8_inputs=True),
+    "quantized matmul, fp8": _quantized_matmul(FP8),
+    "quantized matmul, fp8 blocks": _quantized_matmul(FP8._replace(group=128)),
+    "quantized matmul, int4": _quantized_matmul(WEIGHTS["int4"]),
+    "quantized matmul, int4 act-order": _quantized_matmul(Encoding("int4", 128, True, True, "float16")),
+    "quantized matmul, fp4": _quantized_matmul(NVFP4),
 }
 
 

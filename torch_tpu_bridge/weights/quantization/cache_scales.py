@@ -13,7 +13,7 @@ from ...errors import CheckpointError
 _CACHE_SCALE = re.compile(r"\.(\d+)\.(?:[\w.]*\.)?(?:(q|k|v|kv)_scale|([qkv])_proj\.output_scale)$")
 # Those of activations, which we leave unrounded, and the zero points that symmetric schemes save all the same.
 _UNUSED_SCALE = re.compile(
-    r"[._](input_scale(_ub)?|activation_scale|prob_scale|output_scale|(input|[qkv])_zero_point)$"
+    r"[._](input(_global)?_scale(_ub)?|activation_scale|prob_scale|output_scale|(input|[qkv])_zero_point)$"
 )
 
 

@@ -10,13 +10,14 @@ from ...errors import CheckpointError, UnsupportedError
 from .host import Encoding
 
 FP8 = Encoding("float8_e4m3fn")
-MXFP4 = Encoding("float4_e2m1fn", 32, scale_dtype="bfloat16")
-NVFP4 = Encoding("float4_e2m1fn", 16)
+MXFP4 = Encoding("float4_e2m1fn", 32, scale_dtype="float8_e8m0fnu")
+NVFP4 = Encoding("float4_e2m1fn", 16, scale_dtype="float8_e4m3fn", output_scales=True)
 _SKIP_LISTS = "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"
 _FP8_TYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 _EXPERT_TYPES = {None: None, "fp8": None, "fp4": MXFP4}
 _MODELOPT_ALGORITHMS = {None: None, "FP8": FP8, "FP8_PER_CHANNEL_PER_TOKEN": FP8, "NVFP4": NVFP4, "W4A16_NVFP4": NVFP4}
 _COMPRESSED_FORMATS = None, "int-quantized", "float-quantized", "naive-quantized", "pack-quantized"
+_COMPRESSED_NVFP4 = "nvfp4-pack-quantized"
 # vLLM's names for the kernels that it would run a checkpoint with.
 _ALIASES = {
     "auto_awq": "awq",
@@ -77,7 +78,10 @@ def format_of(config: PreTrainedConfig) -> Format | None:
             raise UnsupportedError(f"The checkpoint's quantization, {named}, is not among {', '.join(_READERS)}.")
         settings.setdefault("expert_dtype", getattr(config, "expert_dtype", None))  # DeepSeek-V4 has it at the top
         skipped = tuple(name for key in _SKIP_LISTS for name in settings.get(key) or ())
-        return _READERS[method](settings)._replace(method=method, skipped=skipped)
+        form = _READERS[method](settings)._replace(method=method, skipped=skipped)
+        if form.usual:  # quantizers save integers' scales in the model's dtype
+            form = form._replace(usual=with_scale_dtype(form.usual, config.dtype))
+        return form
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise CheckpointError(f"The quantization_config cannot be read: {error!r}.") from error
 
@@ -88,6 +92,13 @@ def method_of(name: object) -> str:
     if re.fullmatch(r"\w+_v\d+_fp8", text):  # vLLM puts a family's name before "_fp8", for kernels of its own
         return "fp8"
     return _ALIASES.get(text, text.lower())
+
+
+def with_scale_dtype(encoding: Encoding, saved: object) -> Encoding:
+    """Groups of integers keep scales that were `saved` in 16 bits so. Other scales are too few to matter."""
+    name = str(saved).removeprefix("torch.")
+    is_narrow = encoding.group and encoding.dtype.startswith("int") and name in ("bfloat16", "float16")
+    return encoding._replace(scale_dtype=name) if is_narrow else encoding
 
 
 def integers(bits: int) -> str:
@@ -169,7 +180,11 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Format:
         weights = group.get("weights")
         if not weights:
             continue
-        require("the format", group.get("format") or settings.get("format"), *_COMPRESSED_FORMATS)
+        layout = group.get("format") or settings.get("format")
+        if require("the format", layout, *_COMPRESSED_FORMATS, _COMPRESSED_NVFP4) == _COMPRESSED_NVFP4:
+            encodings.append(NVFP4)
+            spans.append(require("NVFP4 in groups of", weights.get("group_size"), NVFP4.group))
+            continue
         require("the strategy", weights.get("strategy"), None, "tensor", "channel", "group", "block")
         floating = weights.get("type") == "float"
         known_widths = [8] if floating else range(2, 9)

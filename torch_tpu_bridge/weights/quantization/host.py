@@ -14,7 +14,8 @@ class Encoding(NamedTuple):
     """How a matrix is quantized: the type of its values, and how they share scales.
 
     `dtype` is JAX's name for that type. A `group` of inputs shares a scale, or all of them if it is None. With `zeros`,
-    there are zero points. If `shuffled`, a group's inputs are not neighbours, as with GPTQ's act-order.
+    there are zero points. If `shuffled`, a group's inputs are not neighbours, as with GPTQ's act-order. With
+    `output_scales`, each output's scales are scaled once more, as in NVFP4.
     """
 
     dtype: str
@@ -22,11 +23,12 @@ class Encoding(NamedTuple):
     zeros: bool = False
     shuffled: bool = False
     scale_dtype: str = "float32"
+    output_scales: bool = False
 
 
 @dataclass(frozen=True)
 class HostQuantized:
-    """A quantized matrix in PyTorch tensors, which stands for `(values - zeros) * scales`.
+    """A quantized matrix in PyTorch tensors, which stands for `(values - zeros) * (scales * output_scales)`.
 
     `values` has a byte for each entry: an integer, or a float's bits. The scales have an entry for each group along
     `axis`, and the values' sizes otherwise. `groups` has the values' shape, and says which group each is in. If
@@ -38,6 +40,7 @@ class HostQuantized:
     scales: Tensor
     zeros: Tensor | None = None
     groups: Tensor | None = None
+    output_scales: Tensor | None = None
     axis: int = -1
     by_output: bool = False
 
@@ -71,7 +74,8 @@ class HostQuantized:
         groups = torch.arange(inputs) // (self.encoding.group or inputs) if self.groups is None else self.groups
         groups = groups.long().expand(self.shape)
         zeros = 0 if self.zeros is None else self.zeros.gather(-1, groups)
-        return ((values.float() - zeros) * self.scales.gather(-1, groups)).to(dtype)
+        scales = self.scales if self.output_scales is None else self.scales * self.output_scales
+        return ((values.float() - zeros) * scales.gather(-1, groups)).to(dtype)
 
 
 def encode(matrix: Tensor, encoding: Encoding) -> HostQuantized:
@@ -90,7 +94,8 @@ def encode(matrix: Tensor, encoding: Encoding) -> HostQuantized:
     low = grouped.amin(2, keepdim=True).clamp(max=0)
     high = grouped.amax(2, keepdim=True).clamp(min=0)
     scales = (high - low) / (q_max - q_min) if encoding.zeros else torch.maximum(high, -low) / q_max
-    scales = scales.clamp(min=1e-30).to(getattr(torch, encoding.scale_dtype)).float()
+    scale_dtype = getattr(torch, encoding.scale_dtype)
+    scales = scales.clamp(min=max(1e-30, torch.finfo(scale_dtype).tiny)).to(scale_dtype).float()
     zeros = (q_min - low / scales).round().clamp(q_min, q_max) if encoding.zeros else None
 
     grouped = grouped / scales

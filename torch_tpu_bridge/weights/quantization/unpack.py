@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .formats import MXFP4, NVFP4, Format, integers
+from .formats import MXFP4, NVFP4, Format, integers, with_scale_dtype
 from .host import Encoding, HostQuantized
 
 # By the ending of a weight's own name: the endings that the key of each of its parts may have in place of that.
@@ -20,6 +20,7 @@ _ENDINGS = (
             "scales": ["_scale", "_scale_inv", "_scales"],
             "values": ["", "_packed", "_blocks"],
             "tensor_scale": ["_scale_2"],
+            "tensor_divisor": ["_global_scale"],
             "zeros": ["_zero_point"],
             "groups": ["_g_idx"],
             "shape": ["_shape"],
@@ -59,13 +60,8 @@ def unpack(form: Format, parts: Mapping[str, Tensor]) -> HostQuantized:
         return _unpack_mxfp4(values.flatten(-2), scales)
     if form.experts == MXFP4 and values.dtype == torch.int8:
         return _unpack_mxfp4(values.view(torch.uint8), scales)
-    scales = scales.float()
-    if form.method == "modelopt" and values.dtype == torch.uint8:  # NVFP4 scales its fp8 scales once more
-        if "tensor_scale" not in parts:
-            raise ValueError("it has no weight_scale_2")
-        codes = _unpack_bits(values, 4, 2 * values.shape[-1], torch.uint8)
-        tensor_scale = parts["tensor_scale"].float().reshape(*values.shape[:-2], 1, 1)
-        return _assemble(form, NVFP4.dtype, codes, scales * tensor_scale)
+    if form.method in ("modelopt", "compressed-tensors") and values.dtype == torch.uint8:
+        return _unpack_nvfp4(form, values, scales, parts)
     if form.method in ("awq", "gptq"):
         assert zeros is not None
         return _unpack_awq_or_gptq(form, values, scales, zeros, parts.get("groups"))
@@ -90,6 +86,24 @@ def _unpack_mxfp4(values: Tensor, scales: Tensor) -> HostQuantized:
     if scales.dtype != torch.float8_e8m0fnu or scales.shape != (*codes.shape[:-1], codes.shape[-1] / 32):
         raise ValueError(f"{scales.dtype} of shape {tuple(scales.shape)} is not an E8M0 scale for each 32 fp4 values")
     return HostQuantized(MXFP4, codes, scales.float(), by_output=True)
+
+
+def _unpack_nvfp4(form: Format, values: Tensor, scales: Tensor, parts: Mapping[str, Tensor]) -> HostQuantized:
+    """NVFP4 scales its fp8 scales once more. ModelOpt saves that factor, and compressed-tensors its reciprocal.
+
+    It is repeated for each output, since the matrices that are joined into one weight each have their own.
+    """
+    is_modelopt = form.method == "modelopt"
+    saved = parts.get("tensor_scale" if is_modelopt else "tensor_divisor")
+    if saved is None:
+        raise ValueError(f"it has no {'weight_scale_2' if is_modelopt else 'weight_global_scale'}")
+    if scales.dtype != torch.float8_e4m3fn:
+        raise ValueError(f"its scales are {scales.dtype}, and NVFP4's are float8_e4m3fn")
+    codes = _unpack_bits(values, 4, 2 * values.shape[-1], torch.uint8)
+    weight = _assemble(form, NVFP4.dtype, codes, scales)
+    factor = (saved.float() if is_modelopt else 1 / saved.float()).reshape(*values.shape[:-2], 1, 1)
+    encoding = NVFP4._replace(group=weight.encoding.group)
+    return replace(weight, encoding=encoding, output_scales=factor.expand(*values.shape[:-1], 1))
 
 
 def _unpack_awq_or_gptq(
@@ -125,7 +139,8 @@ def _assemble(
             raise ValueError(f"scales of shape {tuple(part.shape)} do not fit values of shape {tuple(values.shape)}")
         return part.repeat_interleave(_block_size(form, outputs, part.shape[-2]), -2)[..., :outputs, :]
 
-    scales = for_each_output(scales)
+    scale_dtype = scales.dtype
+    scales = for_each_output(scales.float())
     if zeros is not None:
         zeros = for_each_output(zeros).to(torch.int8)
     count = scales.shape[-1]
@@ -139,7 +154,7 @@ def _assemble(
     if groups is not None and groups.min() >= 0 and (groups != torch.arange(inputs) // group).any():
         order = groups.short().expand(values.shape)
     encoding = Encoding(dtype, group if count > 1 else None, zeros=zeros is not None, shuffled=order is not None)
-    return HostQuantized(encoding, values, scales, zeros, order)
+    return HostQuantized(with_scale_dtype(encoding, scale_dtype), values, scales, zeros, order)
 
 
 def _block_size(form: Format, size: int, count: int) -> int:
