@@ -81,8 +81,8 @@ def count_dmas(chip: str, kernel: Callable[..., Any], *arguments: Any) -> int:
         ends[padded.shape] = max(array.shape, ends.get(padded.shape, ()))
         return padded
 
-    def count(window: Any, block: np.ndarray) -> None:
-        pairs = zip(window.indices[-2:], ends[window.shape][-2:], strict=True)
+    def count(window: Any, shape: tuple[int, ...], block: np.ndarray) -> None:
+        pairs = zip(window.indices[-2:], shape[-2:], strict=True)
         rows, columns = (min(axis.size, end - int(axis.start)) for axis, end in pairs)
         bits = jax.dtypes.itemsize_bits(block.dtype)
         tile = min(max(1 << (rows - 1).bit_length(), 32 // bits), 8 * 32 // bits)
@@ -91,12 +91,12 @@ def count_dmas(chip: str, kernel: Callable[..., Any], *arguments: Any) -> int:
     def get(*args: Any, get: Any = interpreter.get, **options: Any) -> Any:
         token, block = get(*args, **options)
         if "input_name" in options:
-            count(args[5][0], block)
+            count(args[5][0], ends[args[5][0].shape], block)
         return token, block
 
     def store(*args: Any, store: Any = interpreter.store, **options: Any) -> Any:
         if "output_name" in options:
-            count(args[5][0], args[6])
+            count(args[5][0], args[5][0].shape, args[6])
         return store(*args, **options)
 
     cores = 1 + CHIPS[chip].megacore

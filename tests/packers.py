@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -92,9 +93,11 @@ def _by_vllm(weight, bits, group):
     return quant_utils, *quant_utils.quantize_weights(weight.T, ScalarType.uint(bits, None), group, zero_points=True)
 
 
-def awq():
+def awq(scale_dtype=torch.float32):
     def pack(key, weight):
-        utils, meant, values, scales, zeros = _by_vllm(weight, 4, 32)
+        utils, meant, values, exact, zeros = _by_vllm(weight, 4, 32)
+        scales = exact.to(scale_dtype)
+        meant = meant * (scales / exact).repeat_interleave(32, 0)
         parts = {name: utils.awq_pack(x, 4, *x.shape) for name, x in {"qweight": values, "qzeros": zeros}.items()}
         return {key.removesuffix("weight") + name: x for name, x in (parts | {"scales": scales}).items()}, meant.T
 
@@ -153,6 +156,28 @@ def modelopt(algorithm):
     return lambda: (config, pack_nvfp4 if algorithm == "NVFP4" else pack_fp8)
 
 
+def compressed_nvfp4():
+    """The package's own decoder rounds to bfloat16, so its parts are applied here in float32."""
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    scheme = preset_name_to_scheme("NVFP4A16", ["Linear"])
+    config = QuantizationConfig(config_groups={"group_0": scheme}, format="nvfp4-pack-quantized", ignore=["lm_head"])
+
+    def pack(key, weight):
+        outputs, inputs = weight.shape
+        values = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
+        scales = (100 + 300 * torch.rand(outputs, inputs // 16)).to(torch.float8_e4m3fn)
+        overall = (1 + torch.rand(1)) * 5e3
+        codes = unpack_fp4_from_uint8(values, outputs, inputs, torch.float32)
+        meant = dequantize(codes, scales.float(), args=scheme.weights, global_scale=overall, dtype=torch.float32)
+        return {f"{key}_packed": values, f"{key}_scale": scales, f"{key}_global_scale": overall}, meant
+
+    return config.model_dump(mode="json"), pack
+
+
 def move_to_modelopts_file(folder):
     """Older releases of ModelOpt name the quantization only in a file of their own."""
     config = json.loads((folder / "config.json").read_text())
@@ -183,4 +208,6 @@ PACKERS = {
     "mxfp4": mxfp4,
     "modelopt fp8": modelopt("FP8"),
     "nvfp4": modelopt("NVFP4"),
+    "nvfp4, compressed-tensors": compressed_nvfp4,
+    "awq, float16 scales": partial(awq, torch.float16),
 }

@@ -55,11 +55,11 @@ def check_lowering(step, kernels, layers):
 @pytest.mark.parametrize(
     ("config", "chip", "options", "kernels", "layers_in_a_round"),
     [
-        ("llama-8b", "v6e", {"quantization": "int8", "kv_cache_dtype": "fp8"}, 3, 1),
-        ("qwen3-moe-30b", "v5p", {}, 5, 1),
+        ("llama-8b", "v6e", {"quantization": "int8", "kv_cache_dtype": "fp8"}, 7, 1),
+        ("qwen3-moe-30b", "v5p", {}, 4, 1),
         ("llama-8b", "v4", {}, 3, 1),
-        ("llama-8b", "v5e", {"impl": "flax_nnx", "quantization": "int4", "kv_cache_dtype": "int8"}, 3, 1),
-        ("qwen3-moe-30b", "v6e", {"quantization": "fp8"}, 3, 1),
+        ("llama-8b", "v5e", {"impl": "flax_nnx", "quantization": "int4", "kv_cache_dtype": "int8"}, 7, 1),
+        ("qwen3-moe-30b", "v6e", {"quantization": "fp8"}, 7, 1),
         ("qwen2-7b", "tpu7x", {}, 3, 1),
         ("gemma2-9b", "v5e", {}, 6, 2),
     ],
@@ -76,7 +76,7 @@ def test_lowers_to_mosaic_with_two_sums_a_layer_and_the_cache_donated(
     [
         ("llama-8b", "v5e", 3, 1),
         # In these two classes, one round does not join the loop.
-        pytest.param("qwen3-moe-30b", "v6e", 10, 2, marks=pytest.mark.e2e),
+        pytest.param("qwen3-moe-30b", "v6e", 8, 2, marks=pytest.mark.e2e),
         pytest.param("gemma2-9b", "v5p", 6, 4, marks=pytest.mark.long),
         pytest.param("qwen2-7b", "tpu7x", 3, 1, marks=pytest.mark.long),
     ],

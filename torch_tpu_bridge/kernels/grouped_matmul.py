@@ -62,39 +62,45 @@ def grouped_matmul(
 
 @jax.jit
 def expert_mlp(
-    x: Float[Array, "tokens in"],
+    x: Float[Array, "tokens *chosen in"],
     layers: ExpertLayers,
     experts: Int32[Array, "tokens chosen"],
     gates: Float[Array, "tokens chosen"] | None = None,
 ) -> Float[Array, "tokens *chosen out"]:
     """As `unfused_expert_mlp`, in one Pallas kernel if they fit the chip. Off a TPU it is interpreted."""
-    plan = plan_experts(layers, x.dtype, *experts.shape, can_sum=gates is not None)
+    plan = plan_experts(layers, x.dtype, *experts.shape, can_sum=gates is not None and x.ndim == 2)
     if not plan:
         return unfused_expert_mlp(x, layers, experts, gates)
     count = layers.down.count
     sizes = _group_sizes(experts, count)
     if gates is not None and not plan.is_sorted:
         return summed_experts(x, layers, sizes, experts, gates, plan)
-    chosen = experts.shape[1]
-    return _in_sorted_order(
-        lambda order: sorted_experts(x[order // chosen], layers, sizes, plan), experts, gates, count
-    )
+    rows = x.reshape(-1, x.shape[-1])
+    copies = experts.size // len(rows)
+
+    def compute(order: Array) -> Array:
+        return sorted_experts(rows[order // copies], layers, sizes, plan)
+
+    return _in_sorted_order(compute, experts, gates, count)
 
 
 def unfused_expert_mlp(
-    x: Float[Array, "tokens in"],
+    x: Float[Array, "tokens *chosen in"],
     layers: ExpertLayers,
     experts: Int32[Array, "tokens chosen"],
     gates: Float[Array, "tokens chosen"] | None = None,
 ) -> Float[Array, "tokens *chosen out"]:
-    """Take each token through its experts, with a grouped matmul for each projection. The rest is as for one."""
+    """Take each token through its experts, with a grouped matmul for each projection.
+
+    `x` has a row for each token, or for each of its choices. The rest is as for `grouped_matmul`.
+    """
 
     def project(rows: Array, matrices: Matrices, gates: Array | None = None) -> Array:
         options = {"layer": matrices.layer, "transposed": matrices.transposed}
         return grouped_matmul(rows, matrices.weights, experts, gates, **options)
 
     assert layers.activation
-    rows = jnp.broadcast_to(x[:, None], (*experts.shape, x.shape[1]))
+    rows = jnp.broadcast_to(x.reshape(len(x), -1, x.shape[-1]), (*experts.shape, x.shape[-1]))
     projected = [project(rows, up).reshape(experts.size, -1) for up in layers.ups]
     biases = [bias.take(experts.ravel(), 0, mode="clip") for bias in layers.biases]
     inner = layers.activation(*projected, *biases).astype(x.dtype)

@@ -128,7 +128,7 @@ def test_check_compares_with_the_dequantized_model(tmp_path):
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "modelopt with the algorithm 'W4A8_AWQ'"),
         ({"quant_method": "gptq", "bits": 5}, "bits 5"),
         ({"quant_method": "gptq"}, "cannot be read.*bits"),
-        ({"format": "nvfp4-pack-quantized", "config_groups": {"a": {"weights": {"num_bits": 4}}}}, "nvfp4"),
+        ({"format": "mxfp4-pack-quantized", "config_groups": {"a": {"weights": {"num_bits": 4}}}}, "mxfp4"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         ({"transform_config": {"config_groups": {"R1": {}}}}, "transforms.*R1"),
     ],
@@ -151,6 +151,8 @@ def test_an_unknown_scheme_is_refused_by_name(config, named, tmp_path):
         ("fp8 block", "weight_scale_inv", lambda x: None, "float8_e4m3fn, which means nothing unscaled"),
         ("fp8 block", "weight_scale_inv", lambda x: x * torch.inf, "NaN or infinity"),
         ("nvfp4", "weight_scale_2", lambda x: None, "no weight_scale_2"),
+        ("nvfp4", "weight_scale", lambda x: x.float(), "NVFP4's are float8_e4m3fn"),
+        ("nvfp4, compressed-tensors", "weight_global_scale", lambda x: 0 * x, "NaN or infinity"),
         ("fp8 block", "weight", lambda x: x.float(), "float32 is not a type"),
     ],
 )

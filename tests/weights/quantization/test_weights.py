@@ -52,7 +52,7 @@ def test_each_device_has_the_scales_for_its_part_of_any_layout(seed):
     encoding = Encoding("int4", rng.choice([None, 8, 32, 64]), bool(rng.integers(2)))
     weight = torch.from_numpy(rng.normal(size=shape).astype(np.float32))
     plain = Placement(shape, np.dtype("float32"), layout, mesh)
-    placed = QuantizedPlacement(plain, encoding, axis, False).put("w", weight)
+    placed = QuantizedPlacement(plain, encoding, axis, False, tiled=seed >= 8).put("w", weight)
     specs = jax.tree.map(lambda x: x.sharding.spec or PartitionSpec(), placed)
     widen = jax.shard_map(Quantized.widened, mesh=mesh, in_specs=(specs,), out_specs=partition_spec(layout))
     want = encode(weight.swapaxes(axis, -1), encoding).to(torch.float32).swapaxes(axis, -1).numpy()

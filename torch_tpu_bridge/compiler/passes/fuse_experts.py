@@ -36,11 +36,11 @@ def fuse_experts(program: Program, options: PassOptions) -> Program:
                 absorbed.update(match.nodes)
 
     nodes = [fused.get(node, node) for node in program.nodes if node not in absorbed]
-    # The broadcasts of the tokens and of the experts' ids have lost their readers.
+    # The broadcasts and reshapes of the tokens and of the experts' ids may have lost their readers.
     needed = set(program.outputs)
     kept = []
     for node in reversed(nodes):
-        if node.name != "broadcast_in_dim" or node.outputs[0] in needed or not fused:
+        if node.name not in ("broadcast_in_dim", "reshape") or node.outputs[0] in needed or not fused:
             kept.append(node)
             needed.update(node.inputs)
     program.nodes = kept[::-1]
@@ -68,18 +68,17 @@ class _Match:
         down = self._down
         if not (self._is_complete and self._ups and _takes_as_they_lie(down)):
             return False
-        sources = {self._tokens(up) for up in self._ups}
+        same_rows = len({self._unshaped(self._tokens(up)) for up in self._ups}) == 1
         rows = down.inputs[0].layout
         has_copies = rows is not None and rows.index.size != rows.size  # they would have to be masked
         same_experts = len({_by_expert(node) for node in (*self._ups, down)}) == 1
         same_dtype = all(up.outputs[0].dtype == down.inputs[0].dtype for up in self._ups)
-        return len(sources) == 1 and None not in sources and same_experts and same_dtype and not has_copies
+        return same_rows and same_experts and same_dtype and not has_copies
 
     def fused(self) -> Node:
         down = self._down
         matmuls = *self._ups, down
         tokens = self._tokens(self._ups[0])
-        assert tokens
         weights = [node.inputs[1] for node in matmuls]
         biases = [node.inputs[0] for node in self._biases]
         gates = down.inputs[3:]
@@ -111,7 +110,7 @@ class _Match:
             return False
         if node.primitive is grouped_matmul_p:
             self._ups.append(node)
-            return node.inputs[2] is self._experts
+            return node.inputs[2] is self._experts and not _operand_layout(node, 0)
         if node.name == "gather":
             self._biases.append(node)
             return self._is_bias(node)
@@ -142,11 +141,17 @@ class _Match:
         has_all = table.shape[0] == self._down.inputs[1].shape[0]
         return table.is_weight and whole_rows and by_row and has_all and self._before(ids, (0, 1)) is self._experts
 
-    def _tokens(self, up: Node) -> Value | None:
-        """The `[tokens, in]` of which its rows are copies, one for each choice."""
+    def _tokens(self, up: Node) -> Value:
+        """Its rows, or the `[tokens, in]` of which they are copies, one for each choice."""
         rows = up.inputs[0]
         tokens = self._before(self._before(rows, (0, 1, 2)) or rows, (0, 2))
-        return tokens if tokens and tokens.shape == rows.shape[::2] and not _operand_layout(up, 0) else None
+        return tokens if tokens and tokens.shape == rows.shape[::2] else rows
+
+    def _unshaped(self, value: Value) -> Value:
+        """The value before any reshapes."""
+        node = self._makers.get(value)
+        is_reshape = node and node.name == "reshape" and node.params["dimensions"] is None
+        return self._unshaped(node.inputs[0]) if node and is_reshape else value
 
     def _before(self, value: Value, axes: tuple[int, ...]) -> Value | None:
         """What `value` is a broadcast of, along these axes."""

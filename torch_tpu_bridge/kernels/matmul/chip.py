@@ -21,6 +21,7 @@ class MatmulTarget(NamedTuple):
         cores: How many cores share a grid.
         mxu: The columns of a matrix unit.
         multiplies: Whether the matrix unit takes a left and a right operand of these types as they are.
+        interpret: These kernels start no DMA of their own, so Pallas's plain interpreter serves, which is the faster.
     """
 
     generation: int
@@ -28,13 +29,13 @@ class MatmulTarget(NamedTuple):
     cores: int
     mxu: int
     multiplies: Callable[[DTypeLike, DTypeLike], bool]
-    interpret: pltpu.InterpretParams | bool
+    interpret: bool
 
     @staticmethod
     def current() -> "MatmulTarget":
         """That of the current mesh. The interpreter stands for the least chip that has an int8 matrix unit."""
         if not pltpu.is_tpu_device():
-            return MatmulTarget(5, _SMALLEST_VMEM, 1, LANES, _are_int8, pltpu.InterpretParams())
+            return MatmulTarget(5, _SMALLEST_VMEM, 1, LANES, _are_int8, True)
         chip = pltpu.get_tpu_info()
         sizes = chip.vmem_capacity_bytes, chip.num_cores, chip.mxu_column_size
         return MatmulTarget(chip.generation, *sizes, chip.is_matmul_supported, False)
