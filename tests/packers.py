@@ -141,6 +141,12 @@ def modelopt(algorithm):
         values = (weight / scale).to(torch.float8_e4m3fn)
         return {key: values, f"{key}_scale": scale}, values.float() * scale
 
+    def pack_blocks(key, weight):
+        values = (50 * torch.randn(weight.shape)).to(torch.float8_e4m3fn)
+        scales = (1 + torch.rand([-(-size // 128) for size in weight.shape])) * 1e-3
+        meant = values.float() * scales.kron(torch.ones(128, 128))[: len(weight), : weight.shape[1]]
+        return {key: values, f"{key}_scale": scales[:, None, :, None]}, meant
+
     def pack_nvfp4(key, weight):
         pytest.importorskip("vllm")
         from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import dequantize_to_dtype
@@ -153,7 +159,7 @@ def modelopt(algorithm):
         return {key: values, f"{key}_scale": scales, f"{key}_scale_2": overall}, meant
 
     config = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]}
-    return lambda: (config, pack_nvfp4 if algorithm == "NVFP4" else pack_fp8)
+    return lambda: (config, {"FP8": pack_fp8, "FP8_PB_WO": pack_blocks, "NVFP4": pack_nvfp4}[algorithm])
 
 
 def compressed_nvfp4():

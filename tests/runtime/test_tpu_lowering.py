@@ -55,10 +55,10 @@ def check_lowering(step, kernels, layers):
 @pytest.mark.parametrize(
     ("config", "chip", "options", "kernels", "layers_in_a_round"),
     [
-        ("llama-8b", "v6e", {"quantization": "int8", "kv_cache_dtype": "fp8"}, 7, 1),
+        ("llama-8b", "v6e", {"quantization": "int8", "kv_cache_dtype": "fp8"}, 8, 1),
         ("qwen3-moe-30b", "v5p", {}, 4, 1),
         ("llama-8b", "v4", {}, 3, 1),
-        ("llama-8b", "v5e", {"impl": "flax_nnx", "quantization": "int4", "kv_cache_dtype": "int8"}, 7, 1),
+        ("llama-8b", "v5e", {"impl": "flax_nnx", "quantization": "int4", "kv_cache_dtype": "int8"}, 8, 1),
         ("qwen3-moe-30b", "v6e", {"quantization": "fp8"}, 7, 1),
         ("qwen2-7b", "tpu7x", {}, 3, 1),
         ("gemma2-9b", "v5e", {}, 6, 2),

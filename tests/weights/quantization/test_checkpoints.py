@@ -70,6 +70,13 @@ def test_stays_quantized_and_matches_eager(name, family, changes, options, dtype
     assert held(model) == {dtype} if dtype else held(model)
 
 
+def test_reads_modelopts_fp8_blocks(tmp_path):
+    module = packers.save(tmp_path, packers.modelopt("FP8_PB_WO"), hidden_size=256, intermediate_size=300)
+    weight = dict(Checkpoint(Source(str(tmp_path))).stream(module))[f"{DOWN}.weight"]
+    assert weight.encoding.group == 128
+    torch.testing.assert_close(weight.to(torch.float32), module.state_dict()[f"{DOWN}.weight"], rtol=0, atol=0)
+
+
 def test_quantization_that_is_named_only_in_modelopts_file_is_applied(tmp_path):
     module = packers.save(tmp_path, PACKERS["nvfp4"])
     packers.move_to_modelopts_file(tmp_path)

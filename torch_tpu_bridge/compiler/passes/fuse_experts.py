@@ -36,7 +36,7 @@ def fuse_experts(program: Program, options: PassOptions) -> Program:
                 absorbed.update(match.nodes)
 
     nodes = [fused.get(node, node) for node in program.nodes if node not in absorbed]
-    # The broadcasts and reshapes of the tokens and of the experts' ids may have lost their readers.
+    # The broadcasts and reshapes that only the fused nodes read are no longer needed.
     needed = set(program.outputs)
     kept = []
     for node in reversed(nodes):
@@ -114,7 +114,7 @@ class _Match:
         if node.name == "gather":
             self._biases.append(node)
             return self._is_bias(node)
-        operands = [x for x in node.inputs if not _is_scalar(x)]
+        operands = [x for x in node.inputs if self._scalar(x) is None]
         if node.name in ELEMENTWISE:
             fits = all(x.shape == value.shape for x in operands)
         elif node.name == "reshape":
@@ -147,6 +147,12 @@ class _Match:
         tokens = self._before(self._before(rows, (0, 1, 2)) or rows, (0, 2))
         return tokens if tokens and tokens.shape == rows.shape[::2] else rows
 
+    def _scalar(self, value: Value) -> Scalar | None:
+        """The floating-point constant that fills it, if one does."""
+        value = self._before(value, ()) or value
+        is_scalar = value.constant is not None and not value.shape and jnp.issubdtype(value.dtype, jnp.floating)
+        return Scalar(float(value.constant)) if is_scalar else None
+
     def _unshaped(self, value: Value) -> Value:
         """The value before any reshapes."""
         node = self._makers.get(value)
@@ -172,14 +178,10 @@ class _Match:
             if node.name == "slice" and (taken := _columns(node)):
                 operations.append(Columns(numbers[node.inputs[0]], taken, str(result.dtype)))
             else:
-                operands = tuple(Scalar(float(x.constant)) if _is_scalar(x) else numbers[x] for x in node.inputs)
+                operands = tuple(self._scalar(x) or numbers[x] for x in node.inputs)
                 params = (node.params["y"],) if node.name == "integer_pow" else ()
                 operations.append(Elementwise(node.name, operands, str(result.dtype), params))
         return Activation(tuple(operations))
-
-
-def _is_scalar(value: Value) -> bool:
-    return value.constant is not None and not value.shape and jnp.issubdtype(value.dtype, jnp.floating)
 
 
 def _operand_layout(node: Node, side: int) -> Layout | None:

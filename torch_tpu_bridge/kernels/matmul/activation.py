@@ -11,7 +11,7 @@ from jaxtyping import Array
 from ..arrays import LANES, ceil_div, round_up
 from .widening import dot
 
-# The elementwise primitives that Mosaic lowers for float32, by name.
+# The elementwise primitives that a kernel can compute in float32, by name.
 _IDENTITIES = "convert_element_type", "copy", "stop_gradient"
 _ARITHMETIC = """
     abs add div eq erf exp exp2 ge gt integer_pow le log log1p lt max min mul ne neg pow rsqrt select_n sign
@@ -21,6 +21,7 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(_IDENTITIES, jnp.asarray),
     **{name: getattr(lax, name) for name in _ARITHMETIC},
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "not", "or")},
+    "erfc": lambda x: 1 - lax.erf(x),
     "logistic": lambda x: 1 / (1 + jnp.exp(-x)),  # only recent releases of Mosaic have it as one operation
 }
 DTYPES = "bfloat16", "float32", "bool"

@@ -47,34 +47,31 @@ def _choose_blocks(least: ColumnBlocks, rows: int, itemsize: int) -> tuple[Colum
 def _launch(x: Array, blocks: ColumnBlocks, tile: int, outputs: int) -> Array:
     tiles = ceil_div(len(x), tile)
     rows, row_scales = blocks.prepare(x, tiles * tile)
-    # Each core takes its own run of blocks, for every tile of rows.
-    cores = blocks.target.cores if blocks.count % blocks.target.cores == 0 else 1
-    steps = blocks.count // cores
 
     def kernel(_: Any, rows: Any, row_scales: Any, block: Quantized, out: Any) -> None:
         def emit(columns: Any, _: Any, result: Array) -> None:
             out[:, columns] = (result if row_scales is None else result * row_scales[...]).astype(out.dtype)
 
-        blocks.multiply(rows, block, pl.program_id(0) * steps + pl.program_id(2), emit)
+        blocks.multiply(rows, block, pl.program_id(1), emit)
 
     def by_row(width: int) -> pl.BlockSpec:
-        return pl.BlockSpec((tile, width), lambda core, row, step, _: (row, 0))
+        return pl.BlockSpec((tile, width), lambda row, step, _: (row, 0))
 
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=1,
-        grid=(cores, tiles, steps),
+        grid=(tiles, blocks.count),
         in_specs=[
             by_row(blocks.inputs),
             None if row_scales is None else by_row(1),
-            blocks.specs(lambda core, row, step, layer: (layer[0], 0, core * steps + step)),
+            blocks.specs(lambda row, step, layer: (layer[0], 0, step)),
         ],
-        out_specs=pl.BlockSpec((tile, blocks.width), lambda core, row, step, _: (row, core * steps + step)),
+        out_specs=pl.BlockSpec((tile, blocks.width), lambda row, step, _: (row, step)),
     )
     out = pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((len(rows), round_up(outputs, LANES)), x.dtype),
         grid_spec=grid,
         cost_estimate=cost([blocks], len(rows), tiles),
-        **blocks.target.options("quantized_matmul", "parallel", "arbitrary", "arbitrary"),
+        **blocks.target.options("quantized_matmul", "parallel", "parallel"),
     )(blocks.layer[None], rows, row_scales, blocks.stack)
     return out[: len(x), :outputs]

@@ -80,10 +80,11 @@ def plan_experts(layers: ExpertLayers, dtype: Any, tokens: int, chosen: int, can
         plans += [ExpertPlan(blocks, round_up(tokens, TILE), False) for blocks in (streamed, least)]
     rows = tokens * chosen
     tallest = _MAX_TILE_ROWS if rows >= _MAX_TILE_ROWS * layers.down.count else _FREE_ROWS
-    # Each tile reads its weights again, which in a fused kernel's short tiles would cost more than fusing saves.
-    shortest = min(rows, _FREE_ROWS // 2) if layers.ups else 0
+    # Each tile reads its weights again, which in short tiles would cost more than fusing saves.
+    most_tiles = ceil_div(rows, _FREE_ROWS) if layers.ups else rows
+    most_tiles = min(most_tiles, _MAX_VISITS - target.cores * layers.down.count)
     for tile in row_tiles(rows, tallest, 2 * TILE if int8_inputs else TILE):
-        if tile >= shortest and rows // tile + target.cores * layers.down.count <= _MAX_VISITS:
+        if ceil_div(rows, tile) <= most_tiles:
             plans += [ExpertPlan(blocks, tile, True) for blocks in (whole, streamed, least)]
     return next((plan for plan in plans if _vmem_bytes(plan, layers, dtype) <= target.budget), None)
 

@@ -15,7 +15,14 @@ NVFP4 = Encoding("float4_e2m1fn", 16, scale_dtype="float8_e4m3fn", output_scales
 _SKIP_LISTS = "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"
 _FP8_TYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 _EXPERT_TYPES = {None: None, "fp8": None, "fp4": MXFP4}
-_MODELOPT_ALGORITHMS = {None: None, "FP8": FP8, "FP8_PER_CHANNEL_PER_TOKEN": FP8, "NVFP4": NVFP4, "W4A16_NVFP4": NVFP4}
+_MODELOPT_ALGORITHMS = {
+    None: None,
+    "FP8": FP8,
+    "FP8_PER_CHANNEL_PER_TOKEN": FP8,
+    "FP8_PB_WO": FP8._replace(group=128),
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4,
+}
 _COMPRESSED_FORMATS = None, "int-quantized", "float-quantized", "naive-quantized", "pack-quantized"
 _COMPRESSED_NVFP4 = "nvfp4-pack-quantized"
 # vLLM's names for the kernels that it would run a checkpoint with.

@@ -60,6 +60,8 @@ def unpack(form: Format, parts: Mapping[str, Tensor]) -> HostQuantized:
         return _unpack_mxfp4(values.flatten(-2), scales)
     if form.experts == MXFP4 and values.dtype == torch.int8:
         return _unpack_mxfp4(values.view(torch.uint8), scales)
+    if form.method == "modelopt" and scales.ndim == values.ndim + 2:  # blocks are `[rows, 1, columns, 1]`
+        scales = scales.squeeze((-3, -1))
     if form.method in ("modelopt", "compressed-tensors") and values.dtype == torch.uint8:
         return _unpack_nvfp4(form, values, scales, parts)
     if form.method in ("awq", "gptq"):
