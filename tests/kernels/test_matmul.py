@@ -6,8 +6,10 @@ import jax.numpy as jnp
 import mosaic
 import numpy as np
 import pytest
+import tiny
 from jax import pallas as pl
-from kernel_table import fused_experts, linear, quantized_experts, shaped
+from jax.sharding import NamedSharding, PartitionSpec
+from kernel_table import FORMS, fused_experts, linear, quantized_experts, shaped
 from tiny import long
 
 from torch_tpu_bridge.kernels.matmul import columns, dense, widening
@@ -15,6 +17,8 @@ from torch_tpu_bridge.kernels.matmul.activation import ELEMENTWISE
 from torch_tpu_bridge.kernels.matmul.chip import MatmulTarget
 from torch_tpu_bridge.kernels.matmul.visits import visit_sorted_rows
 from torch_tpu_bridge.kernels.quantized import SCALE_BITS
+from torch_tpu_bridge.parallel.mesh import make_mesh
+from torch_tpu_bridge.tools.bench.kernels import jit_on
 from torch_tpu_bridge.tools.bench.matrices import dequantized, random_quantized
 from torch_tpu_bridge.tools.slices import CHIPS
 from torch_tpu_bridge.weights.quantization.formats import FP8, MXFP4, NVFP4
@@ -159,3 +163,21 @@ def test_what_no_kernel_takes_falls_back_to_the_reference():
     assert not kernels(linear(256, 128, AWQ, "float16", tokens=16))
     assert not kernels(linear(2**17, 128, AWQ, tokens=16))  # one block of columns would overflow VMEM
     assert not kernels(fused_experts(4, 256, 256, BLOCKS, tokens=2**21))  # and these tiles, SMEM
+
+
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize("topology", ["v6e:2x2", long("v4:2x2x1"), long("v5e:2x2"), long("tpu7x:2x2x1")])
+@pytest.mark.parametrize("form", [name for name in FORMS if name.startswith(("quantized", "fused"))])
+def test_a_tpus_compiler_takes_it_and_copies_no_weights(form, topology):
+    mesh = make_mesh(1, tiny.tpu_devices(topology))
+    x, weights, *routing = FORMS[form].large
+    x, *routing = (shaped((16, *each.shape[1:]) if each.shape else (), each.dtype) for each in (x, *routing))
+    arguments = jax.tree.map(
+        lambda each: shaped(np.shape(each), jnp.result_type(each), sharding=NamedSharding(mesh, PartitionSpec())),
+        (x, weights, *routing),
+    )
+    with jax.set_mesh(mesh):
+        compiled = jit_on(mesh, FORMS[form].function).lower(*arguments).compile()
+    memory = compiled.memory_analysis()
+    assert "tpu_custom_call" in compiled.as_text()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 4

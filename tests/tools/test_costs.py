@@ -14,10 +14,10 @@ ROW = 128  # a key and a value of 16 numbers each, padded to the lanes
 MLA = {"kv_lora_rank": 192, "qk_rope_head_dim": 16, "num_key_value_heads": 4, "first_k_dense_replace": 2}
 
 
-def roofline(folder, family, changes, devices=1, stages=1, **options):
+def roofline(folder, family, changes, devices=1, stages=1, attention="auto", **options):
     tiny.make_module(family, **changes).config.save_pretrained(folder)
     source = Source.at(folder, None, False)
-    target = CompileOptions(XlaCompiler(make_mesh(devices, stages=stages)))
+    target = CompileOptions(XlaCompiler(make_mesh(devices, stages=stages)), attention)
     return Roofline.of(EngineConfig(source, "float32", 128, **options).build(source.config(), target)[0])
 
 
@@ -38,8 +38,9 @@ def test_each_sequence_adds_what_it_reads_of_the_cache(family, changes, options,
     assert added == pytest.approx(expected, abs=16)
 
 
-def test_a_batch_reads_the_experts_that_any_of_its_tokens_chooses(tmp_path):
-    found = roofline(tmp_path, "mixtral", {"num_local_experts": 8, "num_experts_per_tok": 2})
+@pytest.mark.parametrize("attention", ["xla", "pallas"], ids=["apart", "fused"])
+def test_a_batch_reads_the_experts_that_any_of_its_tokens_chooses(attention, tmp_path):
+    found = roofline(tmp_path, "mixtral", {"num_local_experts": 8, "num_experts_per_tok": 2}, attention=attention)
     expert = 2 * 3 * 48 * 70 * 4
     more = [(found.bytes_moved(tokens, 0, 0) - found.bytes_moved(1, 0, 0)) / expert for tokens in (2, 256)]
     assert more == pytest.approx([1.5, 6])  # of a second token's two experts, 6 in 8 are new
