@@ -50,7 +50,7 @@ def test_widens_every_fp4_value_exactly_on_a_chip_that_cannot_convert_them():
         long(AWQ, 8320),
         long(Encoding("int8", zeros=True), 333),
         long(Encoding("float8_e5m2", 48), 3120),
-        long(Encoding("int4", 8, True, True), 296),
+        long(Encoding("int4", 8, True, True, "float16"), 296),
     ],
     ids=str,
 )

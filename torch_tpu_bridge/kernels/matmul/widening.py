@@ -66,8 +66,12 @@ def _multiply_span(
             result = dot(rows, _unscaled(values, own_zeros, rows.dtype, target))
             results.append(result if by_channel else result * scales[own])
         else:
-            members = None if matrix.groups is None else matrix.groups[:, inputs]
-            results.append(dot(rows, _dequantize(values, scales[own], own_zeros, members, target).astype(rows.dtype)))
+            wide = _widen_values(values, target)
+            if matrix.groups is None:
+                wide = _scale_runs(wide, scales[own], own_zeros)
+            else:
+                wide = _scale_shuffled(wide, scales, zeros, matrix.groups[:, inputs], _bfloat16_terms(matrix))
+            results.append(dot(rows, wide.astype(rows.dtype)))
     total = sum(results[1:], results[0])
     return total.astype(jnp.float32) * scales if by_channel else total
 
@@ -89,22 +93,34 @@ def _unscaled(values: Array, zeros: Array | None, dtype: Any, target: MatmulTarg
     return values.astype(dtype)
 
 
-def _dequantize(values: Array, scales: Array, zeros: Array | None, groups: Array | None, target: MatmulTarget) -> Array:
-    """`(values - zeros) * scales` in float32. Without `groups`, each row of `scales` serves an equal run of inputs."""
-    wide = _widen_values(values, target)
-    if groups is None:
-        wide = wide.reshape(len(scales), -1, wide.shape[1])
-
-    def for_each_input(part: Array) -> Array:
-        if groups is None:
-            return part[:, None, :]
-        # Mosaic has no gather across tiles, so the MXU picks the rows. At this precision it does so exactly.
-        is_member = lax.broadcasted_iota(jnp.int32, (len(part), groups.shape[1]), 0) == groups
-        return dot(is_member.astype(jnp.float32).T, part)
-
+def _scale_runs(values: Array, scales: Array, zeros: Array | None) -> Array:
+    """`(values - zeros) * scales`, where each row of the scales serves an equal run of inputs."""
+    runs = values.reshape(len(scales), -1, values.shape[1])
     if zeros is not None:
-        wide -= for_each_input(zeros)
-    return (wide * for_each_input(scales)).reshape(values.shape)
+        runs -= zeros[:, None, :]
+    return (runs * scales[:, None, :]).reshape(values.shape)
+
+
+def _scale_shuffled(values: Array, scales: Array, zeros: Array | None, groups: Array, terms: int) -> Array:
+    """The same, where `groups` gives each input's row. Mosaic has no gather across tiles, so the MXU picks the rows.
+
+    It does so exactly, since each scale is split into as many bfloat16 `terms` as its bits need.
+    """
+    is_member = lax.broadcasted_iota(jnp.int32, (len(scales), groups.shape[1]), 0) == groups
+    picks = is_member.astype(jnp.float32).T.astype(jnp.bfloat16)
+    if zeros is not None:
+        values -= dot(picks, zeros.astype(jnp.bfloat16))
+    picked = []
+    for _ in range(terms):
+        term = _from_bits(lax.bitcast_convert_type(scales, jnp.int32) & -(2**16))
+        picked.append(dot(picks, term.astype(jnp.bfloat16)))
+        scales -= term
+    return values * sum(picked[1:], picked[0])
+
+
+def _bfloat16_terms(matrix: Quantized) -> int:
+    """How many bfloat16 numbers add up to one of its scales."""
+    return {"bfloat16": 1, "int16": 2}.get(str(matrix.scales.dtype), 3) if matrix.output_scales is None else 3
 
 
 def _widen_values(values: Array, target: MatmulTarget) -> Array:
