@@ -46,11 +46,12 @@ def grouped_matmul(
     layers = ExpertLayers(Matrices(weights, layer, transposed))
     count = layers.down.count
     sizes = _group_sizes(experts, count)
-    if isinstance(weights, Quantized) and (plan := plan_experts(layers, x.dtype, *experts.shape, can_sum=False)):
+    if isinstance(weights, Quantized) and (plan := plan_experts(layers, x.dtype, experts.shape, can_sum=False)):
         matmul = partial(sorted_experts, layers=layers, sizes=sizes, plan=plan)
     else:
+        implementation: Callable[..., Array] = _with_megablox if _can_use_megablox(x, weights) else _with_xla
         matmul = partial(
-            _with_megablox if _can_use_megablox(x, weights) else _with_xla,
+            implementation,
             stack=weights[None] if layer is None else weights,
             layer=0 if layer is None else layer,
             sizes=sizes,
@@ -68,7 +69,7 @@ def expert_mlp(
     gates: Float[Array, "tokens chosen"] | None = None,
 ) -> Float[Array, "tokens *chosen out"]:
     """As `unfused_expert_mlp`, in one Pallas kernel if they fit the chip. Off a TPU it is interpreted."""
-    plan = plan_experts(layers, x.dtype, *experts.shape, can_sum=gates is not None and x.ndim == 2)
+    plan = plan_experts(layers, x.dtype, experts.shape, can_sum=gates is not None and x.ndim == 2)
     if not plan:
         return unfused_expert_mlp(x, layers, experts, gates)
     count = layers.down.count

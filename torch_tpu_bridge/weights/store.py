@@ -93,7 +93,7 @@ class ParamStore:
         def random(like: jax.ShapeDtypeStruct, bounds: tuple[float, float]) -> Array:
             make = self._compiler.jit(_random, static=2, out_shardings=like.sharding)
             make = self._randoms.setdefault(like.sharding, make)
-            return make(like.shape, like.dtype, np.uint32(seed), np.float32(bounds))
+            return make(like.shape, like.dtype, np.uint32(seed), np.array(bounds, np.float32))
 
         like = self.placements[name].abstract
         bounds = jax.tree.map(lambda _: (-0.03, 0.03), like)
@@ -156,7 +156,7 @@ def _set(sharding: NamedSharding, stack: Array, array: Array, index: Array) -> A
     return in_its_stage(stack, array, index)
 
 
-def _quantized_bounds(like: Quantized) -> Quantized:
+def _quantized_bounds(like: Any) -> Quantized:
     """The range of each array of a random quantized weight. Scales are about 2 ** -8, and some are held as bits."""
     scales = {"uint8": (118, 121), "int16": (6 << 10, 8 << 10)}.get(str(like.scales.dtype), (-0.03 / 4, 0.03 / 4))
     bounds: dict[str, Any] = {"values": (-6, 6), "scales": scales, "output_scales": like.output_scales and (1, 1)}

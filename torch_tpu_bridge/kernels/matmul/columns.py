@@ -1,6 +1,5 @@
 """A stack of matrices as a kernel reads it: in blocks of whole columns, which need no sums carried between them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +10,7 @@ from jax import pallas as pl
 from jaxtyping import Array, Float
 
 from ..arrays import LANES, ceil_div, pad_axis, round_up, stored_transposed
-from ..quantized import Quantized, round_rows
+from ..quantized import SUBLANES, Quantized, round_rows
 from .chip import MatmulTarget
 from .widening import dot, multiply_quantized
 
@@ -107,9 +106,9 @@ class ColumnBlocks:
 
     @property
     def block_bytes(self) -> int:
-        def size(part: Array, spec: pl.BlockSpec) -> int:
-            *_, rows, columns = spec.block_shape or ()
-            return math.prod([round_up(rows, 8), round_up(columns, LANES), jax.dtypes.itemsize_bits(part.dtype)]) // 8  # type: ignore[arg-type]
+        def size(part: Array, spec: Any) -> int:
+            *_, rows, columns = spec.block_shape
+            return round_up(rows, SUBLANES) * round_up(columns, LANES) * jax.dtypes.itemsize_bits(part.dtype) // 8
 
         return sum(map(size, jax.tree.leaves(self.stack), jax.tree.leaves(self.specs(lambda: ()))))
 

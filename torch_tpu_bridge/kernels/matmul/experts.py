@@ -59,11 +59,13 @@ class ExpertPlan(NamedTuple):
     is_sorted: bool
 
 
-def plan_experts(layers: ExpertLayers, dtype: Any, tokens: int, chosen: int, can_sum: bool) -> ExpertPlan | None:
+def plan_experts(layers: ExpertLayers, dtype: Any, choices: tuple[int, ...], can_sum: bool) -> ExpertPlan | None:
     """The first plan that fits the chip, or None if the kernel cannot take these experts.
 
-    It `can_sum` if a token has the same row for all its experts, and only their gated sum is wanted.
+    `choices` is the shape of the router's. It `can_sum` if a token has the same row for all its experts, and only
+    their gated sum is wanted.
     """
+    tokens, chosen = choices
     matrices = *layers.ups, layers.down
     if not (tokens and can_call_mosaic(dtype) and all(each.suits_kernels(dtype) for each in matrices)):
         return None
@@ -228,7 +230,7 @@ def _kernel(
             emit = partial(_add_gated, out, gate, inner.dtype)
         plan.blocks[-1].multiply(inner, blocks[-1], index, emit)
 
-    stages = [*(partial(project_up, side) for side in range(len(layers.ups))), project_down]
+    stages: list[Any] = [*(partial(project_up, side) for side in range(len(layers.ups))), project_down]
     for stage, first, each in zip(stages, first_steps, plan.blocks, strict=True):
         pl.when(is_live & (step >= first) & (step < first + each.count))(partial(stage, step - first))
 
