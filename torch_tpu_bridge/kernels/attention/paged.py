@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, Num
 
+from ...errors import UnsupportedError
 from ..arrays import LANES, TILE, pad_axis, round_up, saturate
 
 # Where a running maximum starts. It is finite, so that a row with every score masked gives exp(-inf), not NaN.
@@ -58,6 +59,10 @@ class AttentionConfig:
     chunk: int | None = None
     right_window: int = 0
     latent: bool = False
+
+    def __post_init__(self) -> None:
+        if self.chunk is not None and self.right_window:
+            raise UnsupportedError("Attention that is both chunked and bidirectional has no kernel")
 
     @property
     def is_local(self) -> bool:
