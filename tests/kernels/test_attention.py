@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from tiny import long
 
+from torch_tpu_bridge.errors import UnsupportedError
 from torch_tpu_bridge.kernels.attention import pallas_kernel, xla_reference
 from torch_tpu_bridge.kernels.attention.decode import DecodeBlocks
 from torch_tpu_bridge.kernels.attention.paged import (
@@ -160,10 +161,15 @@ def test_matches_plain_attention(kernel, case):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"window": 150, "sinks": True, "alibi": True, "page_size": 48}, {"right_window": 140}, {"chunk": 200}],
+    [{}, {"window": 550, "sinks": True, "alibi": True, "page_size": 48}, {"right_window": 140}, {"chunk": 700}],
 )
 def test_the_reference_takes_a_long_prefill_in_large_blocks_and_its_end_in_small_ones(options):
-    check(KERNELS["xla"], Case(slots=((1, 70), (300, 345), (128, 128), (40, 200)), **options))
+    check(KERNELS["xla"], Case(slots=((1, 70), (300, 900), (130, 130), (40, 200)), **options))
+
+
+def test_a_right_window_within_chunks_is_refused():
+    with pytest.raises(UnsupportedError, match="chunked and bidirectional"):
+        AttentionConfig(1.0, chunk=24, right_window=5)
 
 
 @pytest.mark.parametrize("seed", [0, 1, *map(long, range(2, 12))])
