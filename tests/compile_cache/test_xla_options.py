@@ -1,4 +1,4 @@
-"""A TPU's compiler options. The CPU's compiler knows none of them, and so stands for a release that lacks one."""
+"""The compiler's options. The CPU's compiler knows none of a TPU's, and so stands for a release that lacks one."""
 
 from types import SimpleNamespace
 
@@ -47,11 +47,28 @@ def test_a_users_flag_overrides_ours_and_is_in_the_key(flag, differs, tmp_path, 
     assert (key_on_a_tpu(tmp_path) != before) == differs
 
 
-def test_our_options_are_in_the_key_and_only_for_a_tpu(tmp_path, monkeypatch):
+def test_our_options_are_in_the_key_and_only_for_their_platform(tmp_path, monkeypatch):
     before = key_on_a_tpu(tmp_path)
     monkeypatch.setitem(xla_options.TPU_OPTIONS, ALL_REDUCE, "true")
     assert key_on_a_tpu(tmp_path) != before
-    assert not xla_options.compiler_options("cpu")
+    assert xla_options.compiler_options("cpu") == xla_options.CPU_OPTIONS
+    assert xla_options.CPU_OPTIONS.items() <= xla_options.flags_in_force("cpu").items()
+    assert not xla_options.compiler_options("gpu")
+
+
+def test_a_cpu_copies_one_weight_at_a_time_out_of_the_stacks():
+    def layers(x, stacks):
+        def layer(x, weights):
+            for weight in weights:
+                x = x @ weight.T
+            return x, None
+
+        return jax.lax.scan(layer, x, stacks)[0]
+
+    compiler = XlaCompiler(make_mesh(1))
+    stack = jax.ShapeDtypeStruct((3, 256, 256), np.float32)
+    compiled = compiler.compile(compiler.jit(layers).lower(np.zeros((2, 256), np.float32), [stack] * 4))
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * 256 * 256 * 4
 
 
 def test_an_option_that_the_compiler_lacks_is_left_out_and_the_rest_apply(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The options that XLA compiles with on a TPU. A flag of the same name in the user's environment overrides each."""
+"""The options that XLA compiles with. A flag of the same name in the user's environment overrides each."""
 
 import os
 import warnings
@@ -21,21 +21,25 @@ TPU_OPTIONS = {
     # `import jax` sets this flag, but only on a TPU's host. A program that is compiled elsewhere must be the same.
     "xla_tpu_use_enhanced_launch_barrier": "true",
 }
+CPU_OPTIONS = {
+    # By default a layer's weights are all copied out of their stacks first, and have left the CPU's cache when they are
+    # multiplied. This order copies each just before its matmul, and uses the same memory for the next.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
 _HOST_FLAGS = "xla_cpu_", "xla_force_host_platform_"
 
 
 def flags_in_force(platform: str) -> dict[str, str]:
     """Our options and the user's flags together, for the compile cache's key. Where each was set does not show."""
-    if platform != "tpu":
-        return dict(sorted(_user_flags().items()))
-    flags = TPU_OPTIONS | _user_flags()
-    return {name: value for name, value in sorted(flags.items()) if not name.startswith(_HOST_FLAGS)}
+    flags = _our_options(platform) | _user_flags()
+    ignored = _HOST_FLAGS if platform == "tpu" else ()
+    return {name: value for name, value in sorted(flags.items()) if not name.startswith(ignored)}
 
 
 def compiler_options(platform: str) -> dict[str, str]:
     """Those of our options that the user has not overridden."""
     overridden = _user_flags()
-    return {name: value for name, value in TPU_OPTIONS.items() if platform == "tpu" and name not in overridden}
+    return {name: value for name, value in _our_options(platform).items() if name not in overridden}
 
 
 def with_known_options[T](compile_with: Callable[[dict[str, str]], T], options: Mapping[str, str]) -> T:
@@ -51,6 +55,10 @@ def with_known_options[T](compile_with: Callable[[dict[str, str]], T], options: 
         for name in refused:
             warnings.warn(f"The installed compiler refuses the option {name}, so it is left out.", stacklevel=1)
             del options[name]
+
+
+def _our_options(platform: str) -> dict[str, str]:
+    return {"tpu": TPU_OPTIONS, "cpu": CPU_OPTIONS}.get(platform, {})
 
 
 def _user_flags() -> dict[str, str]:
