@@ -8,14 +8,13 @@ The models have random float32 weights, and heads of an eighth of their width, o
 import argparse
 import tempfile
 import time
-from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from generate import median_seconds
+from generate import generating, median_seconds
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_tpu_bridge as ttb
@@ -82,15 +81,10 @@ def compare_starts(width: int, root: Path) -> None:
 
 @torch.no_grad()
 def compare_prompts(width: int, root: Path) -> None:
-    ids = torch.randint(3, 4096, (1, PROMPT), generator=torch.Generator().manual_seed(0))
     for family, kind in KINDS.items():
         eager = make(family, width, 4)
         eager.save_pretrained(root / kind)
-        model = ttb.load(root / kind)
-        contenders: list[Any] = [
-            partial(model.generate, ids.tolist(), max_new_tokens=1, temperature=0),
-            partial(eager.generate, ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, do_sample=False),
-        ]
+        contenders = [generating(model, 1, PROMPT, 1) for model in (ttb.load(root / kind), eager)]
         ours, theirs = (1000 * seconds for seconds in median_seconds(contenders))
         title = f"{family} ({kind}), {PROMPT:,} tokens"
         print(f"{title}: {ours:.0f} ms, and Transformers {theirs:.0f} ms: {theirs / ours:.2f}x as fast.", flush=True)
