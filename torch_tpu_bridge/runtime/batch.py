@@ -1,7 +1,7 @@
 """The batch that one step takes, and the limits that fix its shapes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, cast
@@ -92,6 +92,7 @@ class BatchLimits:
 
     Attributes:
         least_tokens: The smallest bucket.
+        doubling_from: The first power of two from which all are buckets.
         drafts: How many draft tokens may follow a sequence's last.
         group_widths: The most pages that a sequence holds in each cache group. A `Step` sets them from its model.
         has_state_table: Whether the model's batches have one. A `Step` sets this too.
@@ -104,6 +105,7 @@ class BatchLimits:
     max_num_batched_tokens: int
     page_size: int
     least_tokens: int = 16
+    doubling_from: int = 256
     drafts: int = 0
     group_widths: tuple[int, ...] = ()
     has_state_table: bool = False
@@ -115,17 +117,20 @@ class BatchLimits:
     ) -> "BatchLimits":
         """Limits with the defaults for these devices.
 
-        A CPU pays for padding, so its buckets start at 2. With one token, XLA would convert each weight to float32.
+        A CPU pays for padding, so it also has buckets of 2 and 128. With one token, XLA would convert each weight to
+        float32.
         """
         platform = mesh.devices.flat[0].platform
         tokens = int(tokens or (2048 if platform == "tpu" else 512))
         page_size = page_size or (128 if platform == "tpu" else 32)
-        return BatchLimits(length, int(sequences), tokens, page_size, 2 if platform == "cpu" else 16)
+        limits = BatchLimits(length, int(sequences), tokens, page_size)
+        return replace(limits, least_tokens=2, doubling_from=128) if platform == "cpu" else limits
 
     @cached_property
     def buckets(self) -> list[int]:
         """The sizes of a batch. Small steps are bound by reading the weights, so their buckets are far apart."""
-        sizes = [2, 16, 64, *(2**power for power in range(8, self.max_num_batched_tokens.bit_length()))]
+        powers = (2**power for power in range(self.max_num_batched_tokens.bit_length()))
+        sizes = [n for n in powers if n in (2, 16, 64) or n >= self.doubling_from]
         return [
             *(n for n in sizes if self.least_tokens <= n < self.max_num_batched_tokens),
             self.max_num_batched_tokens,
