@@ -11,6 +11,7 @@ from ..kernels.matmul.dense import quantized_matmul
 from ..kernels.padded import PaddedTable
 from ..kernels.quantized import Quantized, widened
 from .axes import is_lookup
+from .cpu_matmul import prefers_weight_first, weight_first
 from .ir import Node
 from .primitives.record import Stacked
 
@@ -43,6 +44,10 @@ def bind(node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[An
         if tuple(right) == (1,) and not batch[0]:  # a tied head
             operands = [pad_axis(widened(operands[0]), left[0], table.rows.shape[1]), table.rows]
     if node.name == "dot_general":
+        if isinstance(operands[1], Stacked) and operands[1].is_tuple:
+            return operands[1].switch(lambda entry: bind(node, [operands[0], entry], params))
+        if prefers_weight_first(node, operands):
+            return [weight_first(node, *operands)]
         matrix, layer = operands[1] if isinstance(operands[1], Stacked) else (operands[1], None)
         if isinstance(matrix, Quantized) and _is_linear(node, matrix):
             inputs = jnp.moveaxis(widened(operands[0]), params["dimension_numbers"][0][0][0], -1)
@@ -53,9 +58,11 @@ def bind(node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[An
 
 
 def reads_stack(node: Node, side: int, weight: Stacked) -> bool:
-    """Whether `bind` takes this operand as a `Stacked`, for a kernel that reads the stack in place."""
+    """Whether `bind` takes this operand as a `Stacked`, to read the weight where it lies."""
+    if node.name != "dot_general" or side != 1:
+        return False
     is_tiled = isinstance(weight.stack, Quantized) and weight.stack.unpadded is not None
-    return node.name == "dot_general" and side == 1 and is_tiled and _is_linear(node, weight.stack)
+    return weight.is_tuple or (is_tiled and _is_linear(node, weight.stack))
 
 
 def _is_linear(matmul: Node, matrix: Quantized) -> bool:

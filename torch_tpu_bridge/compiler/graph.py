@@ -200,10 +200,12 @@ class CompiledGraph:
         return jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
     def _weights(self, params: Mapping[str, Any]) -> dict[Value, Any]:
-        """In `params`, a stack goes by the name of its first weight."""
+        """In `params`, a stack goes by the name of its first weight, unless each of its weights is there."""
         weights = {value: params[name] for name, value in self.program.weights.items() if name in params}
         for stack in self._stacks:
-            weights |= {value: Stacked(params[stack[0].name], at) for at, value in enumerate(stack)}
+            is_unstacked = len(stack) > 1 and all(value.name in params for value in stack)
+            held = tuple(params[value.name] for value in stack) if is_unstacked else params[stack[0].name]
+            weights |= {value: Stacked(held, at) for at, value in enumerate(stack)}
         return weights
 
 

@@ -102,14 +102,17 @@ class _Frame:
 
     def _operands(self, node: Node) -> list[Any]:
         layouts = node.sharding.operands if node.sharding else [None] * len(node.inputs)
-        operands = [self.read(value, layout) for value, layout in zip(node.inputs, layouts, strict=True)]
         record = record_of(node)
-        for side, value in enumerate(node.inputs):
+
+        def operand(side: int, value: Value) -> Any:
             weight = self.arrays.get(value)
             if isinstance(weight, Stacked) and value.layout == layouts[side]:
                 in_place = side in record.matrix_operands(node) if record else reads_stack(node, side, weight)
-                operands[side] = weight if in_place else operands[side]
-        return operands
+                if in_place:
+                    return weight
+            return self.read(value, layouts[side])
+
+        return [operand(side, value) for side, value in enumerate(node.inputs)]
 
     def _results(self, node: Node, operands: list[Any]) -> list[Any]:
         if node.dynamic:

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from ..compiler.cpu_matmul import is_large_matrix
 from ..compiler.graph import WeightSpec
 from ..compiler.matmuls import MatmulUse, layer_number
 from ..kernels.arrays import LANES, stored_transposed
 from ..parallel.layout import local_shape
+from ..parallel.mesh import stages_of
 from ..parallel.placement import Placement, TablePlacement
 from ..tracing.named_weights import NamedWeights
 from ..weights.quantization.host import Encoding
@@ -52,9 +54,16 @@ def place_weights(
             placements[name] = QuantizedPlacement(plain, encoding, axis, int8_inputs, tiled)
         elif for_tpu and name not in stacked and _needs_padding(spec):
             placements[name] = TablePlacement(plain)
+    if options.compiler.platform == "cpu" and stages_of(options.compiler.mesh) == 1:
+        stacks = [stack for stack in stacks if not _stays_unstacked(specs[stack[0]])]
     if options.quantization.weights:
         _warn_if_mostly_unquantized(specs, weights)
     return ParamStore(placements, stacks, options.compiler)
+
+
+def _stays_unstacked(spec: WeightSpec) -> bool:
+    """Whether a CPU is better off with an array for each of a loop's weights like this. See `cpu_matmul`."""
+    return not spec.quantization and not spec.is_table and is_large_matrix(local_shape(spec.shape, spec.layout))
 
 
 def _needs_padding(spec: WeightSpec) -> bool:

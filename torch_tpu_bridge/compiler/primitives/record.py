@@ -1,8 +1,9 @@
 """What the passes and the interpreter ask of a primitive of ours. None of them matches one by its name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -18,12 +19,22 @@ from ..ir import Node, NodeSharding, Program, Subscripts, Value
 
 
 class Stacked(NamedTuple):
-    """A weight that is one entry of a stack."""
+    """A weight that is one entry of a stack. On a CPU that may be a tuple: see `cpu_matmul`."""
 
     stack: Any
     at: Array | int
 
+    @property
+    def is_tuple(self) -> bool:
+        return isinstance(self.stack, tuple)
+
+    def switch(self, function: Callable[[Array], Any]) -> Any:
+        """Apply `function` to the entry of a tuple, where it lies."""
+        return lax.switch(self.at, [partial(function, entry) for entry in self.stack])
+
     def entry(self) -> Any:
+        if self.is_tuple:
+            return self.switch(lambda entry: entry)
         if isinstance(self.stack, Quantized):
             return self.stack[self.at]
         return lax.dynamic_index_in_dim(self.stack, self.at, keepdims=False, allow_negative_indices=False)
