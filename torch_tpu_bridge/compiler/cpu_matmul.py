@@ -16,7 +16,7 @@ from .ir import Node
 
 # The entries of a matrix on one device. A smaller one is copied within the core's own cache, at next to no cost.
 LARGE_MATRIX = 2**16
-_FEW_ROWS = 64
+_FEW_ROWS = 128
 
 
 def is_large_matrix(shape: Sequence[int]) -> bool:
