@@ -54,7 +54,7 @@ def place_weights(
             placements[name] = QuantizedPlacement(plain, encoding, axis, int8_inputs, tiled)
         elif for_tpu and name not in stacked and _needs_padding(spec):
             placements[name] = TablePlacement(plain)
-    if options.compiler.platform == "cpu" and stages_of(options.compiler.mesh) == 1:
+    if options.compiler.platform == "cpu" and not for_tpu and stages_of(options.compiler.mesh) == 1:
         stacks = [stack for stack in stacks if not _stays_unstacked(specs[stack[0]])]
     if options.quantization.weights:
         _warn_if_mostly_unquantized(specs, weights)
