@@ -64,7 +64,7 @@ def test_a_cache_that_cannot_shrink_is_not_tried_again():
 @pytest.mark.e2e
 @pytest.mark.parametrize("family", ["qwen3", "bloom"])
 def test_a_server_leaves_room_for_every_program_and_has_run_each_before_a_request(family, tmp_path, monkeypatch):
-    module, batch, free, ran = tiny.save(tmp_path, family), tiny.prompts(5, 20), 1_500_000, set()
+    module, batch, free, ran = tiny.save(tmp_path, family), tiny.prompts(5, 20), 1_000_000, set()
     call = Jitted.__call__
     monkeypatch.setattr(Jitted, "__call__", lambda self, *args: ran.add((self, self._key(args))) or call(self, *args))
     monkeypatch.setattr(BridgeWorker, "_memory", lambda self: DeviceMemory(free, free))
