@@ -22,9 +22,11 @@ TPU_OPTIONS = {
     "xla_tpu_use_enhanced_launch_barrier": "true",
 }
 CPU_OPTIONS = {
-    # By default a layer's weights are all copied out of their stacks first, and have left the CPU's cache when they are
-    # multiplied. This order copies each just before its matmul, and uses the same memory for the next.
+    # By default all of a layer's slices of stacks are copied out first, and are out of the CPU's cache when read.
+    # This order copies each just before its use, and gives the next the same memory.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # The matmuls use AVX-512 where there is any, so the loops between them may as well.
+    "xla_cpu_prefer_vector_width": "512",
 }
 _HOST_FLAGS = "xla_cpu_", "xla_force_host_platform_"
 
