@@ -56,10 +56,19 @@ class Cost(NamedTuple):
     blocks: str
 
 
+class Trips(NamedTuple):
+    """What a trip of each inner loop does, as if for all heads: keys in decode, and queries times keys in prefill."""
+
+    decode: float
+    prefill: float
+    masked: float | None = None
+
+
 class Kernel(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     cost: Callable[[Path], Cost]
+    trips: Trips | None = None
 
 
 def array(*shape: int, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:
@@ -73,7 +82,9 @@ def ours(heads: int, kv_heads: int) -> Kernel:
     group, new, cache = heads // kv_heads, array(TOKENS, kv_heads, SIZE), array(1, PAGES, kv_heads, PAGE, 2 * SIZE)
     sequences = RaggedMetadata(ints(SLOTS, CONTEXT // PAGE), ints(SLOTS), ints(SLOTS + 1))
     vmem = pltpu.get_tpu_info().vmem_capacity_bytes
-    d, p = pallas_kernel.choose_blocks(TOKENS, group, cache, sequences.page_table.shape, vmem, 1)
+    d, p, _ = pallas_kernel.choose_blocks(TOKENS, group, cache, sequences.page_table.shape, vmem, 1)
+    queries = p.item * p.heads / kv_heads
+    trips = Trips(d.chunks * d.chunk * d.heads / kv_heads, queries * p.buffer, queries * p.chunk)
 
     def cost(dump: Path) -> Cost:
         step = bundles.inner_loop(bundles.find(dump, "paged_decode"))
@@ -107,15 +118,15 @@ def ours(heads: int, kv_heads: int) -> Kernel:
 
         return Cost(
             batch,
-            (step.size - short.size) * kv_heads / d.heads / (d.chunks * d.chunk),
-            whole * kv_heads / p.heads / (p.item * p.buffer),
+            (step.size - short.size) / trips.decode,
+            whole / trips.prefill,
             f"{d.chunks} x {d.chunk} keys; {p.item} queries x {p.buffer} keys",
         )
 
     def function(cache: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, *rest: Any) -> Any:
         return pallas_kernel.ragged_paged_attention(q, k, v, cache, *rest, attention_config=AttentionConfig(SIZE**-0.5))
 
-    return Kernel(function, (cache, array(TOKENS, heads, SIZE), new, new, ints(), sequences), cost)
+    return Kernel(function, (cache, array(TOKENS, heads, SIZE), new, new, ints(), sequences), cost, trips)
 
 
 def from_jax(heads: int, kv_heads: int, pages: int | None = None) -> Kernel:
@@ -149,7 +160,8 @@ def from_jax(heads: int, kv_heads: int, pages: int | None = None) -> Kernel:
 
     arrays = array(PAGES, PAGE, 2 * kv_heads, SIZE), array(TOKENS, heads, SIZE), array(TOKENS, 2 * kv_heads, SIZE)
     tables = ints(TOKENS), ints(SLOTS), ints(SLOTS, CONTEXT // PAGE), ints(SLOTS + 1), ints(1)
-    return Kernel(function, (*arrays, *tables), cost)
+    share = block_heads / heads
+    return Kernel(function, (*arrays, *tables), cost, Trips(keys * share, queries * keys * share))
 
 
 def from_tokamax(heads: int, kv_heads: int) -> Kernel:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
@@ -27,13 +27,21 @@ OLD_IR_VERSION = 9  # the newest that jaxlib 0.8.1 reads
 
 @dataclass(frozen=True)
 class MosaicKernel:
-    """One Pallas call, lowered for `chip`. `memory` has the bytes of its buffers by memory space, without spills."""
+    """One Pallas call, lowered for `chip`. `memory` has the bytes of its buffers by memory space, without spills.
+
+    Two are equal if the compiler is handed the same `serialized` module for the same chip.
+    """
 
     name: str
     chip: pltpu.TpuInfo
-    memory: Counter
+    memory: Counter = field(compare=False)
     vmem_limit: int
-    old_ir: str
+    old_ir: str = field(compare=False, repr=False)
+    serialized: bytes = field(repr=False)
+
+
+class LayoutError(AssertionError):
+    """Mosaic's layout passes refuse a kernel."""
 
 
 def on_chip(generation, platform="tpu"):
@@ -60,8 +68,10 @@ def recorded_kernels():
     def record(module, **options):
         main = module.body.operations[0]
         limit = options["vmem_limit_bytes"] or DEFAULT_VMEM_LIMIT
-        kernels.append(MosaicKernel(main.name.value, pltpu.get_tpu_info(), _memory(main), limit, _old_ir(module)))
-        return configure(module, **options)
+        described = main.name.value, pltpu.get_tpu_info(), _memory(main), limit, _old_ir(module)
+        config = configure(module, **options)
+        kernels.append(MosaicKernel(*described, config.lowered_module_asm))
+        return config
 
     with mock.patch.object(tpu_custom_call, "_lower_to_custom_call_config", record):
         yield kernels
@@ -122,11 +132,22 @@ def check_memory(kernel):
 
 def check_layouts(kernel, old_jaxlib):
     """Mosaic's layout passes accept it. `old_jaxlib` is the folder in which jaxlib 0.8.1 is installed."""
+    _run_passes(kernel, old_jaxlib)
+
+
+def lay_out(kernel, old_jaxlib):
+    """Its MLIR after those passes, in which an operation acts on one vector register, or is one tile of a matmul."""
+    return _run_passes(kernel, old_jaxlib, "--print")
+
+
+def _run_passes(kernel, old_jaxlib, *flags):
     script = Path(__file__).with_name("mosaic_passes.py")
-    command = [sys.executable, script, str(kernel.chip.generation), str(kernel.chip.mxu_column_size)]
+    command = [sys.executable, script, str(kernel.chip.generation), str(kernel.chip.mxu_column_size), *flags]
     environment = os.environ | {"PYTHONPATH": str(old_jaxlib)}
     passes = subprocess.run(command, input=kernel.old_ir, env=environment, capture_output=True, text=True)
-    assert passes.returncode == 0, f"Mosaic's passes refuse {kernel.name}. {passes.stderr[:3000]}"
+    if passes.returncode:
+        raise LayoutError(f"Mosaic's passes refuse {kernel.name}. {passes.stderr[:3000]}")
+    return passes.stdout
 
 
 def check_on_two_cores(function, reference, arguments, tolerance, dma="on_wait"):

@@ -1,7 +1,8 @@
-"""Runs Mosaic's layout passes on one kernel: `python mosaic_passes.py GENERATION MXU_SIZE < KERNEL.mlir`.
+"""Runs Mosaic's layout passes on one kernel: `python mosaic_passes.py GENERATION MXU_SIZE [--print] < KERNEL.mlir`.
 
 jaxlib 0.8.1 has these passes as open source, and later ones leave them to libtpu. It cannot share a process with the
-project's jaxlib, so `mosaic.check_layouts` runs this file with it on the path.
+project's jaxlib, so `mosaic.check_layouts` runs this file with it on the path. `--print` prints the result, less
+what is dead or repeated in it.
 """
 
 import re
@@ -66,6 +67,9 @@ if __name__ == "__main__":
     with make_context():
         module = ir.Module.parse(with_old_waits(sys.stdin.read()))
         try:
-            PassManager.parse(pipeline(*sys.argv[1:])).run(module.operation)
+            PassManager.parse(pipeline(*sys.argv[1:3])).run(module.operation)
         except ir.MLIRError as error:
             sys.exit(str(error))
+        if "--print" in sys.argv:
+            PassManager.parse("builtin.module(canonicalize,cse)").run(module.operation)
+            print(module.operation.get_asm(print_generic_op_form=True))
