@@ -83,8 +83,11 @@ def ours(heads: int, kv_heads: int) -> Kernel:
     sequences = RaggedMetadata(ints(SLOTS, CONTEXT // PAGE), ints(SLOTS), ints(SLOTS + 1))
     vmem = pltpu.get_tpu_info().vmem_capacity_bytes
     d, p, _ = pallas_kernel.choose_blocks(TOKENS, group, cache, sequences.page_table.shape, vmem, 1)
-    queries = p.item * p.heads / kv_heads
-    trips = Trips(d.chunks * d.chunk * d.heads / kv_heads, queries * p.buffer, queries * p.chunk)
+    trips = Trips(
+        d.chunks * d.chunk * d.heads / kv_heads,
+        p.item * p.buffer * p.heads / kv_heads,
+        p.item * p.chunk * p.batched_heads / kv_heads,
+    )
 
     def cost(dump: Path) -> Cost:
         step = bundles.inner_loop(bundles.find(dump, "paged_decode"))

@@ -108,8 +108,8 @@ def _kernel(
         keys_left = lengths[base + sequence] - key
         page = lax.div(key, page_size)
         pages += start_copies(
-            layer,
-            lambda j: table[sequence, 0, page + j],
+            lambda j: layer.at[table[sequence, 0, page + j]],
+            page_size,
             keys_left,
             chunk_in(buffer, i),
             semaphores.at[buffer],

@@ -90,7 +90,9 @@ def choose_blocks(tokens: int, group: int, cache: CacheLike, table: tuple[int, .
     item = min(round_down(max(rows, LANES) // group, token_unit), round_up(tokens, token_unit))
     token_bytes = 2 * heads * group * row_bytes
     block = min(round_down(vmem // 8 // token_bytes, item), round_up(tokens, item))
-    return Blocks(for_decode, PrefillBlocks(heads, block, item, buffer, chunk))
+    # A head that is taken alone has its rows halved, and each half must hide the load of its keys into the matrix unit.
+    batched_heads = 1 if item * group >= 2 * LANES else heads
+    return Blocks(for_decode, PrefillBlocks(heads, block, item, buffer, chunk, batched_heads))
 
 
 @partial(jax.jit, static_argnames=("attention_config", "blocks"))

@@ -7,6 +7,7 @@ stays in HBM, and only the rows of those two items are in SMEM.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,6 +38,10 @@ from .streaming import (
 
 # Half of it is beyond `LOWEST_SCORE`, and its multiples by a row's number are exact and finite.
 _FAR = 2.0**104
+# Rows that are reset or written out in one trip of a loop. Fewer would expose the latency of the sum across lanes.
+_SLAB_ROWS = 256
+
+type _Slice = pl.Slice | slice
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class PrefillBlocks:
     item: int  # tokens in an item
     buffer: int  # keys in a buffer
     chunk: int  # keys in a part of a buffer that needs a mask
+    batched_heads: int = 1  # KV heads in a matmul. A loop takes the rest in turn.
 
 
 def aligned_tokens(group: int) -> int:
@@ -55,17 +61,25 @@ def aligned_tokens(group: int) -> int:
     return TILE // math.gcd(group, TILE)
 
 
+def _slab_rows(rows: int) -> int:
+    """`rows`, halved until they are few enough, or would not make whole tiles."""
+    while rows > _SLAB_ROWS and rows % (2 * TILE) == 0:
+        rows //= 2
+    return rows
+
+
 class _Item(NamedTuple):
     """A unit of work: tokens `start:stop` of the `number`th prefill, which see keys `kv_start:kv_end`.
 
-    Its matmul begins at token `first`, on the edge of a tile, and that token would be at `position`. A token
-    sees up to `right_window` later ones.
+    Its matmul begins at token `first`, which is `row` of its block and on the edge of a tile. That token would be at
+    `position`. A token sees up to `right_window` later ones.
     """
 
     number: Array
     start: Array
     stop: Array
     first: Array
+    row: Array
     position: Array
     kv_start: Array
     kv_end: Array
@@ -113,9 +127,10 @@ def _kernel(
     page_size = cache.shape[3]
     group = q.shape[1] // blocks.tokens
     rows = blocks.item * group
+    slab = _slab_rows(rows)
     value_lanes = out.shape[2]
-    layer = cache.at[scalars[0], :, pl.ds(pl.program_id(0) * blocks.heads, blocks.heads)]
-    buffers = scratch.buffers.at[:, :, : blocks.buffer]
+    layer = scalars[0]
+    own_heads = pl.ds(pl.program_id(0) * blocks.heads, blocks.heads)
     base = pl.program_id(1) * blocks.tokens
 
     def item_at(index: Array, token: Array) -> _Item:
@@ -134,7 +149,8 @@ def _kernel(
         kv_end = jnp.where(exists, offset + visible_end, 0)
         position = offset + first
         kv_start = visible - lax.rem(visible, page_size)
-        return _Item(index, start, stop, first, position, kv_start, kv_end, right_window)
+        row = pl.multiple_of((first - (block_end - blocks.tokens)) * group, TILE)
+        return _Item(index, start, stop, first, row, position, kv_start, kv_end, right_window)
 
     def table_copy(item: _Item, table: Array | int) -> Any:
         """The DMA of the item's row of the page table into SMEM."""
@@ -142,20 +158,32 @@ def _kernel(
             page_table.at[slots[item.number]], scratch.tables.at[table], scratch.semaphores.at[2]
         )
 
+    def rows_in(buffer: Array | int, heads: _Slice = slice(None)) -> Ref:
+        return scratch.buffers.at[buffer, heads, : blocks.buffer]
+
     def fetch(table: Array | int, buffer: Array | int, key: Array, kv_end: Array, *, unroll: bool) -> Array:
         """Start filling `buffer` with the pages from `key` on, and return how many they are."""
         page = lax.div(key, page_size)
         return start_copies(
-            layer,
-            lambda i: scratch.tables[table, 0, page + i],
+            lambda i: cache.at[layer, scratch.tables[table, 0, page + i], own_heads],
+            page_size,
             kv_end - key,
-            buffers.at[buffer],
+            rows_in(buffer),
             scratch.semaphores.at[buffer],
             unroll=unroll,
         )
 
-    def own_rows(item: _Item) -> pl.Slice | slice:
-        return pl.ds(pl.multiple_of((item.first - base) * group, TILE), rows)
+    def each_head(body: Callable[[_Slice], None]) -> None:
+        """Loop over the heads. The compiler unrolls whole arrays, so each head in a matmul is a copy of the code."""
+        size = blocks.batched_heads
+        pl.loop(0, blocks.heads // size)(lambda i: body(pl.ds(i * size, size)))
+
+    def each_slab(body: Callable[[_Slice, Array], None]) -> None:
+        """Loop over the heads, and over the first rows of an item's slabs."""
+        each_head(lambda heads: pl.loop(0, rows // slab)(lambda i: body(heads, pl.multiple_of(i * slab, slab))))
+
+    def softmax_of(heads: _Slice, part: _Slice) -> OnlineSoftmax:
+        return OnlineSoftmax(*(ref.at[heads, part] for ref in scratch.softmax))
 
     def ceiling(part: slice, first_row: Array) -> Array:
         """A mask to apply with `minimum`: far below any logit before each key's `first_row`, and far above from it on.
@@ -166,18 +194,20 @@ def _kernel(
         edge = lax.clamp(0, first_row - part.start, rows).astype(jnp.float32) - 0.5
         return broadcast_lanes(row * _FAR, first_row.shape[1]) - edge * _FAR
 
-    def attend(item: _Item, chunk: Ref, key: Array, *, masked: bool) -> None:
-        """Add a chunk whose first key is at `key` to the item's softmax.
+    def attend(item: _Item, heads: _Slice, chunk: Ref, key: Array, *, masked: bool) -> None:
+        """Add these heads' chunk, whose first key is at `key`, to the item's softmax.
 
         One head's softmax runs during another's matmul. A lone head's rows go in two parts, to the same end.
         """
-        size = rows if blocks.heads > 1 else round_up(rows // 2, TILE)
+        size = rows if blocks.batched_heads > 1 else round_up(rows // 2, TILE)
         parts = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
         distance = key - item.position + lax.broadcasted_iota(jnp.int32, (1, chunk.shape[1]), 1)
-        all_scores = [logits(q.at[:, own_rows(item)][:, part], chunk, attention_config) for part in parts]
+        all_scores = [logits(q.at[heads, pl.ds(item.row, rows)][:, part], chunk, attention_config) for part in parts]
+        values = widen(chunk[:, :, -value_lanes:], out.dtype)
         for part, scores in zip(parts, all_scores, strict=True):
             if alibi:
-                slopes, token_offsets = (broadcast_lanes(ref[..., part, :], chunk.shape[1]) for ref in alibi)
+                slopes = broadcast_lanes(alibi[0][heads, part], chunk.shape[1])
+                token_offsets = broadcast_lanes(alibi[1][part], chunk.shape[1])
                 scores += slopes * (distance.astype(jnp.float32) - token_offsets)
             if masked:  # a range of rows for each key, which spares a vector division by `group`
                 first = distance
@@ -187,31 +217,53 @@ def _kernel(
                 reach = attention_config.reach(distance + item.position)
                 if reach is not None:
                     scores = jnp.minimum(scores, -ceiling(part, (distance + reach) * group))
-            softmax = OnlineSoftmax(*(ref.at[:, part] for ref in scratch.softmax))
-            softmax.store(softmax.load().update(scores, widen(chunk[:, :, -value_lanes:], out.dtype)))
+            softmax = softmax_of(heads, part)
+            softmax.store(softmax.load().update(scores, values))
 
-    def attend_to_buffer(item: _Item, buffer: Ref, key: Array) -> None:
-        """A buffer that all the item's queries see in full needs no mask. Any other is taken chunk by chunk."""
+    def attend_in_chunks(item: _Item, heads: _Slice, buffer: Ref, key: Array) -> None:
+        """Add these heads' buffer to the item's softmax, with a mask, as far as the item's last key."""
+        if attention_config.is_local:
+            first_visible = attention_config.first_visible(item.position + (item.start - item.first))
+            clear_rows_before(buffer, first_visible - key)
+
+        keys = jnp.minimum(item.kv_end - key, blocks.buffer)
+
+        @pl.loop(0, lax.div(keys + blocks.chunk - 1, blocks.chunk))
+        def _(i: Array) -> None:
+            offset = pl.multiple_of(i * blocks.chunk, blocks.chunk)
+            chunk = buffer.at[:, pl.ds(offset, blocks.chunk)]
+            clear_rows_from(chunk, item.kv_end - key - offset)
+            attend(item, heads, chunk, key + offset, masked=True)
+
+    def attend_to_buffer(item: _Item, buffer: Array, key: Array, pages: Array) -> None:
+        """Wait for a buffer's pages, and attend to them. One that all the item's queries see in full needs no mask."""
+
+        def whole() -> None:
+            await_copies(blocks.buffer // page_size, page_size, rows_in(buffer), scratch.semaphores.at[buffer])
+            each_head(lambda heads: attend(item, heads, rows_in(buffer, heads), key, masked=False))
 
         def in_chunks() -> None:
-            if attention_config.is_local:
-                first_visible = attention_config.first_visible(item.position + (item.start - item.first))
-                clear_rows_before(buffer, first_visible - key)
-
-            keys = jnp.minimum(item.kv_end - key, blocks.buffer)
-
-            @pl.loop(0, lax.div(keys + blocks.chunk - 1, blocks.chunk))
-            def _(i: Array) -> None:
-                offset = pl.multiple_of(i * blocks.chunk, blocks.chunk)
-                chunk = buffer.at[:, pl.ds(offset, blocks.chunk)]
-                clear_rows_from(chunk, item.kv_end - key - offset)
-                attend(item, chunk, key + offset, masked=True)
+            await_copies(pages, page_size, rows_in(buffer), scratch.semaphores.at[buffer])
+            each_head(lambda heads: attend_in_chunks(item, heads, rows_in(buffer, heads), key))
 
         end = item.position
         if attention_config.right_window:
             end = jnp.minimum(item.position + item.right_window, item.kv_end)
         seen_by_all = (key + blocks.buffer <= end) & (key >= attention_config.first_visible(item.kv_end - 1))
-        lax.cond(seen_by_all, lambda: attend(item, buffer, key, masked=False), in_chunks)
+        lax.cond(seen_by_all, whole, in_chunks)
+
+    def reset(heads: _Slice, row: Array) -> None:
+        softmax = softmax_of(heads, pl.ds(row, slab))
+        softmax.store(softmax.initial(None if sinks is None else sinks.at[heads, pl.ds(row, slab)]))
+
+    def finish(item: _Item, heads: _Slice, row: Array) -> None:
+        """Write a slab's results, and reset its softmax for the next item."""
+        # Rows before the item's keep their results. Rows after it belong to later items, or to no prefill.
+        results = out.at[heads, pl.ds(pl.multiple_of(item.row + row, TILE), slab)]
+        in_item = lax.broadcasted_iota(jnp.int32, (slab, value_lanes), 0) >= (item.start - item.first) * group - row
+        own = softmax_of(heads, pl.ds(row, slab)).load().result()
+        results[...] = jnp.where(in_item, own, results[...].astype(jnp.float32)).astype(out.dtype)
+        reset(heads, row)
 
     def run_item(progress: _Progress) -> _Progress:
         """Attend to all of an item's keys, write its results, and leave the next item's first pages on their way."""
@@ -229,17 +281,12 @@ def _kernel(
             next_key = jnp.where(last, next_item.kv_start, key + blocks.buffer)
             next_end = jnp.where(last, next_item.kv_end, item.kv_end)
             next_pages = fetch(table ^ last, 1 - buffer, next_key, next_end, unroll=True)
-            await_copies(pages, page_size, buffers.at[buffer], scratch.semaphores.at[buffer])
-            attend_to_buffer(item, buffers.at[buffer], key)
+            attend_to_buffer(item, buffer, key, pages)
             return 1 - buffer, next_pages
 
         steps = lax.div(item.kv_end - item.kv_start + blocks.buffer - 1, blocks.buffer)
         buffer, pages = lax.fori_loop(0, steps, run_buffer, (buffer, pages))
-        # Rows before the item's keep their results. Rows after it belong to later items, or to no prefill.
-        in_item = lax.broadcasted_iota(jnp.int32, (rows, value_lanes), 0) >= (item.start - item.first) * group
-        results = jnp.where(in_item, scratch.softmax.load().result(), out[:, own_rows(item)].astype(jnp.float32))
-        out[:, own_rows(item)] = results.astype(out.dtype)
-        scratch.softmax.store(scratch.softmax.initial(sinks))
+        each_slab(partial(finish, item))
         return _Progress(next_item.number, next_item.start, 1 - table, buffer, pages)
 
     def is_in_block(progress: _Progress) -> Array:
@@ -251,7 +298,7 @@ def _kernel(
 
     @pl.when(base == 0)
     def _() -> None:
-        scratch.softmax.store(scratch.softmax.initial(sinks))
+        each_slab(reset)
         item = item_at(base, base)
         table_copy(item, 0).start()
         table_copy(item, 0).wait()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -49,16 +49,15 @@ def page_buffers(cache: Cache, heads: int, keys: int) -> pl.MemoryRef:
 
 
 def start_copies(
-    layer: Ref, page_at: Callable[[Array], Array], keys: Array, buffer: Ref, semaphore: Ref, *, unroll: bool
+    page_at: Callable[[Array], Ref], page_size: int, keys: Array, buffer: Ref, semaphore: Ref, *, unroll: bool
 ) -> Array:
     """Fetch the pages that hold the next `keys` keys, or as many as fill `buffer`, and return how many they are."""
-    page_size = layer.shape[2]
     capacity = buffer.shape[1] // page_size
     count = lax.div(lax.clamp(0, keys, buffer.shape[1]) + (page_size - 1), page_size)
 
     def start(i: Array) -> None:
         destination = buffer.at[:, pl.ds(pl.multiple_of(i * page_size, page_size), page_size)]
-        pltpu.make_async_copy(layer.at[page_at(i)], destination, semaphore).start()
+        pltpu.make_async_copy(page_at(i), destination, semaphore).start()
 
     if unroll and capacity <= _MAX_UNROLLED_PAGES:
         pl.loop(0, capacity, unroll=True)(lambda i: pl.when(i < count)(lambda: start(i)))
@@ -67,11 +66,15 @@ def start_copies(
     return count
 
 
-def await_copies(count: Array, page_size: int, buffer: Ref, semaphore: Ref) -> None:
+def await_copies(count: Array | int, page_size: int, buffer: Ref, semaphore: Ref) -> None:
     """Wait for `count` pages. A semaphore counts bytes, so there is one wait for each bit of `count`, not each page."""
+
+    def wait(pages: int) -> None:
+        part = buffer.at[:, : pages * page_size]
+        pltpu.make_async_copy(part, part, semaphore).wait()
+
     for digit in range((buffer.shape[1] // page_size).bit_length()):
-        part = buffer.at[:, : page_size << digit]
-        pl.when(count & (1 << digit) != 0)(pltpu.make_async_copy(part, part, semaphore).wait)
+        pl.when(count & (1 << digit) != 0)(partial(wait, 1 << digit))
 
 
 def broadcast_lanes(column: Array, lanes: int) -> Array:
