@@ -93,8 +93,15 @@ def ours(heads: int, kv_heads: int) -> Kernel:
         step = bundles.inner_loop(bundles.find(dump, "paged_decode"))
         short, clear = step.loops
         buffer = bundles.inner_loop(bundles.find(dump, "ragged_paged_attention"))
-        masked, clear_masked = buffer.loops
-        whole = buffer.size - masked.size  # with the few bundles that set up the masked loop
+        # Each branch has a loop over heads, unless one pass takes them all. Only the masked one clears rows.
+        passes = p.heads // p.batched_heads
+        (clear_masked,) = (loop for loop in buffer.loops if not loop.has("vmatmul"))
+        around = [loop for loop in buffer.loops if clear_masked in loop.loops]
+        masked_heads, masked = around[0], around[-1]
+        unmasked_heads = sum(loop.size for loop in buffer.loops if loop not in (*around, clear_masked))
+        # With the few bundles that set up the masked branch.
+        whole = buffer.size - masked_heads.size + (passes - 1) * unmasked_heads
+        setup = buffer.own + passes * (masked_heads.size - masked.size)
 
         def decodes(lengths: list[int]) -> int:
             steps = cdiv(sum(cdiv(length, d.chunk) for length in lengths), d.chunks)
@@ -106,8 +113,8 @@ def ours(heads: int, kv_heads: int) -> Kernel:
             unmasked = max(position, 0) // p.buffer
             chunks = cdiv(end - unmasked * p.buffer, p.chunk)
             cleared = cdiv(end, p.chunk) * p.chunk // LANES - end // LANES
-            edge = (cdiv(end, p.buffer) - unmasked) * buffer.own + chunks * (masked.size - clear_masked.size)
-            return unmasked * whole + edge + cleared * clear_masked.size
+            edge = chunks * (masked.size - clear_masked.size) + cleared * clear_masked.size
+            return unmasked * whole + (cdiv(end, p.buffer) - unmasked) * setup + passes * edge
 
         def batch(slots: Batch) -> int:
             total = 0

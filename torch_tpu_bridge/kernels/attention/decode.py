@@ -29,6 +29,7 @@ from .streaming import (
     logits,
     page_buffers,
     per_row,
+    shared_kernel,
     start_copies,
     widen,
 )
@@ -222,7 +223,7 @@ def decode(
     per_chunk = pltpu.SMEM((2, blocks.chunks), jnp.int32)
     schedule = _DecodeSchedule(per_chunk, per_chunk, per_chunk, counts=pltpu.SMEM((2, 2), jnp.int32))
     out = pl.pallas_call(
-        partial(_kernel, blocks=blocks, attention_config=attention_config),
+        shared_kernel(_kernel, blocks=blocks, attention_config=attention_config),
         jax.ShapeDtypeStruct((count, kv_heads, rows, value_lanes), q.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,

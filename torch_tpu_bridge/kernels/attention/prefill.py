@@ -19,7 +19,7 @@ from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
-from ..arrays import LANES, TILE, pad_axis, round_up
+from ..arrays import LANES, TILE, ceil_div, pad_axis, round_up
 from .paged import AttentionConfig, Cache, RaggedMetadata
 from .streaming import (
     KernelTarget,
@@ -32,6 +32,7 @@ from .streaming import (
     logits,
     page_buffers,
     per_row,
+    shared_kernel,
     start_copies,
     widen,
 )
@@ -357,12 +358,14 @@ def prefill(
         softmax=OnlineSoftmax.scratch(blocks.heads, rows, value_lanes),
     )
     sinks = per_row(sinks, kv_heads, rows)
+    # With a dynamic grid, the kernel is the same for any number of blocks, and skips those that hold only padding.
+    steps = jnp.clip(ceil_div(metadata.query_starts[-1], blocks.tokens), 1, padded // blocks.tokens)
     out = pl.pallas_call(
-        partial(_kernel, blocks=blocks, attention_config=attention_config),
+        shared_kernel(_kernel, blocks=blocks, attention_config=attention_config),
         jax.ShapeDtypeStruct((kv_heads, padded * group, value_lanes), q.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=4,
-            grid=(kv_heads // blocks.heads, padded // blocks.tokens),
+            grid=(kv_heads // blocks.heads, steps),
             in_specs=[by_token(key_lanes), None if sinks is None else by_head, alibi_blocks, in_hbm, in_hbm],
             out_specs=by_token(value_lanes),
             scratch_shapes=[scratch],

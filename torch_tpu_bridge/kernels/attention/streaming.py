@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -38,6 +38,16 @@ class KernelTarget(NamedTuple):
             disable_bounds_checks=True,
         )
         return {"name": name, "interpret": self.interpret, "compiler_params": params}
+
+
+@cache
+def shared_kernel(kernel: Callable[..., None], **static: Any) -> Callable[..., None]:
+    """`partial`, but the same object for the same arguments, so that buckets with equal blocks share one trace.
+
+    Pallas looks a trace up by the function and its blocks' shapes. The grid is no part of that key, so the kernel must
+    not call `pl.num_programs`.
+    """
+    return partial(kernel, **static)
 
 
 def page_buffers(cache: Cache, heads: int, keys: int) -> pl.MemoryRef:

@@ -1,7 +1,5 @@
 """The Pallas kernel for segments of one token. A state comes into VMEM once, is updated and read there, and leaves."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Ref
@@ -10,7 +8,7 @@ from jax.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
 from ..arrays import pad_axis
-from ..attention.streaming import KernelTarget
+from ..attention.streaming import KernelTarget, shared_kernel
 from .blocks import heads_per_step, state_blocks
 from .linear_attention import GatedInputs, step, step_rows
 from .segments import Segments
@@ -51,7 +49,7 @@ def decode(
     by_value = pl.BlockSpec((None, None, block, height), lambda head, i, *_: (i, head, 0, 0))
     old, new = state_blocks(state, block)
     results, state = pl.pallas_call(
-        partial(_kernel, delta=delta),
+        shared_kernel(_kernel, delta=delta),
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (v, state)],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,

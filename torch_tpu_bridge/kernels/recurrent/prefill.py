@@ -4,8 +4,6 @@ The batch is cut into aligned chunks. A grid step is one segment's part of one c
 the state stays in VMEM from the segment's first step to its last.
 """
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Ref, lax
@@ -13,8 +11,8 @@ from jax import pallas as pl
 from jax.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32
 
-from ..arrays import LANES, ceil_div, pad_axis
-from ..attention.streaming import KernelTarget
+from ..arrays import LANES, ceil_div, pad_axis, round_up
+from ..attention.streaming import KernelTarget, shared_kernel
 from .blocks import heads_per_step, state_blocks
 from .linear_attention import GatedInputs, chunk, chunk_layout
 from .segments import Segments
@@ -72,11 +70,12 @@ def _schedule(segments: Segments, chunks: int) -> tuple[Array, tuple[Array, ...]
     ends = segments.starts + segments.lengths
     steps = jnp.where(segments.lengths > 0, ceil_div(ends, _CHUNK) - segments.starts // _CHUNK, 0)
     through = jnp.cumsum(steps)
-    step = jnp.minimum(jnp.arange(chunks + len(steps)), through[-1] - 1)
+    most = round_up(chunks + len(steps), LANES)  # rounded, so that several buckets share a kernel
+    step = jnp.minimum(jnp.arange(most), through[-1] - 1)
     owner = (through <= step[:, None]).sum(1)
     chunk_index = jnp.clip(ceil_div(ends, _CHUNK)[owner] - (through[owner] - step), 0, chunks - 1)
     slots = segments.sources[owner], segments.destinations[owner]
-    return jnp.minimum(through[-1], len(step)), (*slots, chunk_index, segments.starts[owner], ends[owner])
+    return jnp.minimum(through[-1], most), (*slots, chunk_index, segments.starts[owner], ends[owner])
 
 
 def prefill(
@@ -117,7 +116,7 @@ def prefill(
     by_gate = tokens_first(1) if per_channel else tokens_last(1)
     old, new = state_blocks(state, block)
     results, state = pl.pallas_call(
-        partial(_kernel, delta=delta),
+        shared_kernel(_kernel, delta=delta),
         [jax.ShapeDtypeStruct(operands[2].shape, out.dtype), jax.ShapeDtypeStruct(state.shape, state.dtype)],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=6,
