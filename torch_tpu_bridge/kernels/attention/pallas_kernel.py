@@ -41,8 +41,10 @@ _MAX_SLOTS = 2**13
 _MAX_DECODE_BYTES = 2**22
 _MAX_PREFILL_BYTES = 2**22
 _CHUNK = 512
-# Larger buckets share one prefill kernel. A sequence that crosses a block's edge may take one more item.
-_MAX_PREFILL_TOKENS = 512
+# Buckets of at least a block share one prefill kernel. A sequence that crosses an edge may take one more item, so a
+# block has several.
+_PREFILL_BLOCK_TOKENS = 512
+_PREFILL_BLOCK_ITEMS = 4
 # A head that is taken alone has its rows halved. Fewer would not hide the loading of keys into the matrix unit.
 _MIN_LONE_ROWS = 192
 
@@ -93,7 +95,8 @@ def choose_blocks(tokens: int, group: int, cache: CacheLike, table: tuple[int, .
     token_unit = aligned_tokens(group)
     item = min(round_down(max(rows, LANES) // group, token_unit), round_up(tokens, token_unit))
     token_bytes = 2 * heads * group * row_bytes
-    block = min(round_down(min(vmem // 8 // token_bytes, _MAX_PREFILL_TOKENS), item), round_up(tokens, item))
+    wanted = min(tokens, max(_PREFILL_BLOCK_TOKENS, _PREFILL_BLOCK_ITEMS * item))
+    block = min(round_down(vmem // 8 // token_bytes, item), round_up(wanted, item))
     batched_heads = 1 if item * group >= _MIN_LONE_ROWS else heads
     return Blocks(for_decode, PrefillBlocks(heads, block, item, buffer, chunk, batched_heads))
 

@@ -175,12 +175,12 @@ def _kernel(
         )
 
     def each_head(body: Callable[[_Slice], None]) -> None:
-        """Loop over the heads. The compiler unrolls whole arrays, so each head in a matmul is a copy of the code."""
+        """Loop over the heads. Mosaic unrolls an array's operations, so each batched head is a copy of the code."""
         size = blocks.batched_heads
         pl.loop(0, blocks.heads // size)(lambda i: body(pl.ds(i * size, size)))
 
     def each_slab(body: Callable[[_Slice, Array], None]) -> None:
-        """Loop over the heads, and over the first rows of an item's slabs."""
+        """Loop over the heads, and over slabs of an item's rows. `body` gets a slab's first row."""
         each_head(lambda heads: pl.loop(0, rows // slab)(lambda i: body(heads, pl.multiple_of(i * slab, slab))))
 
     def softmax_of(heads: _Slice, part: _Slice) -> OnlineSoftmax:
