@@ -6,7 +6,7 @@
 
 attention: ours beside JAX's ragged paged attention, at Llama 3 8B's shapes on four devices. A trip's figure is the
     operations that run in it for each key, and in prefill for each key and 128 queries.
-forms: every kernel in tests/kernel_table.py.
+forms: every kernel in tests/kernel_table.py. A form's kernels of one name are added up.
 buckets: all of a server's steps for Llama 3 8B on four devices, and the CPU seconds to trace and lower them.
 
 docs/kernels.md has the method.
@@ -16,6 +16,7 @@ import argparse
 import os
 import sys
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -90,9 +91,12 @@ def forms_table(args: argparse.Namespace) -> Iterator[Row]:
     yield ["Form", "Kernel", *args.chips]
     generations = [Slice.named(kernel.CHIPS[chip]).generation for chip in args.chips]
     for name, form in FORMS.items():
-        by_chip = [mosaic.lower(form.function, form.large, generation) for generation in generations]
-        for same in zip(*by_chip, strict=True):
-            yield [name, same[0].name, *(f"{laid_out(each, args.old_jaxlib).size:,}" for each in same)]
+        sizes: dict[str, Counter[str]] = defaultdict(Counter)
+        for generation in generations:
+            for each in mosaic.lower(form.function, form.large, generation):
+                sizes[each.name][generation] += laid_out(each, args.old_jaxlib).size
+        for kernel_name, by_chip in sizes.items():
+            yield [name, kernel_name, *(f"{by_chip[generation]:,}" for generation in generations)]
 
 
 def buckets_table(args: argparse.Namespace) -> Iterator[Row]:
