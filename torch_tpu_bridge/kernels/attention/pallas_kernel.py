@@ -57,7 +57,9 @@ class Blocks(NamedTuple):
     slots: int = _MAX_SLOTS
 
 
-def choose_blocks(tokens: int, group: int, cache: CacheLike, table: tuple[int, ...], vmem: int, cores: int) -> Blocks:
+def choose_blocks(
+    tokens: int, group: int, cache: CacheLike, table: tuple[int, ...], vmem: int, cores: int, alibi: bool = False
+) -> Blocks:
     """Block sizes for `tokens` queries in groups of `group` heads, and a page table of shape `table`."""
     _, _, kv_heads, page_size, width = cache.shape
     slots, pages_per_slot = table
@@ -97,7 +99,8 @@ def choose_blocks(tokens: int, group: int, cache: CacheLike, table: tuple[int, .
     token_bytes = 2 * heads * group * row_bytes
     wanted = min(tokens, max(_PREFILL_BLOCK_TOKENS, _PREFILL_BLOCK_ITEMS * item))
     block = min(round_down(vmem // 8 // token_bytes, item), round_up(wanted, item))
-    batched_heads = 1 if item * group >= _MIN_LONE_ROWS else heads
+    # Heads that are batched share ALiBi's distances, which a loop would compute for each.
+    batched_heads = heads if alibi or item * group < _MIN_LONE_ROWS else 1
     return Blocks(for_decode, PrefillBlocks(heads, block, item, buffer, chunk, batched_heads))
 
 
@@ -155,7 +158,8 @@ def _launch(
 
     if blocks is None:
         widened = jax.ShapeDtypeStruct(cache.shape, q.dtype)  # an 8-bit row is widened before it is multiplied
-        blocks = choose_blocks(count, heads // kv_heads, widened, metadata.page_table.shape, target.vmem, target.cores)
+        table = metadata.page_table.shape
+        blocks = choose_blocks(count, heads // kv_heads, widened, table, target.vmem, target.cores, slopes is not None)
     metadata = replace(metadata, page_table=jnp.clip(metadata.page_table, 0, pages - 1))
     # The zeros cancel the lanes of a row that are not its key.
     q = pad_axis(q, 2, round_up(key_size, LANES))
