@@ -14,26 +14,37 @@ from ..compile_cache.store import CacheOption, DiskCache
 from ..errors import InputError, UnsupportedError
 from ..ops.dispatch import is_tracing
 from ..parallel.joining import join
-from ..parallel.mesh import make_mesh
+from ..parallel.mesh import AXIS, DATA, make_data_mesh
+from ..runtime.autograd import AutogradExecutor
 from ..runtime.gradients import NO_GRADIENTS, is_being_trained
 from ..runtime.graph_breaks import is_running, run_with_hooks
 from ..runtime.module_executor import ModuleExecutor
 from ..tracing.hooks import has_user_hooks
 
 
-def compile[M: torch.nn.Module](module: M, *, tensor_parallel: int | None = 1, compile_cache: CacheOption = True) -> M:
+def compile[M: torch.nn.Module](
+    module: M,
+    *,
+    tensor_parallel: int | None = 1,
+    data_parallel: int = 1,
+    gradients: bool = False,
+    compile_cache: CacheOption = True,
+) -> M:
     """Run any module through XLA. The result takes and returns what `module` does, with tensors on the CPU.
 
     It shares its weights and attributes with `module`, and has its methods: `generate` and `transformers.pipeline`
-    work. Each new set of shapes is compiled at its first call. Forward hooks run on the host at every call. Results
-    carry no gradients: where an input requires them, `backward` raises.
+    work. Programs are compiled at the first calls that need them. Forward hooks run on the host at every call.
 
     Args:
         tensor_parallel: How many devices to shard the weights over. `None` means all.
+        data_parallel: How many replicas to split each batch over. Each has `tensor_parallel` devices.
+        gradients: Whether results take part in autograd. If not, `backward` raises where an input requires them.
         compile_cache: A folder for compiled programs, True for the default one, or False. Trust it as you would code.
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"compile takes a torch.nn.Module, not {type(module).__name__}.")
+    if not isinstance(gradients, bool):
+        raise InputError(f"gradients is {gradients!r}, but it must be True or False.")
     for part in module.modules():
         if isinstance(part, torch.jit.ScriptModule):
             raise UnsupportedError("TorchScript modules cannot be traced. Compile the module that was scripted.")
@@ -41,7 +52,8 @@ def compile[M: torch.nn.Module](module: M, *, tensor_parallel: int | None = 1, c
             raise InputError(f"{type(part).__name__} has no weights yet. Call the module once before compiling it.")
     join()
     module = getattr(module, "_uncompiled", module)
-    executor = ModuleExecutor(XlaCompiler.of(make_mesh(tensor_parallel), DiskCache.at(compile_cache)))
+    compiler = XlaCompiler.of(make_data_mesh(tensor_parallel, data_parallel), DiskCache.at(compile_cache))
+    executor = AutogradExecutor(compiler) if gradients else ModuleExecutor(compiler)
     views: dict[torch.nn.Module, Any] = {}
     view = _view(module, executor, views)
     # Its class is in a cycle, as all classes are, and the devices' memory should not wait for the collector.
@@ -76,10 +88,19 @@ def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, An
         return kind(*args, **kwargs)
 
     def again(other: torch.nn.Module) -> Any:
-        return compile(other, tensor_parallel=executor.mesh.size, compile_cache=executor.compiler.store.folder or False)
+        return compile(
+            other,
+            tensor_parallel=executor.mesh.shape[AXIS],
+            data_parallel=executor.mesh.shape.get(DATA, 1),
+            gradients=isinstance(executor, AutogradExecutor),
+            compile_cache=executor.compiler.store.folder or False,
+        )
 
     def reduce(self: Any, protocol: int) -> Any:
-        return _compile_again, (module, executor.mesh.size, executor.compiler.store.folder is not None)
+        shape = executor.mesh.shape
+        has_cache = executor.compiler.store.folder is not None
+        gradients = isinstance(executor, AutogradExecutor)
+        return _compile_again, (module, shape[AXIS], has_cache, shape.get(DATA, 1), gradients)
 
     members: dict[str, Any] = {
         "forward": forward,
@@ -106,10 +127,10 @@ def _run(
 ) -> Any:
     if is_tracing() or is_running(module):
         return eager(*args, **kwargs)
-    if is_being_trained(module):
+    if not isinstance(executor, AutogradExecutor) and is_being_trained(module):
         warnings.warn(
             f"{type(module).__name__} is in training mode, but {NO_GRADIENTS}, so its parameters will get none. "
-            "Train the original module. For inference, call eval() or use torch.no_grad().",
+            "Compile it with gradients=True. For inference, call eval() or use torch.no_grad().",
             stacklevel=3,
         )
     if has_user_hooks(module):
@@ -117,6 +138,10 @@ def _run(
     return executor.run(module, args, kwargs)
 
 
-def _compile_again(module: torch.nn.Module, devices: int, compile_cache: bool = True) -> torch.nn.Module:
+def _compile_again(
+    module: torch.nn.Module, devices: int, compile_cache: bool = True, replicas: int = 1, gradients: bool = False
+) -> torch.nn.Module:
     """What a pickle calls. It names no folder to load executables from, so that is the default one."""
-    return compile(module, tensor_parallel=devices, compile_cache=compile_cache)
+    return compile(
+        module, tensor_parallel=devices, data_parallel=replicas, gradients=gradients, compile_cache=compile_cache
+    )

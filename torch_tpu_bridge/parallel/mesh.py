@@ -14,6 +14,7 @@ from .joining import join_slice
 
 AXIS = "model"
 STAGE = "stage"
+DATA = "data"
 
 
 def make_mesh(tensor_parallel: int | None = None, devices: Sequence[jax.Device] | None = None, stages: int = 1) -> Mesh:
@@ -49,6 +50,14 @@ def make_mesh(tensor_parallel: int | None = None, devices: Sequence[jax.Device] 
     shape = (stages, int(width)) if len(block) == count else (len(block),)
     ordered = mesh_utils.create_device_mesh(shape, block, allow_split_physical_axes=True)
     return Mesh(ordered.ravel()[:count].reshape(stages, -1), (STAGE, AXIS))
+
+
+def make_data_mesh(tensor_parallel: int | None, data_parallel: int) -> Mesh:
+    """A line of `tensor_parallel` devices for each replica. With one replica it is `make_mesh`'s."""
+    if not isinstance(data_parallel, Integral) or isinstance(data_parallel, bool) or data_parallel < 1:
+        raise InputError(f"data_parallel is {data_parallel!r}, but it must be a whole number of at least 1.")
+    mesh = make_mesh(tensor_parallel, stages=data_parallel)
+    return mesh if data_parallel == 1 else Mesh(mesh.devices, (DATA, AXIS))
 
 
 def _how_to_get_more(platform: str) -> str:
