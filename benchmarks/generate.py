@@ -58,7 +58,7 @@ def generating(model: Any, batch: int, prompt: int, new: int) -> Contender:
 
 
 def matmuls_alone(weights: Sequence[torch.Tensor], rows: int, repeats: int) -> list[Contender]:
-    """Multiply `rows` by each weight: in PyTorch, and in XLA with the weights on either side."""
+    """Multiply `rows` by each weight: in PyTorch, and in XLA with the weights on either side, or as a sum."""
     inputs = {width: torch.randn(rows, width).to(weights[0].dtype) for width in {w.shape[1] for w in weights}}
     arrays = [jnp.array(to_numpy(weight)) for weight in weights]
     # With one row, XLA would convert each weight to float32.
@@ -75,7 +75,11 @@ def matmuls_alone(weights: Sequence[torch.Tensor], rows: int, repeats: int) -> l
         program = jax.jit(lambda *args: jnp.stack(corners(*args)), compiler_options=compiler_options("cpu"))
         return lambda: [program(padded, arrays).block_until_ready() for _ in range(repeats)]
 
-    return [in_torch, in_xla(jnp.inner), in_xla(lambda x, w: jnp.inner(w, x))]
+    def as_sum(x: jax.Array, w: jax.Array) -> jax.Array:
+        return (w.astype(jnp.float32) * x[0].astype(jnp.float32)).sum(1)[None]
+
+    forms = [jnp.inner, lambda x, w: jnp.inner(w, x), *[as_sum] * (rows == 1)]
+    return [in_torch, *map(in_xla, forms)]
 
 
 def linear_weights(module: torch.nn.Module) -> list[torch.Tensor]:

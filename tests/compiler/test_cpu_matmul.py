@@ -31,6 +31,18 @@ def test_a_loop_multiplies_large_weights_where_they_lie_and_as_the_first_operand
     assert len(re.findall(rf"f32\[{shard},16\]\S* dot\(", program.as_text())) == 2 * LAYERS
 
 
+def test_one_or_two_bfloat16_tokens_go_through_large_weights_row_by_row(tmp_path):
+    module = tiny.save(tmp_path, hidden_size=WIDTH, intermediate_size=INNER, vocab_size=INNER).bfloat16().float()
+    model = ttb.load(tmp_path, dtype="bfloat16", tensor_parallel=1, **OPTIONS | {"max_num_batched_tokens": 2})
+    for batch in tiny.prompts(1), tiny.prompts(3, 2):
+        for prompt, made in zip(batch, model.generate(batch, max_new_tokens=3, temperature=0), strict=True):
+            expected = tiny.eager_logprobs(module, prompt + made.token_ids)[len(prompt) - 1 : -1]
+            assert made.logprobs == pytest.approx(expected.max(1).values.tolist(), abs=0.15)
+
+    (program,) = model._engine.step.program.executables.values()
+    assert not re.search(rf"\[2,{INNER}\]\S* dot\(", program.as_text())
+
+
 @pytest.mark.e2e
 def test_pipeline_stages_keep_their_stacks(saved):
     folder, module = saved

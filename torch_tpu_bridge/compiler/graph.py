@@ -181,20 +181,20 @@ class CompiledGraph:
         return sharded(params, cache, token_inputs, sequences, state_table)
 
     def compute_logits(
-        self, specs: Mapping[str, Any], params: Mapping[str, Any], hidden: HiddenStates
+        self, specs: Mapping[str, Any], params: Mapping[str, Any], hidden: HiddenStates, live: Array | None = None
     ) -> Float[Array, "rows vocab"]:
-        """Run the head on any rows of what the body gave."""
+        """Run the head on any rows of what the body gave. Only the first `live` are wanted, if that is given."""
 
-        def run(params: Any, hidden: HiddenStates) -> Array:
+        def run(params: Any, hidden: HiddenStates, live: Array | None) -> Array:
             count = len(hidden.last)
             shape = [count if axis == self._hidden.token_axis else size for axis, size in enumerate(self._hidden.shape)]
             inputs = {value: hidden.named[value.name] for value in self.head.arguments if value is not self._hidden}
             inputs[self._hidden] = hidden.last.reshape(shape)
-            (logits,) = evaluate(self.head, self._weights(params) | inputs, Context(tokens=count))
+            (logits,) = evaluate(self.head, self._weights(params) | inputs, Context(tokens=count, live_tokens=live))
             return logits.reshape(count, -1)
 
         with jax.named_scope("head"):
-            return self._on_each_device(run, (specs, _REPLICATED), _REPLICATED)(params, hidden)
+            return self._on_each_device(run, (specs, _REPLICATED, _REPLICATED), _REPLICATED)(params, hidden, live)
 
     def _on_each_device(self, function: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Any:
         return jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

@@ -22,6 +22,7 @@ from ..parallel.mesh import AXIS
 from ..parallel.pipeline import LoopCarry, in_stages
 from .affine import at
 from .binding import bind, reads_stack, resized_params
+from .cpu_matmul import prefers_row_by_row, row_by_row
 from .dynamic_shapes import run_at_capacity
 from .ir import Loop, Node, Program, Value
 from .primitives.record import Context, Stacked, record_of
@@ -145,6 +146,8 @@ class _Frame:
     def _bind(self, node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
         if record := record_of(node):
             return [record.run(node, operands, self.context)]
+        if prefers_row_by_row(node, operands, self.context):
+            return [row_by_row(node, operands[0], operands[1], self.context.live_tokens)]
         return bind(node, operands, params)
 
     def _shape(self, value: Value) -> tuple[int, ...]:

@@ -200,7 +200,8 @@ def _step(
     )
     if _loses_nan(cache):
         hidden = hidden._replace(last=_spread_nan(hidden.last, sequences.query_starts))
-    logits = _logits(model, 0, params, _take(hidden, batch.logit_rows))
+    live_rows = jnp.minimum(sequences.query_starts[-1], len(batch.logit_rows))  # a row needs a token
+    logits = model.compute_logits(params, _take(hidden, batch.logit_rows), live_rows).astype(jnp.float32)
     sampled = None
     if limits.bucket_samples(len(token_ids)):
         sampled = sample(limits.least_tokens, logits, batch.sampling, newest)._replace(logprobs=None)

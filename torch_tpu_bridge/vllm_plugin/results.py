@@ -41,7 +41,7 @@ class AsyncStepResult(AsyncModelRunnerOutput):
     scheduled: ScheduledRequests
     ready: np.ndarray
     checked: np.ndarray  # the rows that fail on a fault
-    sequences: np.ndarray  # each row's, since the runner forgets one that is preempted before this is collected
+    owners: np.ndarray  # each slot's request, since the runner forgets one that is preempted before this is collected
     watched: dict[int, RequestState]
     tokens: Array
     logprobs: Logprobs | None
@@ -63,7 +63,8 @@ class AsyncStepResult(AsyncModelRunnerOutput):
         for row in (tokens < 0).nonzero()[0]:
             sampled[row] = [0]
             if self.checked[row]:
-                self.failures.setdefault(self.scheduled.names[row], sampling_failure(tokens[row], self.sequences[row]))
+                request = self.owners[self.scheduled.slots[row]]
+                self.failures.setdefault(request.id, sampling_failure(tokens[row], request))
         for row in (~self.ready).nonzero()[0]:
             sampled[row] = []
         for row, sequence in self.watched.items():

@@ -140,7 +140,10 @@ class Runner:
         assert not schedule.kv_cache_block_copies
         new = schedule.scheduled_new_reqs
         old = schedule.scheduled_cached_reqs
-        for name in (*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())):
+        ended = [*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())]
+        if ended or new:
+            self._owners = self._owners.copy()  # results that are still to be collected keep the old one
+        for name in ended:
             self._drop(name)
         continued = [self._drop(data.req_id) for data in new]
         for data, is_continued in zip(new, continued, strict=True):
@@ -284,12 +287,12 @@ class Runner:
         if wanted:
             top = top_bucket(wanted.values(), self._most_logprobs)
             logprobs = self.step.sampler.logprobs(output.logits, sampled.tokens, max(wanted) + 1, top)
-        self._lengths[running.scheduled.slots[rows.ready]] += 1
+        self._lengths[running.scheduled.slots] += rows.ready
         return AsyncStepResult(
             scheduled=running.scheduled,
             ready=rows.ready,
             checked=rows.checked,
-            sequences=self._owners[running.scheduled.slots],
+            owners=self._owners,
             watched=requests,
             tokens=sampled.tokens,
             logprobs=logprobs,

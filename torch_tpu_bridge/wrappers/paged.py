@@ -129,8 +129,11 @@ class PagedModel(CausalModel):
         groups = len(layout.groups)
         return self.graph().forward(specs, params, cache, inputs, sequences, layout.addresses, groups, state_table)
 
-    def compute_logits(self, params: Params, hidden: HiddenStates) -> Float[Array, "rows vocab"]:
-        return self.graph().compute_logits(self._specs(params), params, hidden)
+    def compute_logits(
+        self, params: Params, hidden: HiddenStates, live: Array | None = None
+    ) -> Float[Array, "rows vocab"]:
+        """With `live`, only so many of the first rows are wanted."""
+        return self.graph().compute_logits(self._specs(params), params, hidden, live)
 
     def cache_shapes(self, pages: int, page_size: int) -> list[jax.ShapeDtypeStruct]:
         sharding = NamedSharding(self.mesh, cache_spec(self.mesh))
