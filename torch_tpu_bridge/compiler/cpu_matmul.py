@@ -59,7 +59,10 @@ def row_by_row(node: Node, rows: Array, weight: Array | Stacked, live: Any) -> A
         def multiply(matrix: Array) -> Array:
             return (matrix.astype(jnp.float32) * row).sum(1)
 
-        return out.at[index].set(weight.switch(multiply) if isinstance(weight, Stacked) else multiply(weight))
+        if isinstance(weight, Stacked):
+            return out.at[index].set(weight.switch(multiply))
+        # Outside a branch, XLA would convert the whole weight to float32 before the loop.
+        return out.at[index].set(lax.cond(index < live, lambda: multiply(weight), lambda: out[index]))
 
     out = lax.fori_loop(0, live, one_row, jnp.zeros((2, len(_matrix(weight))), jnp.float32))
     return out.reshape(*rows.shape[:-1], -1).astype(node.outputs[0].dtype)
