@@ -31,7 +31,7 @@ def loaded(folder, module):
 
 @pytest.fixture
 def model(loaded):
-    loaded._engine.update(lambda params: None)  # which empties the prefix cache
+    loaded._engine.update(list)  # which empties the prefix cache
     return loaded
 
 

@@ -14,7 +14,7 @@ from ..compile_cache.store import CacheOption, DiskCache
 from ..errors import InputError, UnsupportedError
 from ..ops.dispatch import is_tracing
 from ..parallel.joining import join
-from ..parallel.mesh import AXIS, DATA, make_data_mesh
+from ..parallel.mesh import AXIS, DATA, make_mesh
 from ..runtime.autograd import AutogradExecutor
 from ..runtime.gradients import NO_GRADIENTS, is_being_trained
 from ..runtime.graph_breaks import is_running, run_with_hooks
@@ -52,7 +52,7 @@ def compile[M: torch.nn.Module](
             raise InputError(f"{type(part).__name__} has no weights yet. Call the module once before compiling it.")
     join()
     module = getattr(module, "_uncompiled", module)
-    compiler = XlaCompiler.of(make_data_mesh(tensor_parallel, data_parallel), DiskCache.at(compile_cache))
+    compiler = XlaCompiler.of(make_mesh(tensor_parallel, replicas=data_parallel), DiskCache.at(compile_cache))
     executor = AutogradExecutor(compiler) if gradients else ModuleExecutor(compiler)
     views: dict[torch.nn.Module, Any] = {}
     view = _view(module, executor, views)

@@ -2,8 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,8 +13,10 @@ from ..runtime.cache import make_cache
 from ..runtime.feature import Feature
 from ..runtime.fork import CacheCopier
 from ..runtime.model_runner import ModelRunner
-from ..runtime.sampler import RowsToSample
+from ..runtime.sampler import RowsToSample, top_bucket
+from ..runtime.sampling import Logprobs
 from ..runtime.step import Step, StepOutput
+from ..weights.conversion import Named
 from ..weights.store import Params
 from .request import Request
 from .scheduler import Scheduler, Work
@@ -28,6 +29,7 @@ class _InFlight(NamedTuple):
     ready: set[int]
     tokens: jax.Array
     logprobs: jax.Array
+    report: Logprobs | None  # of the likeliest tokens, if any request wants them
 
 
 class Engine:
@@ -67,17 +69,12 @@ class Engine:
             for request in requests:
                 request.abandoned = True
 
-    def update(self, change: Callable[[Params], None]) -> None:
-        """Change the weights between two steps. Requests that are under way compute their tokens again."""
-
-        def between_steps() -> None:
-            with self._lock:
-                self._check_open()
-                change(self.params)
-                self._restart()
-
-        with ThreadPoolExecutor(1) as pool:  # an interrupt reaches only the main thread, which waits for this one
-            pool.submit(between_steps).result()
+    def update(self, weights: Callable[[], Iterable[Named]]) -> None:
+        """Replace weights between two steps. Requests that are under way compute their tokens again."""
+        with self._lock:
+            self._check_open()
+            self.step.model.update_weights(self.params, weights)
+            self._restart()
 
     def close(self) -> None:
         """Free the devices, for good."""
@@ -148,6 +145,7 @@ class Engine:
             return
         self._in_flight = None
         tokens, logprobs = (array.ravel().tolist() for array in jax.device_get((last.tokens, last.logprobs)))
+        report = last.report and jax.device_get(last.report)
         for row, request in last.requests.items():
             request.in_flight = 0
             if request.has_ended:
@@ -155,6 +153,8 @@ class Engine:
             if math.isnan(logprobs[row]):
                 request.fail()
             elif row in last.ready:
+                if report and request.top:
+                    request.top_logprobs.append(request.likeliest(report, row))
                 request.add_token(tokens[row], logprobs[row])
                 self._scheduler.cache_pages(request)
 
@@ -163,7 +163,7 @@ class Engine:
         for request, count in work:
             if not request.options:
                 targets = request.tokens[request.num_computed - count + 1 : request.num_computed + 1]
-                request.add_scores(self.step.score(self.params, output, first, targets).logprobs[:, 0].tolist())
+                request.add_scores(self.step.score(self.params, output, first, targets, request.top))
             first += count
 
     def _sample(self, work: Work, output: StepOutput) -> None:
@@ -175,13 +175,17 @@ class Engine:
         checked = generating if self.step.loses_nan else ready
         if not checked:
             return
-        adjustments = {row: request.adjustments() for row, request in ready.items() if request.constraints}
+        adjustments = {row: each.adjustments() for row, each in ready.items() if each.constraints or each.grammar}
         slots = [request.state_slot if row in ready else sampler.no_slot for row, request in checked.items()]
         positions = [len(request.tokens) for request in checked.values()]
         rows = RowsToSample(np.array([*checked]), np.array(slots), np.array(positions))
         tokens, logprobs, _ = self._model.sample(output, rows, adjustments, keep_logits=True)
         if logprobs is None:
             logprobs = sampler.logprobs(output.logits, tokens, max(checked) + 1).logprobs
+        report = None
+        if wanted := [request.top for request in ready.values() if request.top]:
+            top = top_bucket(wanted, self.step.model.vocab_size)
+            report = sampler.logprobs(output.logits, tokens, max(ready) + 1, top)
         for request in ready.values():
             request.in_flight = 1
-        self._in_flight = _InFlight(checked, {*ready}, tokens, logprobs)
+        self._in_flight = _InFlight(checked, {*ready}, tokens, logprobs, report)

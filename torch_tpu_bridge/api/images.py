@@ -21,7 +21,7 @@ def media_in(messages: Sequence[Mapping[str, Any]]) -> set[str]:
     return {str(part.get("type")) for part in parts if isinstance(part, Mapping)} & _MEDIA
 
 
-def render(encoder: VisionEncoder, messages: Sequence[Mapping[str, Any]], max_model_len: int) -> MultimodalPrompt:
+def render(encoder: VisionEncoder, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any], max_model_len: int) -> MultimodalPrompt:
     """A processor's template reads content as a list of parts, and would drop a plain string."""
     kinds = media_in(messages)
     if others := kinds - {"image", "image_url"}:
@@ -31,7 +31,7 @@ def render(encoder: VisionEncoder, messages: Sequence[Mapping[str, Any]], max_mo
         for m in messages
     ]
     try:
-        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        options = {**arguments, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
         inputs = encoder.processor.apply_chat_template(listed, **options)
     except Exception as error:  # from the template, a download or a decoder
         raise InputError(f"The conversation cannot be prepared: {error}") from error

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-import jinja2
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..compiler.printer import to_text
@@ -18,26 +17,29 @@ from ..runtime.vision_encoder import VisionEncoder
 from ..weights.adapter import Adapter
 from ..weights.conversion import Conversion
 from ..weights.updates import NameMap, WeightUpdate
+from .chat import TEMPLATE_OPTIONS, Conversation, as_text, check_conversation, template_arguments, warn_of_ignored
 from .constraints import Constraints
 from .detokenizer import IncrementalDetokenizer
 from .engine import Engine
+from .grammar import JsonGrammar
 from .images import MultimodalPrompt, media_in, render
-from .options import resolve, unused_settings, warn_of_unused, whole_number
+from .options import GenerationOptions, resolve, unused_settings, warn_of_unused, whole_number
 from .padding import TOKENIZER_OUTPUTS, unpack, unpadded, warn_of_padding
+from .replicas import Replicas
 from .request import Completion, Request
 from .summary import summary
 
 type Prompt = str | Sequence[int]
 type Prompts = Prompt | Sequence[Prompt] | Mapping[str, Any]
-type Conversation = Sequence[Mapping[str, Any]]
 
 
 class _Lease:
     """Frees the devices once a model and its copies are gone, though a cycle may hold their engine for longer."""
 
-    def __init__(self, engine: Engine, encoder: VisionEncoder | None) -> None:
+    def __init__(self, engines: Sequence[Engine], encoder: VisionEncoder | None) -> None:
         def free() -> None:
-            engine.close()
+            for engine in engines:
+                engine.close()
             if encoder:
                 encoder.release()
 
@@ -57,6 +59,7 @@ class Model:
         *,
         adapter: Adapter | None = None,
         encoder: VisionEncoder | None = None,
+        replicas: Sequence[Engine] = (),
     ) -> None:
         self.name = name
         self.tokenizer = tokenizer
@@ -66,10 +69,11 @@ class Model:
         self.route_reasons = engine.step.model.route_reasons()
         self.impl = engine.step.model.impl
         self._engine = engine
+        self._replicas = Replicas([engine, *replicas])
         self._adapter = adapter
         self._encoder = encoder
         self._unused_at_load = unused_settings(generation_config)
-        self._lease = _Lease(engine, encoder)
+        self._lease = _Lease(self._replicas.engines, encoder)
 
     def __repr__(self) -> str:
         return (
@@ -77,10 +81,10 @@ class Model:
         )
 
     def __str__(self) -> str:
-        return summary(self.name, self._engine).text()
+        return summary(self.name, self._replicas.engines).text()
 
     def _repr_html_(self) -> str:
-        return summary(self.name, self._engine).html()
+        return summary(self.name, self._replicas.engines).html()
 
     def generate(
         self, prompts: Prompts | None = None, *, attention_mask: Any = None, **options: Any
@@ -90,19 +94,34 @@ class Model:
         A padded batch needs its `attention_mask`. A tokenizer's output may be given whole, or as `**inputs`.
 
         The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`,
-        `repetition_penalty`, `seed`, `stop` and `ignore_eos`. Each takes one value, or a list with one for each
-        prompt. What is not given comes from `generation_config`.
+        `repetition_penalty`, `seed`, `stop`, `ignore_eos`, `n`, `top_logprobs` and `json_schema`. Each takes one value,
+        or a list with one for each prompt. What is not given comes from `generation_config`. With `n`, each prompt's
+        completions come in a row.
         """
         batch = self._batch(prompts, attention_mask, options)
         return [request.completion() for request in self._finish(self._requests(batch, options))]
 
-    def chat(self, messages: Conversation | Sequence[Conversation], **options: Any) -> list[Completion]:
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        **options: Any,
+    ) -> list[Completion]:
         """Answer a conversation of `{"role": ..., "content": ...}` messages, or each of a list of them.
 
         For a vision-language model, content may be a list of parts as Transformers takes them, with images among them.
+
+        Args:
+            tools: Functions or their JSON schemas, which the chat template shows to the model.
+            chat_template_kwargs: Variables for the template, such as `enable_thinking`.
+            continue_final_message: Go on with the last message, in place of starting a new one.
         """
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        batch = [self._render(each) for each in (messages if several else [messages])]
+        arguments = template_arguments(tools, chat_template_kwargs, continue_final_message)
+        batch = [self._render(each, arguments) for each in (messages if several else [messages])]
         return [request.completion() for request in self._finish(self._requests(batch, options))]
 
     def stream(self, prompt: Prompt | Conversation | Mapping[str, Any], **options: Any) -> Iterator[str]:
@@ -111,19 +130,31 @@ class Model:
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
             raise InputError("stream takes one prompt, not a list of them.")
-        batch = [self._render(prompt)] if is_chat else self._batch(prompt, options.pop("attention_mask", None), options)
+        if is_chat:
+            given = {name: options.pop(name) for name in TEMPLATE_OPTIONS if name in options}
+            batch = [self._render(prompt, template_arguments(**given))]
+        else:
+            batch = self._batch(prompt, options.pop("attention_mask", None), options)
         if len(batch) != 1:
             raise InputError(f"stream takes one prompt, not {len(batch)}.")
-        return self._pieces(*self._requests(batch, options))
+        request, *others = self._requests(batch, options)
+        if others or request.top:
+            raise InputError("stream gives only the text of one completion. Use generate for n and top_logprobs.")
+        return self._pieces(request)
 
-    def score(self, prompts: Prompts | None = None, *, attention_mask: Any = None, **inputs: Any) -> list[list[float]]:
-        """For each prompt, the log-probability of every token after the first. Padding is left out as by `generate`."""
+    def score(self, prompts: Prompts | None = None, *, attention_mask: Any = None, return_greedy: bool = False, **inputs: Any) -> list[list[Any]]:
+        """For each prompt, the log-probability of every token after the first. Padding is left out as by `generate`.
+
+        With `return_greedy`, each is a pair: the log-probability, and whether greedy decoding would choose that token.
+        """
         batch = self._batch(prompts, attention_mask, inputs)
         if inputs:
             raise InputError(f"score has no option {min(inputs)!r}.")
-        requests = [Request(tokens, len(tokens)) for tokens in self._encode_all(batch, room=0)]
+        if not isinstance(return_greedy, bool):
+            raise InputError(f"return_greedy is {return_greedy!r}, but it must be True or False.")
+        requests = [Request(tokens, len(tokens), top=int(return_greedy)) for tokens in self._encode_all(batch, room=0)]
         self._finish([request for request in requests if request.pending])
-        return [request.logprobs for request in requests]
+        return [request.scores() for request in requests]
 
     def ir(self, after: str | None = None) -> str:
         """The program that a token goes through, as text, after the compiler pass of that name or after them all.
@@ -151,14 +182,14 @@ class Model:
             converted = Conversion(model.module)(update, strict=True)
             return adapter.merged(converted) if adapter else converted
 
-        self._engine.update(lambda params: model.update_weights(params, stream))
+        self._replicas.update(stream)
 
     def close(self) -> None:
         """Free the devices now, whatever still refers to the model, such as a notebook's last traceback."""
         self._lease.end()
 
     def _finish(self, requests: list[Request]) -> list[Request]:
-        deque(self._engine.run(requests), maxlen=0)
+        deque(self._replicas.run(requests), maxlen=0)
         for request in requests:
             self._check(request, request.logprobs)
         return requests
@@ -166,7 +197,7 @@ class Model:
     def _pieces(self, request: Request) -> Iterator[str]:
         assert request.detokenizer
         sent = 0
-        with closing(self._engine.run([request])) as steps:
+        with closing(self._replicas.run([request])) as steps:
             while True:
                 with quiet(sent > 0):  # a clock would write over the text so far
                     if next(steps, steps) is steps:
@@ -179,9 +210,12 @@ class Model:
             yield rest
 
     def _check(self, request: Request, logprobs: list[float]) -> None:
+        if request.grammar:
+            request.grammar.check()
         if request.no_token_left:
+            within = " within json_schema" if request.grammar else ""
             raise InputError(
-                f"The generation config leaves no token to choose after {len(request.logprobs)} new ones. "
+                f"The generation config leaves no token to choose{within} after {len(request.logprobs)} new ones. "
                 "See its suppress_tokens, begin_suppress_tokens, bad_words_ids and minimum lengths."
             )
         if any(map(math.isnan, logprobs)):
@@ -203,22 +237,35 @@ class Model:
         end_tokens = {end} if isinstance(end, int) else set(end or ())
         warn_of_unused(self.generation_config, self._unused_at_load, stacklevel=4)
         constraints = Constraints.of(self.generation_config, end_tokens, self._engine.step.model.vocab_size)
-        requests = []
-        for tokens, options in zip(
-            encoded, resolve(given, self.generation_config, [len(each) for each in encoded]), strict=True
-        ):
-            if options.stop:
-                self._need_tokenizer("stop strings")
-            length = min(len(tokens) + options.max_new_tokens, self.max_model_len)
-            detokenizer = (
-                None if self.tokenizer is None else IncrementalDetokenizer(self.tokenizer, tokens, options.stop)
-            )
-            ends = () if options.ignore_eos else end_tokens
-            images = getattr(tokens, "images", None)
-            requests.append(
-                Request(list(tokens), length, options, detokenizer, ends, images=images, constraints=constraints)
-            )
-        return requests
+        lengths = [len(each) for each in encoded]
+        return [
+            self._request(tokens, options, end_tokens, constraints)
+            for tokens, asked in zip(encoded, resolve(given, self.generation_config, lengths), strict=True)
+            for options in asked.samples()
+        ]
+
+    def _request(
+        self, tokens: list[int], options: GenerationOptions, end_tokens: set[int], constraints: Constraints | None
+    ) -> Request:
+        vocab_size = self._engine.step.model.vocab_size
+        if options.top_logprobs > vocab_size:
+            raise InputError(f"top_logprobs is {options.top_logprobs}, but there are only {vocab_size} tokens.")
+        if options.stop:
+            self._need_tokenizer("stop strings")
+        grammar = None
+        if options.json_schema is not None:
+            grammar = JsonGrammar(options.json_schema, self._need_tokenizer("json_schema"), vocab_size, end_tokens)
+        return Request(
+            tokens=list(tokens),
+            length=min(len(tokens) + options.max_new_tokens, self.max_model_len),
+            options=options,
+            detokenizer=None if self.tokenizer is None else IncrementalDetokenizer(self.tokenizer, tokens, options.stop),
+            end_tokens=() if options.ignore_eos else end_tokens,
+            images=getattr(tokens, "images", None),
+            constraints=constraints,
+            grammar=grammar,
+            top=options.top_logprobs,
+        )
 
     def _encode_all(self, batch: list[Any], room: int) -> list[list[int]]:
         names = ["The prompt"] if len(batch) == 1 else [f"Prompt {index}" for index in range(len(batch))]
@@ -244,25 +291,21 @@ class Model:
                 raise InputError(f"{name} has the token id {token!r}, but ids run from 0 to {vocab_size - 1}.")
         return [int(token) for token in tokens]
 
-    def _render(self, messages: Any) -> list[int]:
+    def _render(self, messages: Any, arguments: Mapping[str, Any]) -> list[int]:
         tokenizer = self._need_tokenizer("chat")
         by_processor = self._encoder and self._encoder.processor.chat_template
-        if not (tokenizer.chat_template or by_processor):
+        template = by_processor or tokenizer.chat_template or arguments.get("chat_template")
+        if not template:
             raise InputError(f"{self.name} has no chat template. Use generate with a plain prompt.")
-        listed = isinstance(messages, list | tuple) and messages
-        if not listed or not all(
-            isinstance(m, Mapping) and "role" in m and {"content", "tool_calls"} & m.keys() for m in messages
-        ):
-            raise InputError('A conversation must be a list of messages like {"role": "user", "content": "Hello"}.')
+        check_conversation(messages)
         if self._encoder and by_processor:
-            return render(self._encoder, messages, self.max_model_len)
-        if kinds := media_in(messages):
+            tokens: list[int] = render(self._encoder, messages, arguments, self.max_model_len)
+        elif kinds := media_in(messages):
             raise UnsupportedError(f"{self.name} takes only text here, and the conversation has {min(kinds)}.")
-        try:
-            text = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
-        except (jinja2.TemplateError, TypeError) as error:
-            raise InputError(f"The chat template of {self.name} refused the conversation: {error}") from error
-        return self._tokenize(str(text), special=False)
+        else:
+            tokens = self._tokenize(as_text(self.name, tokenizer, messages, arguments), special=False)
+        warn_of_ignored(self.name, template, arguments)
+        return tokens
 
     def _tokenize(self, text: str, special: bool) -> list[int]:
         try:
@@ -274,6 +317,7 @@ class Model:
     def _need_tokenizer(self, purpose: str) -> PreTrainedTokenizerBase:
         if self.tokenizer is None:
             raise InputError(
-                f"{self.name} has no tokenizer, which is needed for {purpose}. Token ids work without one."
+                f"{self.name} has no tokenizer, which is needed for {purpose}. "
+                "Give load a tokenizer, or use token ids."
             )
         return self.tokenizer

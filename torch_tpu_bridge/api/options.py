@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, cast
 
@@ -12,6 +12,9 @@ from transformers import GenerationConfig
 
 from ..errors import InputError
 from ..parallel.hosts import from_each
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # 2 ** 64 over the golden ratio
+_MOST_SAMPLES = 2**16
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ class GenerationOptions:
     seed: int = 0
     stop: Sequence[str] = ()
     ignore_eos: bool = False
+    n: int = 1
+    top_logprobs: int = 0
+    json_schema: Any = None
+
+    def samples(self) -> list["GenerationOptions"]:
+        """Those of each of its `n` completions. The first has the seed itself, and the rest have seeds far from it."""
+        return [replace(self, n=1, seed=int(self.seed) + index * _SEED_STRIDE) for index in range(self.n)]
 
 
 def whole_number(value: object) -> bool:
@@ -42,6 +52,10 @@ def _texts(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(text, str) and text for text in value)
 
 
+def _is_schema(value: object) -> bool:
+    return isinstance(value, dict | str) or hasattr(value, "model_json_schema")
+
+
 # For each option: the test of a value, and what the error says that it must be.
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "max_new_tokens": (lambda x: whole_number(x) and x >= 1, "a whole number of at least 1"),
@@ -53,6 +67,9 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "seed": (lambda x: whole_number(x) and -(2**63) <= x < 2**64, "a whole number of at most 64 bits"),
     "stop": (_texts, "a string or a list of strings, none of them empty"),
     "ignore_eos": (lambda x: isinstance(x, bool | np.bool_), "True or False"),
+    "n": (lambda x: whole_number(x) and 1 <= x <= _MOST_SAMPLES, f"a whole number from 1 to {_MOST_SAMPLES:,}"),
+    "top_logprobs": (lambda x: whole_number(x) and x >= 0, "a whole number of at least 0"),
+    "json_schema": (_is_schema, "a dict, JSON text or a Pydantic model"),
 }
 _FILTERS = "top_k", "top_p", "min_p"
 _UNSET_MAX_LENGTH = 20  # what older releases of Transformers saved when nobody chose one

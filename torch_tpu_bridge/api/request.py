@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from ..runtime.batch import Chunk
 from ..runtime.images import PromptImages
 from ..runtime.penalties import Penalties
 from ..runtime.sampler import LogitsAdjustments, pack_sampling_params
+from ..runtime.sampling import Logprobs
 from .constraints import Constraints
 from .detokenizer import IncrementalDetokenizer
+from .grammar import JsonGrammar
 from .options import GenerationOptions
 
 
@@ -22,12 +24,14 @@ class Completion:
 
     `token_ids` are the new tokens, an end-of-sequence token included, and `logprobs` the model's own for each.
     `text` ends before any stop string, and is empty if the checkpoint has no tokenizer.
+    `top_logprobs`, if they were asked for, map the likeliest token ids at each step to theirs, the likeliest first.
     """
 
     text: str
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: Literal["stop", "length"]
+    top_logprobs: list[dict[int, float]] | None = None
 
 
 @dataclass(eq=False)
@@ -35,6 +39,7 @@ class Request:
     """A sequence in the engine. It is done at `length` tokens. With no `options` it is only scored.
 
     Attributes:
+        top: How many of the likeliest tokens it wants in `top_logprobs`, at each token that it generates or scores.
         in_flight: 1 while its newest token is only on the devices.
         pages: Those that it holds in each cache group. The first `cached_pages` are in the prefix cache.
         page_keys: The prefix cache's key for each full page of its tokens, if it `is_shareable`.
@@ -60,7 +65,10 @@ class Request:
     state_slot: int = 0
     images: PromptImages | None = None
     constraints: Constraints | None = None
+    grammar: JsonGrammar | None = None
     no_token_left: bool = False
+    top: int = 0
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
 
     @property
     def has_ended(self) -> bool:
@@ -86,11 +94,20 @@ class Request:
         return Penalties(repetition=self.options.repetition_penalty)
 
     def adjustments(self) -> LogitsAdjustments:
-        assert self.constraints
-        return LogitsAdjustments(self.constraints.after(self.tokens, len(self.logprobs)))
+        bias = self.constraints.after(self.tokens, len(self.logprobs)) if self.constraints else {}
+        return LogitsAdjustments(bias, self.grammar.banned() if self.grammar else None)
 
-    def add_scores(self, logprobs: list[float]) -> None:
-        self.logprobs[self.num_computed - len(logprobs) :] = logprobs
+    def likeliest(self, report: Logprobs, row: int) -> dict[int, float]:
+        """Its entry of `top_logprobs`, from a row of a report that is on the host."""
+        own = row, slice(1, 1 + self.top)
+        return dict(zip(report.token_ids[own].tolist(), report.logprobs[own].tolist(), strict=True))
+
+    def add_scores(self, report: Logprobs) -> None:
+        count = len(report.ranks)
+        first = self.num_computed - count
+        self.logprobs[first:] = report.logprobs[:, 0].tolist()
+        if self.top:
+            self.top_logprobs[first:] = [self.likeliest(report, row) for row in range(count)]
         self.finish_reason = None if self.pending else "length"
 
     def add_token(self, token: int, logprob: float) -> None:
@@ -102,8 +119,12 @@ class Request:
         self.logprobs.append(logprob)
         ended = token in self.end_tokens
         full = len(self.tokens) == self.length
+        shown = [] if ended else [token]
+        if self.grammar:
+            self.grammar.advance(token)
+            ended |= self.grammar.is_complete
         if self.detokenizer:
-            self.detokenizer.add([] if ended else [token], last=ended or full)
+            self.detokenizer.add(shown, last=ended or full)
             ended |= self.detokenizer.stopped
         self.finish_reason = "stop" if ended else "length" if full else None
 
@@ -112,7 +133,15 @@ class Request:
         self.logprobs.append(math.nan)
         self.finish_reason = "stop"
 
+    def scores(self) -> list[Any]:
+        """Each token's log-probability. With `top`, it is paired with whether the token is the likeliest."""
+        if not self.top:
+            return self.logprobs
+        scored = zip(self.tokens[1:], self.logprobs, self.top_logprobs, strict=True)
+        return [(logprob, token in likeliest) for token, logprob, likeliest in scored]
+
     def completion(self) -> Completion:
         assert self.finish_reason
         text = self.detokenizer.text if self.detokenizer else ""
-        return Completion(text, self.tokens[-len(self.logprobs) :], self.logprobs, self.finish_reason)
+        token_ids = self.tokens[-len(self.logprobs) :]
+        return Completion(text, token_ids, self.logprobs, self.finish_reason, self.top_logprobs or None)

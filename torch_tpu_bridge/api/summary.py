@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..parallel.mesh import AXIS, stages_of
 from ..parallel.placement import Placement
@@ -13,7 +13,8 @@ from ..wrappers.base import CausalModel
 from .engine import Engine
 
 
-def summary(name: str, engine: Engine) -> Table:
+def summary(name: str, engines: Sequence[Engine]) -> Table:
+    engine = engines[0]
     model = engine.step.model
     limits = engine.step.limits
     mesh = model.mesh
@@ -25,9 +26,10 @@ def summary(name: str, engine: Engine) -> Table:
             "Context": f"{limits.max_model_len:,} tokens, and up to {limits.max_num_seqs} sequences in a step",
         },
         "Mesh": {
-            "Devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
+            "Devices": f"{len(engines) * mesh.size} x {mesh.devices.flat[0].device_kind}",
             "Tensor parallel": f"{mesh.shape[AXIS]}" + ", with whole experts" * model.options.expert_parallel,
             "Pipeline stages": f"{stages_of(mesh)}",
+            "Data parallel": f"{len(engines)}",
         },
         "Memory on each device": {
             "Weights": in_units(weight_bytes(model)),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -16,6 +17,7 @@ from ..parallel.layout import Layout
 from ..parallel.mesh import AXIS, STAGE, stages_of
 from ..parallel.placement import Placement
 from .axes import is_lookup
+from .cpu_matmul import LARGE_MATRIX
 from .interpreter import evaluate
 from .ir import Program, Value
 from .passes.head import head_input
@@ -203,8 +205,10 @@ class CompiledGraph:
         """In `params`, a stack goes by the name of its first weight, unless each of its weights is there."""
         weights = {value: params[name] for name, value in self.program.weights.items() if name in params}
         for stack in self._stacks:
-            is_unstacked = len(stack) > 1 and all(value.name in params for value in stack)
-            held = tuple(params[value.name] for value in stack) if is_unstacked else params[stack[0].name]
+            held = params[stack[0].name]
+            if len(stack) > 1 and all(value.name in params for value in stack):
+                entries = tuple(params[value.name] for value in stack)
+                held = entries if held.size >= LARGE_MATRIX else jnp.stack(entries)
             weights |= {value: Stacked(held, at) for at, value in enumerate(stack)}
         return weights
 

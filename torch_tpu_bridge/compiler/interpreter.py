@@ -25,7 +25,7 @@ from .binding import bind, reads_stack, resized_params
 from .cpu_matmul import prefers_row_by_row, row_by_row
 from .dynamic_shapes import run_at_capacity
 from .ir import Loop, Node, Program, Value
-from .primitives.record import Context, Stacked, record_of
+from .primitives.record import Context, Stacked, record_of, with_entries
 
 
 def evaluate(program: Program, inputs: Mapping[Value, Any], context: Context | None = None) -> list[Array]:
@@ -145,7 +145,7 @@ class _Frame:
 
     def _bind(self, node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
         if record := record_of(node):
-            return [record.run(node, operands, self.context)]
+            return [with_entries(operands, lambda arrays: record.run(node, arrays, self.context))]
         if prefers_row_by_row(node, operands, self.context):
             return [row_by_row(node, operands[0], operands[1], self.context.live_tokens)]
         return bind(node, operands, params)

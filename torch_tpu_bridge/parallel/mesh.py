@@ -1,5 +1,6 @@
 """The device mesh of one model: an axis for tensor parallelism, and one for pipeline stages if there are several."""
 
+import math
 from collections.abc import Sequence
 from numbers import Integral
 
@@ -17,26 +18,30 @@ STAGE = "stage"
 DATA = "data"
 
 
-def make_mesh(tensor_parallel: int | None = None, devices: Sequence[jax.Device] | None = None, stages: int = 1) -> Mesh:
+def make_mesh(tensor_parallel: int | None = None, devices: Sequence[jax.Device] | None = None, stages: int = 1, replicas: int = 1) -> Mesh:
     """A line of devices for each stage of a pipeline, in the order that JAX finds best for the interconnect.
 
-    On a slice it has all the hosts' devices, or else some of this host's alone. Only the first waits for the others.
+    With several `replicas`, the mesh has a first axis for them. On a slice it has all the hosts' devices, or else some
+    of this host's alone. Only the first waits for the others.
     """
-    if not isinstance(stages, Integral) or stages < 1:
-        raise InputError(f"pipeline_parallel is {stages!r}, but it must be a whole number of at least 1.")
+    for name, size in {"pipeline_parallel": stages, "data_parallel": replicas}.items():
+        if not isinstance(size, Integral) or size < 1:
+            raise InputError(f"{name} is {size!r}, but it must be a whole number of at least 1.")
+    outer = {axis: int(size) for axis, size in {DATA: replicas, STAGE: stages}.items() if size > 1}
+    lines = math.prod(outer.values())
     by_default = devices is None
     if devices is None:
         if tensor_parallel is None:
             join_slice(None)
         elif isinstance(tensor_parallel, Integral):  # anything else is refused below
-            join_slice(tensor_parallel * stages)
+            join_slice(tensor_parallel * lines)
         devices = machine.devices()
-    width = max(len(devices) // stages, 1) if tensor_parallel is None else tensor_parallel
-    count = int(width) * stages if isinstance(width, Integral) else 0
+    width = max(len(devices) // lines, 1) if tensor_parallel is None else tensor_parallel
+    count = int(width) * lines if isinstance(width, Integral) else 0
     if not 1 <= count <= len(devices):
         hint = _how_to_get_more(devices[0].platform)
         found = f"{len(devices)} {devices[0].platform} device(s)"
-        each = f" for each of {stages} stages" if stages > 1 else ""
+        each = f" for each of {stages} stages" * (stages > 1) + f" in each of {replicas} replicas" * (replicas > 1)
         raise InputError(f"tensor_parallel is {width!r}{each}, but it must be from 1 to the {found} here.{hint}")
     if by_default and jax.process_count() > 1:
         hosts.check_versions()
@@ -45,19 +50,16 @@ def make_mesh(tensor_parallel: int | None = None, devices: Sequence[jax.Device] 
         devices = devices if count == len(devices) else jax.local_devices()
     # JAX orders only a whole block of the topology, which the first devices make if their number divides all.
     block = devices if len(devices) % count else devices[:count]
-    if stages == 1:
+    if not outer:
         return Mesh(mesh_utils.create_device_mesh((len(block),), block)[:count], (AXIS,))
-    shape = (stages, int(width)) if len(block) == count else (len(block),)
+    shape = (*outer.values(), int(width)) if len(block) == count else (len(block),)
     ordered = mesh_utils.create_device_mesh(shape, block, allow_split_physical_axes=True)
-    return Mesh(ordered.ravel()[:count].reshape(stages, -1), (STAGE, AXIS))
+    return Mesh(ordered.ravel()[:count].reshape(*outer.values(), -1), (*outer, AXIS))
 
 
-def make_data_mesh(tensor_parallel: int | None, data_parallel: int) -> Mesh:
-    """A line of `tensor_parallel` devices for each replica. With one replica it is `make_mesh`'s."""
-    if not isinstance(data_parallel, Integral) or isinstance(data_parallel, bool) or data_parallel < 1:
-        raise InputError(f"data_parallel is {data_parallel!r}, but it must be a whole number of at least 1.")
-    mesh = make_mesh(tensor_parallel, stages=data_parallel)
-    return mesh if data_parallel == 1 else Mesh(mesh.devices, (DATA, AXIS))
+def replica_meshes(mesh: Mesh) -> list[Mesh]:
+    """The mesh of each replica by itself."""
+    return [Mesh(devices, mesh.axis_names[1:]) for devices in mesh.devices] if DATA in mesh.shape else [mesh]
 
 
 def _how_to_get_more(platform: str) -> str:

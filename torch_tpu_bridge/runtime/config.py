@@ -14,6 +14,7 @@ from ..impl import chosen_impl
 from ..overrides.registry import registered
 from ..weights.adapter import Adapter
 from ..weights.checkpoint import Checkpoint
+from ..weights.in_memory import InMemoryModel
 from ..weights.quantization.formats import format_of
 from ..weights.quantization.scheme import Quantization
 from ..weights.source import Source, context_length
@@ -41,6 +42,8 @@ class EngineConfig:
     kv_cache_dtype: str | None = None
     impl: str | None = None
     steps_in_flight: int = 1
+    in_memory: InMemoryModel | None = None
+    has_processor: bool = False  # whether one was given, so that the model is to take images
 
     def __post_init__(self) -> None:
         if chosen_impl(self.impl) == "flax_nnx":
@@ -79,6 +82,7 @@ class EngineConfig:
         options = options._replace(
             quantization=checkpoint.quantization(asked) if checkpoint else asked,
             window_limits=WindowLimits(longest, self.steps_in_flight * limits.max_num_batched_tokens),
+            reuse_trace=not self.in_memory,
         )
         factory = ModelFactory(
             self.source,
@@ -86,8 +90,9 @@ class EngineConfig:
             self.impl,
             checkpoint,
             given_config=config,
-            images=bool(self.source.name) and self.source.has_image_processor(config),
+            images=self.has_processor or (bool(self.source.name) and self.source.has_image_processor(config)),
             edit=edit or ModelFactory.edit,
+            in_memory=self.in_memory,
         )
         return factory.build(options, limits, vllm_class), limits
 

@@ -15,13 +15,14 @@ from ..impl import chosen_impl
 from ..overrides.choice import try_override
 from ..weights.architecture import skipped_positions
 from ..weights.checkpoint import Checkpoint
+from ..weights.in_memory import InMemoryModel
 from ..weights.remote_code import failure_of, has_own_code
 from ..weights.source import Source, context_length
 from ..wrappers.base import CausalModel
 from ..wrappers.multimodal import VisionLanguageModel
 from ..wrappers.options import CompileOptions
 from ..wrappers.pooling import PoolingModel
-from ..wrappers.transformers import build_module
+from ..wrappers.transformers import build_module, with_our_hooks
 from .batch import BatchLimits
 from .routes import wrap
 
@@ -54,6 +55,7 @@ class ModelFactory:
         images: Whether the model is to take them.
         pooling_class: Transformers' auto class for a model whose hidden states are pooled.
         edit: Changes a module before it is traced.
+        in_memory: The model to copy, in place of building one from the config.
     """
 
     source: Source
@@ -65,6 +67,7 @@ class ModelFactory:
     images: bool = False
     pooling_class: Any = None
     edit: Callable[[Any], Any] = lambda module: module
+    in_memory: InMemoryModel | None = None
     warn: Callable[[str], None] = partial(warnings.warn, stacklevel=6)  # noqa: RUF009
 
     @cached_property
@@ -112,6 +115,8 @@ class ModelFactory:
 
     def module(self, paged: bool = True, auto: Any = None) -> PreTrainedModel:
         """Transformers' module, or the checkpoint's own, with no weights."""
+        if self.in_memory:
+            return with_our_hooks(self.in_memory.empty(self.dtype), paged)
         trust = self.source.trust_remote_code
         revision = self.source.code_revision or self.source.revision
         return self._edited(build_module(self.config, self.dtype, trust, paged, revision, auto))
@@ -135,7 +140,9 @@ class ModelFactory:
 
     def _flax_model(self, options: CompileOptions) -> CausalModel | None:
         found: CausalModel | str = "A Flax override gives EAGLE-3 no hidden states, so the model runs through PyTorch."
-        if not options.aux_layers:
+        if self.in_memory:
+            found = "A Flax override is built from a checkpoint, so a model in memory runs through PyTorch."
+        elif not options.aux_layers:
             found = try_override(self.config, self.dtype, options, self.source.trust_remote_code, self._edited)
         if isinstance(found, str):
             self.warn(found)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from ..weights.store import Params
@@ -38,7 +39,7 @@ class ModelRunner:
         return output, cache
 
     def sample(
-        self, output: StepOutput, rows: RowsToSample, adjustments: Mapping[int, LogitsAdjustments], keep_logits: bool
+        self, output: StepOutput, rows: RowsToSample, adjustments: Mapping[int, LogitsAdjustments], keep_logits: bool, noise: np.ndarray | None = None
     ) -> SampledTokens:
         """Sample in a launch of its own. It consumes the logits, unless they are to be kept.
 
@@ -46,7 +47,7 @@ class ModelRunner:
         """
         scores = self.step.sampler.adjust(output.logits, rows, adjustments, keep_logits)
         self._spare_logits = output.logits if keep_logits else scores
-        sampled = self.step.sampler.sample(scores, rows)
+        sampled = self.step.sampler.sample(scores, rows, noise)
         return sampled if scores is output.logits else sampled._replace(logprobs=None)
 
     def reset(self) -> None:

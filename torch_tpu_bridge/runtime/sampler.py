@@ -152,11 +152,14 @@ class Sampler:
             logits = self._counts.penalize(logits, self._slot_of_each_row(rows), drafts)
         return logits
 
-    def sample(self, scores: Logits, rows: RowsToSample) -> SampledTokens:
-        """Sample a token for each row, and count it. With drafts, the caller must `count` those that it accepts."""
+    def sample(self, scores: Logits, rows: RowsToSample, noise: np.ndarray | None = None) -> SampledTokens:
+        """Sample a token for each row, and count it. With drafts, the caller must `count` those that it accepts.
+
+        `noise` has an exponential variate for each score, to use in place of those that the seeds give.
+        """
         settings = np.zeros((self._rows, len(LAYOUT)), np.int32)
         self.write_settings(rows, settings)
-        sampled = self._sample(scores, settings, self.newest)
+        sampled = self._sample(scores, settings, self.newest, noise)
         self.newest = sampled.newest
         if rows.drafts is None:
             self.count(rows, sampled.tokens)
@@ -179,7 +182,7 @@ class Sampler:
         for count in _MASKS_AT_ONCE:
             stages += self._bans(dict.fromkeys(range(count), LogitsAdjustments(banned=self._no_tokens)))
         return [
-            Call(self._sample, (logits, np.zeros((self._rows, len(LAYOUT)), np.int32), tokens)),
+            Call(self._sample, (logits, np.zeros((self._rows, len(LAYOUT)), np.int32), tokens, None)),
             *(Call(self._logprobs, (bucket, logits, tokens, np.int32(0))) for bucket in top_buckets(top)),
             *self._counts.calls(logits, self._drafts),
             *(Call(program, (logits, *args)) for program, args in stages),

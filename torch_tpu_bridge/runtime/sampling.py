@@ -1,7 +1,7 @@
 """The sampler's stages on the device. Every option is an array, so one program serves any mix of them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -73,18 +73,18 @@ def ban(scores: Logits, rows: Int32[Array, " masks"], banned: UInt8[Array, "mask
 
 
 def sample(
-    rows_at_once: int, scores: Logits, settings: Int32[Array, "slots settings"], newest: Int32[Array, " rows"]
+    rows_at_once: int, scores: Logits, settings: Int32[Array, "slots settings"], newest: Int32[Array, " rows"], noise: Logits | None = None
 ) -> SampledTokens:
-    """Sample a token for each row. Each row of `settings` is a packed `SamplingArrays`."""
+    """Sample a token for each row. Each row of `settings` is a packed `SamplingArrays`. See `Sampler.sample`."""
     sampling = SamplingArrays._make(column.view(kind) for column, kind in zip(settings.T, LAYOUT, strict=True))
 
-    def one_block(scores: Array, sampling: SamplingArrays) -> tuple[Array, Array]:
+    def one_block(scores: Array, sampling: SamplingArrays, noise: Array | None) -> tuple[Array, Array]:
         best = jnp.where(jnp.isnan(scores), jnp.inf, scores).max(1)  # not every back end's maximum keeps NaN
         is_random = (sampling.temperature > 0) & jnp.isfinite(best)
         centered = scores - best[:, None]
 
         def mixed() -> Array:
-            return jnp.where(is_random[:, None], _perturbed(centered, sampling), centered)
+            return jnp.where(is_random[:, None], _perturbed(centered, sampling, noise), centered)
 
         tokens = _argmax(lax.cond(is_random.any(), mixed, lambda: centered))
         logprobs = jnp.take_along_axis(scores, tokens[:, None], 1, "clip")[:, 0] - best
@@ -93,7 +93,7 @@ def sample(
         return jnp.where(jnp.isfinite(best), tokens, fault), jnp.where(jnp.isfinite(best), logprobs, jnp.nan)
 
     count = (jnp.arange(1, len(scores) + 1) * (sampling.position > 0)).max()  # up to the last row in use
-    tokens, logprobs = _by_blocks(one_block, rows_at_once, count, scores, sampling)
+    tokens, logprobs = _by_blocks(one_block, rows_at_once, count, scores, sampling, noise)
     slots = jnp.where(sampling.position > 0, sampling.slot, len(newest))
     newest = newest.at[slots].set(jnp.maximum(tokens, 0), mode="drop")
     return SampledTokens(pad_axis(tokens, 0, len(newest)), logprobs, newest)
@@ -115,7 +115,7 @@ def compute_logprobs(
     return _by_blocks(one_block, rows_at_once, count, logits, tokens)
 
 
-def _by_blocks[T](function: Callable[..., T], rows_at_once: int, count: Array, *args: Array | SamplingArrays) -> T:
+def _by_blocks[T](function: Callable[..., T], rows_at_once: int, count: Array, *args: Any) -> T:
     """Apply `function` to at least `count` rows, so that one program's cost follows the size of any batch."""
     rows = len(args[0])
     size = min(rows_at_once, rows)
@@ -131,7 +131,7 @@ def _by_blocks[T](function: Callable[..., T], rows_at_once: int, count: Array, *
     return lax.fori_loop(0, (count + size - 1) // size, fill, blank)
 
 
-def _perturbed(centered: Array, sampling: SamplingArrays) -> Array:
+def _perturbed(centered: Array, sampling: SamplingArrays, noise: Array | None) -> Array:
     """Scores whose argmax is a sample, by the Gumbel-max trick, after the temperature and the filters."""
     scores = centered / jnp.maximum(sampling.temperature, 1e-30)[:, None]
     odds = jnp.exp(scores)  # relative to the likeliest token
@@ -139,13 +139,14 @@ def _perturbed(centered: Array, sampling: SamplingArrays) -> Array:
     odds = _keep_likeliest(odds, jnp.ones_like(odds), sampling.top_k, sampling.top_k > 0)
     odds = _keep_likeliest(odds, odds, sampling.top_p * odds.sum(1), sampling.top_p < 1)
 
-    def noise(seed: Array, position: Array) -> Array:
+    def draw(seed: Array, position: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
         return jax.random.gumbel(key, scores.shape[1:])
 
     allowed = (odds > 0) & (odds >= sampling.min_p[:, None])
     seeds = jnp.stack([sampling.seed_high, sampling.seed_low], 1)
-    return jnp.where(allowed, scores + jax.vmap(noise)(seeds, sampling.position), -jnp.inf)
+    gumbel = jax.vmap(draw)(seeds, sampling.position) if noise is None else -jnp.log(noise)
+    return jnp.where(allowed, scores + gumbel, -jnp.inf)
 
 
 def _argmax(scores: Array) -> Array:

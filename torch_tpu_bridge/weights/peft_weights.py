@@ -38,7 +38,7 @@ def merged_state(module: torch.nn.Module) -> dict[str, torch.Tensor | MergedWeig
         return merge(layer)[name]
 
     for path, layer in layers.items():
-        state |= {f"{path}.{name}": MergedWeight(merged, layer, name) for name in _base(layer).state_dict()}
+        state |= {f"{path}.{name}": MergedWeight(merged, layer, name) for name in base_layer(layer).state_dict()}
     for wrapped_prefix, prefix in _wrapped_paths(module).items():
         state = {_with_prefix(name, wrapped_prefix, prefix): weight for name, weight in state.items()}
     return state
@@ -70,7 +70,7 @@ def _wrapped_paths(root: torch.nn.Module) -> dict[str, str]:
     return paths
 
 
-def _base(layer: Any) -> torch.nn.Module:
+def base_layer(layer: Any) -> torch.nn.Module:
     """The layer that PEFT wrapped."""
     layer = getattr(layer, "original_module", layer)
     return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
@@ -84,13 +84,13 @@ def _merged(layer: Any) -> dict[str, torch.Tensor]:
             for submodule in layer.modules():
                 if vars(submodule).get("merged_adapters"):
                     submodule.unmerge()
-            return _base(layer).state_dict()
+            return base_layer(layer).state_dict()
         if vars(layer).get("merged_adapters"):
-            return _base(layer).state_dict()
+            return base_layer(layer).state_dict()
         if hasattr(layer, "unload_and_optionally_merge_module"):
             return layer.unload_and_optionally_merge_module(True, False, None).state_dict()
         layer.merge()
-        return _base(layer).state_dict()
+        return base_layer(layer).state_dict()
     except Exception as error:  # each of PEFT's methods refuses in its own way
         raise _unmergeable(cause_of(error)) from error
 

@@ -18,6 +18,8 @@ class CompileOptions(NamedTuple):
     Attributes:
         aux_layers: The layers whose inputs a step also returns, as auxiliary hidden states.
         window_limits: With these, sliding-window layers give back the pages behind their windows.
+        reuse_trace: Whether the module's fingerprint may stand for its trace. That of one edited in memory may not.
+        stack_weights: Whether the weights that a loop reads in turn may share an array.
     """
 
     compiler: XlaCompiler
@@ -28,6 +30,8 @@ class CompileOptions(NamedTuple):
     aux_layers: tuple[int, ...] = ()
     expert_parallel: bool = False
     window_limits: WindowLimits | None = None
+    reuse_trace: bool = True
+    stack_weights: bool = True
 
 
 def choose_attention(name: str, mesh: Mesh) -> str:

@@ -44,6 +44,7 @@ def place_weights(
 ) -> ParamStore:
     """An empty store for the weights that a compiled program reads."""
     placements: dict[str, WeightPlacement] = {}
+    stacks = stacks if options.stack_weights else []
     stacked = {name for stack in stacks for name in stack}
     for_tpu = options.compiler.platform == "tpu" or options.attention == "pallas"
     for name, spec in specs.items():

@@ -90,6 +90,15 @@ def build_module(
     return module.eval()
 
 
+def with_our_hooks(module: PreTrainedModel, paged: bool = True) -> PreTrainedModel:
+    """Give a module that is already built the attention and the experts that `build_module` would have."""
+    for part in module.modules():
+        if isinstance(config := vars(part).get("config"), PreTrainedConfig):
+            config._attn_implementation = attention_hook.register() if paged else "eager"
+            config._experts_implementation = experts_hook.register()
+    return module
+
+
 class TransformersForCausalLM(PagedModel):
     """The generic wrapper: a module from `build_module`, with `forward`, `compute_logits` and `load_weights`."""
 

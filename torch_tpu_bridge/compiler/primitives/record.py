@@ -40,6 +40,19 @@ class Stacked(NamedTuple):
         return lax.dynamic_index_in_dim(self.stack, self.at, keepdims=False, allow_negative_indices=False)
 
 
+def with_entries(operands: Sequence[Any], function: Callable[[Sequence[Any]], Array]) -> Array:
+    """Apply `function` to the operands of a loop's node, with the current entry in place of each tuple of weights."""
+    tuples = {side: x for side, x in enumerate(operands) if isinstance(x, Stacked) and x.is_tuple}
+    if not tuples:
+        return function(operands)
+
+    def branch(index: int) -> Array:
+        return function([x.stack[index] if side in tuples else x for side, x in enumerate(operands)])
+
+    first = next(iter(tuples.values()))
+    return lax.switch(first.at, [partial(branch, index) for index in range(len(first.stack))])
+
+
 class CacheRow(NamedTuple):
     """What a token mixer keeps of each token in the KV cache.
 

@@ -80,7 +80,7 @@ class DenseModel(CausalModel):
 
         # Trace and compile, unless the compile cache has the result's summary.
         settings = self.route, self._length, options.quantization, self.formats.saved
-        self.trace_cache = TraceCache(options.compiler, self.weights, settings)
+        self.trace_cache = TraceCache(options.compiler, self.weights, settings, options.reuse_trace)
         summary = self.trace_cache.recall(self._summarize)
         self.why_it_reruns = summary.why_it_reruns
         self.cache_failure = summary.cache_failure
