@@ -21,7 +21,9 @@ def media_in(messages: Sequence[Mapping[str, Any]]) -> set[str]:
     return {str(part.get("type")) for part in parts if isinstance(part, Mapping)} & _MEDIA
 
 
-def render(encoder: VisionEncoder, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any], max_model_len: int) -> MultimodalPrompt:
+def render(
+    encoder: VisionEncoder, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any], max_model_len: int
+) -> MultimodalPrompt:
     """A processor's template reads content as a list of parts, and would drop a plain string."""
     kinds = media_in(messages)
     if others := kinds - {"image", "image_url"}:

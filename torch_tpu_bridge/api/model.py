@@ -142,7 +142,9 @@ class Model:
             raise InputError("stream gives only the text of one completion. Use generate for n and top_logprobs.")
         return self._pieces(request)
 
-    def score(self, prompts: Prompts | None = None, *, attention_mask: Any = None, return_greedy: bool = False, **inputs: Any) -> list[list[Any]]:
+    def score(
+        self, prompts: Prompts | None = None, *, attention_mask: Any = None, return_greedy: bool = False, **inputs: Any
+    ) -> list[list[Any]]:
         """For each prompt, the log-probability of every token after the first. Padding is left out as by `generate`.
 
         With `return_greedy`, each is a pair: the log-probability, and whether greedy decoding would choose that token.
@@ -259,7 +261,9 @@ class Model:
             tokens=list(tokens),
             length=min(len(tokens) + options.max_new_tokens, self.max_model_len),
             options=options,
-            detokenizer=None if self.tokenizer is None else IncrementalDetokenizer(self.tokenizer, tokens, options.stop),
+            detokenizer=None
+            if self.tokenizer is None
+            else IncrementalDetokenizer(self.tokenizer, tokens, options.stop),
             end_tokens=() if options.ignore_eos else end_tokens,
             images=getattr(tokens, "images", None),
             constraints=constraints,
@@ -317,7 +321,6 @@ class Model:
     def _need_tokenizer(self, purpose: str) -> PreTrainedTokenizerBase:
         if self.tokenizer is None:
             raise InputError(
-                f"{self.name} has no tokenizer, which is needed for {purpose}. "
-                "Give load a tokenizer, or use token ids."
+                f"{self.name} has no tokenizer, which is needed for {purpose}. Give load a tokenizer, or use token ids."
             )
         return self.tokenizer

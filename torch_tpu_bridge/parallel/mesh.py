@@ -18,7 +18,9 @@ STAGE = "stage"
 DATA = "data"
 
 
-def make_mesh(tensor_parallel: int | None = None, devices: Sequence[jax.Device] | None = None, stages: int = 1, replicas: int = 1) -> Mesh:
+def make_mesh(
+    tensor_parallel: int | None = None, devices: Sequence[jax.Device] | None = None, stages: int = 1, replicas: int = 1
+) -> Mesh:
     """A line of devices for each stage of a pipeline, in the order that JAX finds best for the interconnect.
 
     With several `replicas`, the mesh has a first axis for them. On a slice it has all the hosts' devices, or else some

@@ -39,7 +39,12 @@ class ModelRunner:
         return output, cache
 
     def sample(
-        self, output: StepOutput, rows: RowsToSample, adjustments: Mapping[int, LogitsAdjustments], keep_logits: bool, noise: np.ndarray | None = None
+        self,
+        output: StepOutput,
+        rows: RowsToSample,
+        adjustments: Mapping[int, LogitsAdjustments],
+        keep_logits: bool,
+        noise: np.ndarray | None = None,
     ) -> SampledTokens:
         """Sample in a launch of its own. It consumes the logits, unless they are to be kept.
 

@@ -73,7 +73,11 @@ def ban(scores: Logits, rows: Int32[Array, " masks"], banned: UInt8[Array, "mask
 
 
 def sample(
-    rows_at_once: int, scores: Logits, settings: Int32[Array, "slots settings"], newest: Int32[Array, " rows"], noise: Logits | None = None
+    rows_at_once: int,
+    scores: Logits,
+    settings: Int32[Array, "slots settings"],
+    newest: Int32[Array, " rows"],
+    noise: Logits | None = None,
 ) -> SampledTokens:
     """Sample a token for each row. Each row of `settings` is a packed `SamplingArrays`. See `Sampler.sample`."""
     sampling = SamplingArrays._make(column.view(kind) for column, kind in zip(settings.T, LAYOUT, strict=True))

@@ -62,7 +62,9 @@ class PagedModel(CausalModel):
         self._graph: CompiledGraph | None = None
 
         # Trace and compile, unless the compile cache has the result's summary.
-        self.trace_cache = TraceCache(options.compiler, weights, (self._key(), settings), cacheable and options.reuse_trace)
+        self.trace_cache = TraceCache(
+            options.compiler, weights, (self._key(), settings), cacheable and options.reuse_trace
+        )
         self.model_spec = spec = self.trace_cache.recall(self._compile)
         self.vocab_size = spec.vocab_size
         self.hidden = spec.hidden
