@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from .api.load import load
     from .api.model import Model
     from .api.request import Completion
+    from .api.to_jax import to_jax
+    from .api.torchax import enable_torchax
     from .overrides.inputs import AttentionMetadata, KVCaches
     from .overrides.registry import register_model
     from .tools.compatibility import Compatibility, is_backend_compatible
@@ -34,10 +36,12 @@ __all__ = [
     "Plan",
     "UnsupportedError",
     "compile",
+    "enable_torchax",
     "is_backend_compatible",
     "load",
     "plan",
     "register_model",
+    "to_jax",
 ]
 
 # Importing PyTorch and JAX takes seconds, so each name is fetched at its first use.
@@ -48,6 +52,8 @@ _HOMES = {
     "Completion": ".api.request",
     "Model": ".api.model",
     "load": ".api.load",
+    "to_jax": ".api.to_jax",
+    "enable_torchax": ".api.torchax",
     "AttentionMetadata": ".overrides.inputs",
     "KVCaches": ".overrides.inputs",
     "register_model": ".overrides.registry",
