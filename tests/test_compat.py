@@ -79,7 +79,7 @@ def test_a_replaced_attribute_is_put_back_as_it_was_even_after_an_error():
 
 
 def test_torchax_still_needs_the_placeholders():
-    """Once this fails, the placeholders of `compat.import_torchax` can go."""
+    """Once this fails, the placeholders of `compat.import_torchax` can go, and `compat.finish_torchax_import`."""
     assert "AttributeError" in python("import torchax").stderr
 
 
@@ -105,6 +105,24 @@ def test_importing_torchax_leaves_pytorch_as_it_was():
     assert not any(hasattr(torch.ops.aten, name) for name in compat.REMOVED_OPERATORS)
     for op, names in compat.REMOVED_OVERLOADS.items():
         assert not any(hasattr(getattr(torch.ops.aten, op), name) for name in names.split())
+
+
+def test_torchaxs_device_still_lacks_what_pytorch_asks_of_an_accelerator():
+    """Once this fails, `compat.finish_torchax_import` need not report the device as unavailable."""
+    with pytest.raises(TypeError):
+        compat.import_torchax().device_module.get_rng_state(0)
+
+
+def test_torchax_still_stays_disabled_after_an_error():
+    """Once this fails, `compat.without_torchax_modes` can go."""
+    definition = unpatched.syntax(compat.import_torchax(), "disable_temporarily")
+    assert not unpatched.is_guarded(definition, "yield")
+
+
+def test_torchaxs_interop_still_takes_only_its_own_tensors():
+    """Once this fails, `compat.redirected_interop` can go."""
+    with pytest.raises(AssertionError, match="Tensor"):
+        compat.import_torchax().interop.call_jax(jnp.sin, torch.ones(1))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,14 @@ Importing this package imports no dependency and patches nothing.
 from .jax import compile_afresh, constant_value, has_ended, keep_constants
 from .patching import replaced
 from .torch import causal_mask_detection, encoder_forward
-from .torchax import REMOVED_OPERATORS, REMOVED_OVERLOADS, import_torchax
+from .torchax import (
+    REMOVED_OPERATORS,
+    REMOVED_OVERLOADS,
+    finish_torchax_import,
+    import_torchax,
+    redirected_interop,
+    without_torchax_modes,
+)
 from .transformers import always_read_configs_in_any_encoding, configs_in_any_encoding
 from .vllm.config import (
     allow_adapters,
@@ -47,6 +54,7 @@ __all__ = [
     "configs_in_any_encoding",
     "constant_value",
     "encoder_forward",
+    "finish_torchax_import",
     "forget_computed",
     "forget_unsent_requests",
     "has_ended",
@@ -61,6 +69,7 @@ __all__ = [
     "pass_on_causes",
     "ray_device_key",
     "read_model_configs_through",
+    "redirected_interop",
     "replace_moe_forward",
     "replaced",
     "run_replicas_independently",
@@ -71,4 +80,5 @@ __all__ = [
     "survive_rejected_requests",
     "survive_undecodable_requests",
     "withhold_variables",
+    "without_torchax_modes",
 ]
