@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
 from ..blame import ModelCodeError
+from ..compat import without_torchax_modes
 from ..errors import UnsupportedError, cause_of
 from ..impl import chosen_impl
 from ..overrides.choice import try_override
@@ -83,7 +84,8 @@ class ModelFactory:
 
     def build(self, options: CompileOptions, limits: BatchLimits, vllm_class: VllmClass | None = None) -> ModelChoice:
         """The first that can serve of: a pooling model, one for images, a Flax override, vLLM's class, the wrapper."""
-        choice = self._choose(options, limits, vllm_class)
+        with without_torchax_modes():
+            choice = self._choose(options, limits, vllm_class)
         choice.model.slots = limits.max_num_seqs
         return choice
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import torch
 
+from ..compat import without_torchax_modes
 from ..errors import CheckpointError
 from ..ops.tensor import to_numpy
 from ..tracing.named_weights import NamedWeights
@@ -25,6 +26,7 @@ class WeightLoader:
         self._weights = weights
         self._store = store
 
+    @without_torchax_modes()
     def load(self, stream: Iterable[Named]) -> Params:
         params: Params = {}
         placed = set()
@@ -34,6 +36,7 @@ class WeightLoader:
         self.check_complete(placed)
         return self.with_computed(params, placed)
 
+    @without_torchax_modes()
     def update(self, params: Params, stream: Callable[[], Iterable[Named]]) -> None:
         """Change `params` in place, once all of `stream()` is seen to be fit."""
         deque(self._checked(stream()), maxlen=0)
