@@ -22,6 +22,7 @@ from ..compat import keep_constants
 from ..compiler.primitives import refusal
 from ..errors import UnsupportedError
 from .apply import LoweringError, apply
+from .jax_calls import jax_calls
 from .location import current_location, has_location, located_error, with_location
 from .lowerings import Args, Kwargs, Lowering, aten, own_lowering, torchax_lowering
 from .meta import meta_result
@@ -45,7 +46,13 @@ def tracing() -> Iterator[None]:
     keep_constants()
     try:
         # Below autograd, composite operators such as `linear` arrive whole.
-        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), python_calls(), _TracingMode() as mode:
+        with (
+            jax_calls(),
+            torch.no_grad(),
+            torch._C._AutoDispatchBelowADInplaceOrView(),
+            python_calls(),
+            _TracingMode() as mode,
+        ):
             yield
         if mode.refused:  # the model caught it, and went a way that eager PyTorch would not have gone
             raise mode.refused
