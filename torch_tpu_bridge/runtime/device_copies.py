@@ -1,33 +1,69 @@
 """Moves a compiled module's weights and arguments to the devices, and its results back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import jax
 import numpy as np
 import torch
-from jax import Array
-from jax.sharding import Mesh
+from jax import Array, lax
 from torch.utils.weak import WeakIdKeyDictionary
+from transformers import Cache
 
+from ..compile_cache.jit import XlaCompiler
 from ..errors import InputError, UnsupportedError
 from ..ops.memory import Strided
 from ..ops.tensor import jax_dtype, to_numpy, to_torch
 from ..parallel.layout import Layout
 from ..parallel.placement import Placement
+from ..parallel.resharding import reshard
 from ..tracing.attributes import stamp
 from ..tracing.named_weights import NamedWeights
-from ..tracing.structure import Leaf, Objects
+from ..tracing.structure import Branch, Leaf, Objects, Skeleton, leaves, walk
+from .device_tensor import DeviceTensor, DeviceValue, is_on_devices, move_to_devices
 from .gradients import guarded
+from .torchax_tensors import base_array, is_torchax, write_torchax
+
+NO_TRACERS = (
+    "A module from ttb.compile cannot run under jax.jit, jax.grad or jax.vmap, since it is not a pure function. "
+    "ttb.to_jax(module) gives one."
+)
+_KEEP_ALL = ContextVar("keep_all_results", default=False)
+
+
+@contextmanager
+def keeping_results() -> Iterator[None]:
+    """Within this, every result is a `DeviceTensor`, and not only those in a cache."""
+    token = _KEEP_ALL.set(True)
+    try:
+        yield
+    finally:
+        _KEEP_ALL.reset(token)
+
+
+def in_caches(skeleton: Skeleton) -> set[int]:
+    """The numbers of the tensors that lie within a Transformers `Cache`."""
+    caches = [x for x in walk(skeleton) if isinstance(x, Branch) and x.kind and issubclass(x.kind, Cache)]
+    return {leaf.number for cache in caches for leaf in leaves(cache)}
 
 
 class DeviceCopies:
-    """The devices' copies of tensors, each kept until its tensor changes or goes."""
+    """Moves tensors to and from the devices. A weight's copy there is kept until the weight changes or goes."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self.mesh = mesh
+    def __init__(self, compiler: XlaCompiler) -> None:
+        self.mesh = compiler.mesh
+        self._replicated = compiler.replicated
+        self._resize = compiler.jit(_resize, static=2)
         self._on_devices = WeakIdKeyDictionary()  # a tensor's copy, and the state of the tensor when that was made
 
     def release(self) -> None:
         self._on_devices = WeakIdKeyDictionary()
 
     def weight(self, name: str, tensor: torch.Tensor, layout: Layout | None) -> Array:
+        if is_torchax(tensor):
+            return self._torchax_weight(tensor, layout)
         if tensor.is_meta:
             raise InputError(f"The weight {name} is on the meta device, and so has no values.")
         if tensor not in self._on_devices or self._on_devices[tensor][0] != stamp(tensor):
@@ -37,26 +73,70 @@ class DeviceCopies:
             self._on_devices[tensor] = stamp(tensor), array
         return self._on_devices[tensor][1]
 
+    def _torchax_weight(self, tensor: Any, layout: Layout | None) -> Array:
+        """It changes only by taking another array."""
+        base = base_array(tensor)
+        if isinstance(base, jax.core.Tracer):
+            raise UnsupportedError(NO_TRACERS)
+        if tensor not in self._on_devices or self._on_devices[tensor][0] is not base:
+            self._on_devices.pop(tensor, None)
+            placement = Placement(tuple(tensor.shape), base.dtype, layout, self.mesh)
+            self._on_devices[tensor] = base, reshard(tensor.jax(), placement.abstract.sharding)
+        return self._on_devices[tensor][1]
+
     def argument(self, tensor: torch.Tensor, leaf: Leaf) -> Array:
-        old, array = self._on_devices.get(tensor, (None, None))
-        if old and array.shape == leaf.shape and array.is_fully_replicated and old == stamp(tensor):
-            return array
-        values = to_numpy(tensor)
-        padded = np.zeros(leaf.shape, values.dtype)
-        padded[tuple(map(slice, values.shape))] = values
-        return Placement(padded.shape, padded.dtype, None, self.mesh).put(padded)
+        """The tensor on the devices, padded to the leaf's shape."""
+        if is_on_devices(tensor):
+            tensor.on_devices = DeviceValue(self._resized(tensor.on_devices, leaf))
+            return tensor.on_devices.array
+        padded = torch.zeros(leaf.shape, dtype=tensor.dtype, device="cpu")
+        padded[tuple(map(slice, tensor.shape))] = tensor.detach()
+        values = to_numpy(padded)  # not of the tensor itself, whose storage NumPy would pin for good
+        return Placement(values.shape, values.dtype, None, self.mesh).put(values)
+
+    def _resized(self, value: DeviceValue, leaf: Leaf) -> Array:
+        """The program depends on the two padded shapes, and not on the tensor's own."""
+        array = reshard(value.array, self._replicated)
+        dtype = jax_dtype(leaf.dtype)
+        if value.rows is not None:
+            rows = np.pad(value.rows, (0, leaf.shape[0] - len(value.rows)))
+            return self._resize(leaf.shape, dtype, array, rows)
+        if (array.shape, array.dtype) != (leaf.shape, dtype):
+            return self._resize(leaf.shape, dtype, array)
+        return array
 
     def deliver(self, objects: Objects, leaf: Leaf, array: Array, sources: list[torch.Tensor], keep: bool) -> None:
-        """With `keep`, the next call need not send it again: a cache's part for the encoder comes back unchanged."""
-        tensor = to_torch(np.asarray(array)[tuple(map(slice, leaf.shape))], leaf.dtype)
-        tensor = guarded(tensor, sources)
-        if (written := objects.known.setdefault(leaf.number, tensor)) is not tensor:
-            others = (x for x in objects.known.values() if isinstance(x, torch.Tensor) and x is not written)
-            if any(x.untyped_storage()._cdata == written.untyped_storage()._cdata for x in others):
-                raise UnsupportedError("The module writes to an argument that shares its memory with another.")
-            _overwrite(written, tensor)
-        elif keep and array.shape == leaf.shape:
-            self._on_devices[tensor] = stamp(tensor), array
+        """Make a result, cut to the leaf's shape, or write it to the argument that it is the new value of.
+
+        With `keep`, it stays on the devices until its values are needed.
+        """
+        value = DeviceValue(array)
+        written = objects.known.get(leaf.number)
+        if written is None:
+            if (keep or _KEEP_ALL.get()) and not sources:
+                objects.known[leaf.number] = DeviceTensor(value, leaf.shape, leaf.dtype)
+            else:
+                objects.known[leaf.number] = guarded(value.fetch(leaf.shape, leaf.dtype), sources)
+            return
+        may_stay = (keep or is_on_devices(written)) and not sources
+        if may_stay and move_to_devices(written, value, leaf.shape):
+            return
+        others = (x for x in objects.known.values() if isinstance(x, torch.Tensor) and x is not written)
+        if any(not is_on_devices(x) and _share_storage(x, written) for x in others):
+            raise UnsupportedError("The module writes to an argument that shares its memory with another.")
+        _overwrite(written, guarded(value.fetch(leaf.shape, leaf.dtype), sources))
+
+
+def _resize(shape: tuple[int, ...], dtype: np.dtype, array: Array, rows: Array | None = None) -> Array:
+    """Take the given rows, and pad or cut the end of each axis."""
+    if rows is not None:
+        array = array.at[rows].get(mode="promise_in_bounds")
+    widths = [(0, new - old, 0) for new, old in zip(shape, array.shape, strict=True)]
+    return lax.pad(array.astype(dtype), np.zeros((), dtype), widths)
+
+
+def _share_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.untyped_storage()._cdata == other.untyped_storage()._cdata
 
 
 def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -67,8 +147,12 @@ def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
             target.resize_as_(source).copy_(source)
 
 
-def store_buffer(module: torch.nn.Module, name: str, tensor: torch.Tensor, weights: NamedWeights) -> None:
+def store_buffer(module: torch.nn.Module, name: str, array: Array, dtype: torch.dtype, weights: NamedWeights) -> None:
     old = module._buffers.get(name)
+    if is_torchax(old):
+        write_torchax(old, array, weights.tensors.values())
+        return
+    tensor = to_torch(array, dtype)
     if old is not None and any(_overlap(old, other) for other in weights.tensors.values() if other is not old):
         raise UnsupportedError(f"The module writes to its buffer {name}, which shares its memory with another.")
     if old is not None and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
@@ -78,7 +162,7 @@ def store_buffer(module: torch.nn.Module, name: str, tensor: torch.Tensor, weigh
 
 
 def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
-    if one.untyped_storage()._cdata != other.untyped_storage()._cdata:
+    if not _share_storage(one, other):
         return False
     starts, ends = zip(
         *((x.storage_offset() * x.itemsize, Strided.of(x).end * x.itemsize) for x in (one, other)), strict=True

@@ -13,11 +13,10 @@ from transformers import Cache
 from ..compile_cache.jit import ProgramMemory, XlaCompiler
 from ..compiler.affine import at
 from ..errors import UnsupportedError
-from ..ops.tensor import to_torch
 from ..tracing.hooks import has_user_hooks
 from ..tracing.named_weights import NamedWeights
 from ..tracing.structure import Branch, Objects, walk
-from .device_copies import DeviceCopies, store_buffer
+from .device_copies import DeviceCopies, in_caches, store_buffer
 from .gradients import gradient_sources
 from .shape_families import ProgramTable
 
@@ -32,7 +31,7 @@ class ModuleExecutor:
     def __init__(self, compiler: XlaCompiler, x64: bool = True) -> None:
         self.compiler = compiler
         self.mesh = compiler.mesh
-        self.copies = DeviceCopies(compiler.mesh)
+        self.copies = DeviceCopies(compiler)
         self._programs = ProgramTable(compiler)
         self._lock = threading.RLock()
         self._generating = 0
@@ -68,10 +67,11 @@ class ModuleExecutor:
             ]
             arrays += [self.copies.argument(objects.known[leaf.number], leaf) for leaf in family.arguments]
             results = iter(family.run(count, arrays))
+            kept = in_caches(family.after)
             for leaf, array in zip(at(family.made, count), results, strict=False):
-                self.copies.deliver(objects, leaf, array, sources, keep=cached)
+                self.copies.deliver(objects, leaf, array, sources, keep=leaf.number in kept)
             for ((part, name), dtype), array in zip(family.buffers, results, strict=True):
-                store_buffer(part, name, to_torch(array, dtype), weights)
+                store_buffer(part, name, array, dtype, weights)
             return objects.build(at(family.after, count))[1]
 
     def program_memory(self) -> list[ProgramMemory]:
