@@ -11,6 +11,7 @@ from itertools import count
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import torch
 from transformers import PreTrainedConfig
@@ -62,7 +63,7 @@ class Objects:
         def visit(x: object) -> Skeleton:
             attributes = _attributes_of(x)
             opaque = attributes is None or callable(x) or isinstance(x, Enum | ModuleType | PreTrainedConfig)
-            if opaque and not isinstance(x, torch.Tensor | list | tuple | dict):
+            if opaque and not isinstance(x, torch.Tensor | jax.Array | list | tuple | dict):
                 return x if type(x) is int else atom(x)
             if isinstance(x, tuple):  # it cannot change, so its identity is of no account
                 return Branch(-1, type(x), tuple(enumerate(map(visit, x))))
@@ -70,7 +71,7 @@ class Objects:
                 numbers[id(x)] = next(unused_numbers)
             number = numbers[id(x)]
             self.known[number] = x
-            if isinstance(x, torch.Tensor):
+            if isinstance(x, torch.Tensor | jax.Array):
                 return Leaf(number, tuple(x.shape), x.dtype)
             if number in visited:
                 return Branch(number)
