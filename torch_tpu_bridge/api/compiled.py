@@ -4,7 +4,7 @@ import copy
 import warnings
 import weakref
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ import torch
 from ..compile_cache.jit import XlaCompiler
 from ..compile_cache.store import CacheOption, DiskCache
 from ..errors import InputError, UnsupportedError
-from ..ops.dispatch import is_tracing
+from ..ops.dispatch import is_tracing, tracing
+from ..ops.jax_calls import jax_calls_on_host
 from ..parallel.joining import join
 from ..parallel.mesh import AXIS, DATA, make_data_mesh
 from ..runtime.autograd import AutogradExecutor
@@ -20,6 +21,7 @@ from ..runtime.gradients import NO_GRADIENTS, is_being_trained
 from ..runtime.graph_breaks import is_running, run_with_hooks
 from ..runtime.module_executor import ModuleExecutor
 from ..tracing.hooks import has_user_hooks
+from .jax_arrays import ArrayArguments, apart_from_caller, generate_on_arrays
 
 
 def compile[M: torch.nn.Module](
@@ -32,8 +34,9 @@ def compile[M: torch.nn.Module](
 ) -> M:
     """Run any module through XLA. The result takes and returns what `module` does, with tensors on the CPU.
 
-    It shares its weights and attributes with `module`, and has its methods: `generate` and `transformers.pipeline`
-    work. Programs are compiled at the first calls that need them. Forward hooks run on the host at every call.
+    Given JAX arrays or torchax tensors, it returns those. It shares its weights and attributes with `module`, and
+    has its methods: `generate` and `transformers.pipeline` work. Programs are compiled at the first calls that need
+    them. Forward hooks run on the host at every call.
 
     Args:
         tensor_parallel: How many devices to shard the weights over. `None` means all.
@@ -113,13 +116,29 @@ def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, An
         "__deepcopy__": lambda self, memo: again(copy.deepcopy(module, memo)),
     }
     if hasattr(kind, "generate"):
-        members["generate"] = executor.generating()(
-            wraps(kind.generate)(lambda *args, **kw: kind.generate(*args, **kw))
-        )
+        members["generate"] = _generate_method(kind, executor)
+    if isinstance(getattr(kind, "device", None), property):
+        members["device"] = property(lambda self: _device_of(module))
     identity = {"__module__": kind.__module__, "_uncompiled": property(lambda self: module)}
     views[module] = view = object.__new__(type(kind)(kind.__name__, (kind,), members | identity))
     object.__setattr__(view, "__dict__", vars(module))
     return view
+
+
+def _generate_method(kind: Any, executor: ModuleExecutor) -> Callable[..., Any]:
+    @wraps(kind.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return kind.generate(self, *args, **kwargs)
+        with apart_from_caller(), executor.generating():
+            return generate_on_arrays(partial(kind.generate, self), args, kwargs, executor.copies)
+
+    return generate
+
+
+def _device_of(module: Any) -> torch.device:
+    """`generate` and pipelines make their tensors on a model's device, which must be one that needs no torchax."""
+    return torch.device("cpu") if module.device.type == "jax" else module.device
 
 
 def _run(
@@ -127,15 +146,22 @@ def _run(
 ) -> Any:
     if is_tracing() or is_running(module):
         return eager(*args, **kwargs)
-    if not isinstance(executor, AutogradExecutor) and is_being_trained(module):
+    gradients = isinstance(executor, AutogradExecutor)
+    if not gradients and is_being_trained(module):
         warnings.warn(
             f"{type(module).__name__} is in training mode, but {NO_GRADIENTS}, so its parameters will get none. "
             "Compile it with gradients=True. For inference, call eval() or use torch.no_grad().",
             stacklevel=3,
         )
-    if has_user_hooks(module):
-        return run_with_hooks(executor, module, eager, args, kwargs)
-    return executor.run(module, args, kwargs)
+    with apart_from_caller():
+        arguments = ArrayArguments(args, kwargs, executor.copies)
+        with arguments.as_tensors(trained=module.parameters() if gradients else ()) as (args, kwargs):
+            if has_user_hooks(module):
+                with jax_calls_on_host(tracing):
+                    result = run_with_hooks(executor, module, eager, args, kwargs)
+            else:
+                result = executor.run(module, args, kwargs)
+        return arguments.finish(result)
 
 
 def _compile_again(

@@ -1,0 +1,47 @@
+"""`ttb.enable_torchax`, in processes of their own, since PyTorch's custom device cannot be given back."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_tpu_bridge as ttb
+
+ENABLED_FIRST = """
+import torch_tpu_bridge as ttb
+ttb.enable_torchax()
+import jax.numpy as jnp, torch, torchax
+from torchax.interop import call_jax
+torchax.enable_globally()
+
+class Sine(torch.nn.Linear):
+    def forward(self, x):
+        return call_jax(jnp.sin, super().forward(x))
+
+module, x = Sine(3, 2).eval().to("jax"), torch.ones(3, device="jax")
+print(jnp.allclose(ttb.compile(module)(x).jax(), module(x).jax()))
+"""
+
+
+def python(*args):
+    return subprocess.run([sys.executable, *args], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+@pytest.mark.e2e
+def test_torchax_works_beside_us_after_a_failed_import_and_our_first_use():
+    run = python("-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("beside_torchax.py"))
+    assert run.returncode == 0, run.stdout
+
+
+@pytest.mark.e2e
+def test_torchax_may_be_enabled_before_our_first_use():
+    run = python("-c", ENABLED_FIRST)
+    assert run.stdout.endswith("True\n"), run.stdout
+
+
+def test_a_custom_device_that_is_taken_is_named(monkeypatch):
+    monkeypatch.setattr(torch._C, "_get_privateuse1_backend_name", lambda: "npu")
+    with pytest.raises(ttb.UnsupportedError, match="'npu'"):
+        ttb.enable_torchax()

@@ -1,0 +1,123 @@
+"""`torchax.interop` within a compiled module, against the same computation in PyTorch."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from jax.experimental import pallas as pl
+from torch import nn
+from torch.testing import assert_close
+
+import torch_tpu_bridge as ttb
+from torch_tpu_bridge.compat import import_torchax
+
+torchax = import_torchax()
+interop = torchax.interop
+X = torch.linspace(-1, 1, 16 * 128).view(16, 128)
+
+
+class Around(nn.Module):
+    """A function between two layers."""
+
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first = nn.Linear(128, 128)
+        self.function = function
+        self.last = nn.Linear(128, 2)
+        self.eval()
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x)))
+
+
+def add_block_number(x, interpret=True):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = jax.lax.fori_loop(0, 2, lambda _, y: y * 2, x_ref[...]) + pl.program_id(0)
+
+    block = pl.BlockSpec((8, 128), lambda i: (i, 0))
+    options = {"grid": (len(x) // 8,), "in_specs": [block], "out_specs": block, "interpret": interpret}
+    return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), **options)(x)
+
+
+def with_nested_values(x):
+    def function(parts, dtype, *, scale):
+        return {"sum": (parts[0] + parts[1]["y"]).astype(dtype) * scale, "name": "kept"}
+
+    found = interop.call_jax(function, (x.T, {"y": X.T}), torch.bfloat16, scale=2)
+    assert found["name"] == "kept"
+    return found["sum"].T.float()
+
+
+def with_indices(x):
+    order = interop.call_jax(jnp.argsort, x)
+    assert order.dtype == torch.int64
+    return interop.call_jax(jnp.take_along_axis, x, order.flip(1), 1)
+
+
+def with_a_write_to_the_result(x):
+    interop.call_jax(lambda x: x, x)[0].zero_()
+    return x
+
+
+def with_a_view_first_read_in_a_loop(x):
+    row = x[0]
+    x.mul_(2)
+    return interop.fori_loop(0, 3, lambda i, y: y + row * i, x) + row
+
+
+def within_torchaxs_environment(x):
+    with torchax.tensor.Environment.__new__(torchax.tensor.Environment):
+        return x.to(torch.float64).float() + torch.ones(128)
+
+
+def numbered(x):
+    return x.softmax(1) + torch.arange(128)
+
+
+sine = interop.torch_view(jnp.sin)
+CASES = {
+    "call_jax": (lambda x: interop.call_jax(lambda x: x + jnp.ones(128), x), lambda x: x + 1),
+    "a view of a function made earlier": (sine, torch.sin),
+    "views of values": (lambda x: interop.torch_view(jnp.cos(interop.jax_view(x))), torch.cos),
+    "nested values": (with_nested_values, lambda x: (x + X).bfloat16().float() * 2),
+    "indices": (with_indices, lambda x: x.sort(descending=True).values),
+    "float64": (lambda x: (interop.call_jax(jnp.add, x.double(), 1e9) - 1e9).float(), lambda x: x),
+    "a write": (with_a_write_to_the_result, lambda x: x),
+    "jax_jit": (
+        interop.jax_jit(lambda x: x.softmax(1) + torch.arange(128)),
+        lambda x: x.softmax(1) + torch.arange(128),
+    ),
+    "fori_loop": (with_a_view_first_read_in_a_loop, lambda x: 2 * x + 8 * x[0]),
+    "gradient_checkpoint": (interop.gradient_checkpoint(torch.tanh), torch.tanh),
+    "j2t_autograd": (interop.j2t_autograd(lambda x: x * x), torch.square),
+    "environment": (within_torchaxs_environment, lambda x: x + 1),
+    "pallas": (interop.torch_view(add_block_number), lambda x: x * 4 + torch.arange(len(x))[:, None] // 8),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_module_calls_jax(case):
+    function, oracle = CASES[case]
+    assert_close(ttb.compile(Around(function))(X), Around(oracle)(X), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["indices", "float64", "jax_jit", "pallas"])
+def test_code_that_a_hook_leaves_on_the_host_calls_jax_too(case):
+    function, oracle = CASES[case]
+    module = Around(function)
+    module.first.register_forward_hook(lambda *_: None)
+    assert_close(ttb.compile(module)(X), Around(oracle)(X), atol=1e-3, rtol=1e-4)
+
+
+def test_a_kernel_runs_on_two_devices_and_at_each_batch_size():
+    function, oracle = CASES["pallas"]
+    compiled = ttb.compile(Around(function), tensor_parallel=2)
+    for x in X, X[:8], X.repeat(2, 1)[:24]:
+        assert_close(compiled(x), Around(oracle)(x), atol=1e-3, rtol=1e-4)
+
+
+def test_torchaxs_own_functions_are_back_after_the_trace():
+    ttb.compile(Around(sine))(X)
+    with pytest.raises(AssertionError, match=r"torch\.Tensor"):
+        sine(X)
