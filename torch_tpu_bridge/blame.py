@@ -1,5 +1,6 @@
 """Tells an exception of a model's own code from a bug of ours. Only the first may count as "not supported"."""
 
+import os
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from types import CodeType, FrameType
 
 from .errors import BridgeError, UnsupportedError, cause_of
 
+PACKAGE = os.path.dirname(__file__) + os.sep  # a warning skips these files, and so names the line of their caller
 _DELEGATES: set[CodeType] = set()
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import jax
 import numpy as np
 
+from ..blame import PACKAGE
 from ..compiler.ir import Program
 from ..errors import UnsupportedError
 
@@ -28,7 +29,7 @@ def warn_of_float64(name: str, program: Program) -> None:
             warnings.warn(
                 f"{name} computes in float64 ({node.place}). A TPU emulates that with pairs of float32, which have "
                 f"fewer digits and only float32's range, so the results are not PyTorch's. {_WAY_OUT}",
-                stacklevel=7,
+                skip_file_prefixes=(PACKAGE,),
             )
             return
 
