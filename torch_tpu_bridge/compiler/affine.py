@@ -1,4 +1,4 @@
-"""Fits nested data to affine functions of one integer, from samples of it."""
+"""Nested data with numbers that vary: affine functions of one integer, fitted to samples, or slots."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +18,13 @@ class Affine:
     start: Any
     slope: Any
     origin: int
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A size or a constant that each run is given, as the entry `index` of a list."""
+
+    index: int
 
 
 def fit(samples: Mapping[int, Any]) -> Any:
@@ -51,7 +58,9 @@ def fit(samples: Mapping[int, Any]) -> Any:
 
 
 def at(fitted: Any, t: Any) -> Any:
-    """What `fit` says the data is at `t`, which may be a JAX value."""
+    """What `fit` says the data is at `t`, which may be a JAX value. For data with slots, `t` is their list."""
+    if isinstance(fitted, Slot):
+        return t[fitted.index]
     if isinstance(fitted, Affine):
         value = fitted.start + fitted.slope * (t - fitted.origin)
         return value.astype(fitted.start.dtype) if isinstance(fitted.start, np.ndarray) else value
@@ -61,7 +70,7 @@ def at(fitted: Any, t: Any) -> Any:
 
 
 def varies(fitted: Any) -> bool:
-    return any(map(varies, fitted)) if isinstance(fitted, list | tuple) else isinstance(fitted, Affine)
+    return any(map(varies, fitted)) if isinstance(fitted, list | tuple) else isinstance(fitted, Affine | Slot)
 
 
 def _like(sequence: Any, parts: list[Any]) -> Any:

@@ -28,7 +28,7 @@ class Value:
         token_run: How many entries of that axis each token has, if they lie together.
         layout: How it is partitioned over the devices. None is replicated.
         quantization: How a weight is stored, if not in `dtype`.
-        fitted: A constant as an affine function of the context length, in a program with dynamic shapes.
+        fitted: In a program with dynamic shapes, a constant as an affine function of the context length, or its slot.
     """
 
     shape: tuple[int, ...]
@@ -76,7 +76,7 @@ class NodeSharding:
 
 
 class DynamicForm(NamedTuple):
-    """A node's parameters and shapes, with an `Affine` for each number that follows the context length."""
+    """A node's parameters and shapes, with an `Affine` or a `Slot` for each number that varies from run to run."""
 
     params: dict[str, Any]
     operands: Sequence[Sequence[Any]]

@@ -82,8 +82,8 @@ class Context:
         live_tokens: How many of them come before the padding, if that is known.
         stages: How many pipeline stages share each loop.
         auto_mesh: The mesh over which XLA partitions the program. None under `shard_map`, where the IR says how.
-        length: For dynamic shapes, the context length.
-        capacity: For dynamic shapes, the length that the arrays have room for.
+        length: For dynamic shapes, the context length, or the value of each slot.
+        capacity: For dynamic shapes, the length that the arrays have room for, or that for each slot.
         kernel: "pallas" or "xla": which of its implementations a token mixer runs.
         batch: What each token mixer made of this step's batch.
         cache: The cache arrays. A token mixer replaces the one that it writes to.
@@ -98,7 +98,7 @@ class Context:
     stages: int = 1
     auto_mesh: Mesh | None = None
     length: Any = 0
-    capacity: int = 0
+    capacity: Any = 0
     kernel: str = "xla"
     batch: Mapping["TokenMixer", Any] = field(default_factory=dict)
     cache: list[Array] = field(default_factory=list)
