@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from transformers import Cache
 
 from ..compile_cache.jit import ProgramMemory, XlaCompiler
-from ..compiler.affine import at
 from ..errors import UnsupportedError
 from ..ops.tensor import to_torch
 from ..tracing.hooks import has_user_hooks
@@ -19,7 +19,7 @@ from ..tracing.named_weights import NamedWeights
 from ..tracing.structure import Branch, Objects, walk
 from .device_copies import DeviceCopies, store_buffer
 from .gradients import gradient_sources
-from .shape_families import ProgramTable
+from .program_table import ProgramTable
 
 
 class NotSelfContained(Exception):
@@ -29,11 +29,12 @@ class NotSelfContained(Exception):
 class ModuleExecutor:
     """Runs modules on a mesh, with PyTorch tensors in and out. It keeps their programs, and their weights' copies."""
 
-    def __init__(self, compiler: XlaCompiler, x64: bool = True) -> None:
+    def __init__(self, compiler: XlaCompiler, x64: bool = True, pads: bool = True) -> None:
+        """Without `pads`, each shape has a program of its own. That is for a caller that has its own buckets."""
         self.compiler = compiler
         self.mesh = compiler.mesh
         self.copies = DeviceCopies(compiler.mesh)
-        self._programs = ProgramTable(compiler)
+        self._programs = ProgramTable(compiler, pads)
         self._lock = threading.RLock()
         self._generating = 0
         self._x64 = x64
@@ -59,20 +60,20 @@ class ModuleExecutor:
         sources = gradient_sources(objects.known.values(), weights.tensors.values())
         cached = any(isinstance(x, Branch) and x.kind and issubclass(x.kind, Cache) for x in walk(given))
         with self._lock, jax.enable_x64(self._x64), torch.inference_mode(False):
-            family, count = self._programs.find(module, weights, given, cached or self._generating > 0, alone)
-            _warn_of_traced_hooks(module, family.external_modules)
-            if alone and not family.self_contained:
+            call = self._programs.find(module, weights, given, cached or self._generating > 0, alone)
+            _warn_of_traced_hooks(module, call.external_modules)
+            if alone and not call.self_contained:
                 raise NotSelfContained
-            arrays = [
-                self.copies.weight(name, weights.tensors[name], layout) for name, layout in family.layouts.items()
-            ]
-            arrays += [self.copies.argument(objects.known[leaf.number], leaf) for leaf in family.arguments]
-            results = iter(family.run(count, arrays))
-            for leaf, array in zip(at(family.made, count), results, strict=False):
+            layouts = call.family.layouts
+            arrays = [self.copies.weight(name, weights.tensors[name], layout) for name, layout in layouts.items()]
+            arrays += [self.copies.argument(objects.known[leaf.number], leaf) for leaf in call.padded_arguments]
+            results = iter(call.family.run(call.numbers, arrays))
+            for leaf, array in zip(call.made, results, strict=False):
                 self.copies.deliver(objects, leaf, array, sources, keep=cached)
-            for ((part, name), dtype), array in zip(family.buffers, results, strict=True):
-                store_buffer(part, name, to_torch(array, dtype), weights)
-            return objects.build(at(family.after, count))[1]
+            for ((part, name), dtype), shape, array in zip(call.buffers, call.buffer_shapes, results, strict=True):
+                live = array if array.shape == shape else np.asarray(array)[tuple(map(slice, shape))]
+                store_buffer(part, name, to_torch(live, dtype), weights)
+            return objects.build(call.after)[1]
 
     def program_memory(self) -> list[ProgramMemory]:
         """That of each executable so far."""

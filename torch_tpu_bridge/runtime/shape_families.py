@@ -1,141 +1,114 @@
-"""The programs of a compiled module, and the shapes of arguments that each one serves."""
+"""The executables of a compiled module, and the traces that each one serves."""
 
-import warnings
-from contextlib import suppress
+from collections import deque
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-import torch
 from jax import Array
 from jax.sharding import Mesh
 
-from ..blame import model_code
-from ..compile_cache.jit import ProgramMemory, XlaCompiler
-from ..compiler.affine import NotAffine, at, fit
+from ..compile_cache.jit import XlaCompiler
+from ..compiler.batch_sharding import split_batch
 from ..compiler.interpreter import evaluate
 from ..compiler.ir import Program
-from ..compiler.passes.fit_shapes import fit_dynamic_shapes
+from ..compiler.passes.pad_shapes import PaddedProgram, Shapes
 from ..compiler.primitives.record import Context
+from ..compiler.signature import Signature
 from ..compiler.weight_sharding import weight_layouts
 from ..errors import UnsupportedError
 from ..parallel.mesh import AXIS
-from ..progress import waiting
-from ..tracing.attributes import settings, stamp
-from ..tracing.call import trace_call
-from ..tracing.named_weights import NamedWeights
-from ..tracing.structure import Atom, Leaf, leaves, walk
-from .float64 import naming_64_bit_refusals, warn_of_float64
+from .float64 import naming_64_bit_refusals
 
-_LEAST_GROWTH = 128
-_PATIENCE = 5  # how many lengths in a row may fail to start a family before we stop trying
+_SAMPLES_KEPT = 16
 
 
 class ShapeFamily:
-    """The program for the arguments that `given` describes at each count from 0 to `last`."""
+    """One executable, for each trace that is an instance of its padded program."""
 
-    def __init__(
-        self, module: torch.nn.Module, weights: NamedWeights, given: Any, last: int, compiler: XlaCompiler, alone: bool
-    ) -> None:
-        counts = dict.fromkeys([0, 1, 2, last] if last else [0])
-        with waiting("Tracing"):
-            calls = {count: trace_call(module, weights, at(given, count), alone) for count in counts}
-        self.given = given
-        self.last = last
-        self.buffers = calls[0].buffers
-        self.external_modules = calls[0].external_modules
-        self.self_contained = not any(call.sets_attributes or call.external_modules for call in calls.values())
-        self.after, self.made = fit({count: (call.after, call.made) for count, call in calls.items()})
+    def __init__(self, padded: PaddedProgram, compiler: XlaCompiler) -> None:
+        self.padded = padded
+        self.shapes = [value.shape for value in padded.program.arguments]
+        self.layouts = weight_layouts(padded.program, compiler.mesh.shape[AXIS])
+        self.jitted = compiler.jit(_run, padded.program, compiler.mesh, padded.capacities, by_content=True)
 
-        program = fit_dynamic_shapes({count: call.program for count, call in calls.items()})
-        tensors = dict(zip(program.arguments, leaves(at(given, last)), strict=True))
-        program = program.used()
-        self.layouts = weight_layouts(program, compiler.mesh.shape[AXIS])
-        self.arguments = [tensors[value] for value in program.arguments]
-        self.jitted = compiler.jit(_run, program, compiler.mesh, last, by_content=True)
-        if compiler.platform == "tpu":
-            warn_of_float64(type(module).__name__, program)
-
-    def run(self, count: int, arrays: list[Array]) -> list[Array]:
-        """`arrays` are the weights in `layouts`, and then the `arguments`."""
+    def run(self, numbers: list[np.ndarray], arrays: list[Array]) -> list[Array]:
+        """`numbers` are a trace's. `arrays` are the weights in `layouts`, and the arguments, padded to `shapes`."""
         with naming_64_bit_refusals():
-            return self.jitted(np.int32(count), arrays)
-
-    def count_of(self, given: Any) -> int | None:
-        start = _total(at(self.given, 0))
-        count = (_total(given) - start) // (_total(at(self.given, 1)) - start)
-        return count if 0 <= count <= self.last and at(self.given, count) == given else None
+            return self.jitted(numbers, arrays)
 
 
-def _run(program: Program, mesh: Mesh, capacity: int, count: Array, arrays: list[Array]) -> list[Array]:
-    inputs = dict(zip(program.inputs, arrays, strict=True))
-    return evaluate(program, inputs, Context(auto_mesh=mesh, length=count, capacity=capacity))
+def _run(program: Program, mesh: Mesh, capacities: list[int], numbers: list[Array], arrays: list[Array]) -> list[Array]:
+    sizes, *constants = numbers
+    inputs = split_batch(dict(zip(program.inputs, arrays, strict=True)), mesh)
+    return evaluate(program, inputs, Context(auto_mesh=mesh, length=[*sizes, *constants], capacity=capacities))
 
 
 @dataclass
-class _Programs:
-    """The programs of one module in one configuration."""
+class _Alike:
+    """The families of one structure, and the latest traces that they were made from."""
 
-    exact: dict[Any, ShapeFamily] = field(default_factory=dict)
-    growing: list[ShapeFamily] = field(default_factory=list)
-    previous: Any = None
-    patience: int = _PATIENCE
+    families: list[ShapeFamily] = field(default_factory=list)
+    samples: deque[Signature] = field(default_factory=lambda: deque(maxlen=_SAMPLES_KEPT))
 
 
-class ProgramTable:
-    """Finds or makes the program for a module and its arguments."""
+class FamilyTable:
+    """Finds or makes the family for a trace. A family is compiled only once it is run."""
 
     def __init__(self, compiler: XlaCompiler) -> None:
-        self.compiler = compiler
-        self._programs: dict[Any, _Programs] = {}
+        self._compiler = compiler
+        self._by_structure: dict[Hashable, _Alike] = {}
+        self.obstacle = ""  # what last kept traces of one structure from sharing a family
 
-    def find(
-        self, module: torch.nn.Module, weights: NamedWeights, given: Any, may_grow: bool, alone: bool
-    ) -> tuple[ShapeFamily, int]:
-        others = [x.value for x in walk(given) if isinstance(x, Atom) and isinstance(x.value, torch.nn.Module)]
-        constants = [(settings(other), *map(stamp, NamedWeights(other, {}).tensors.values())) for other in others]
-        key = module, alone, settings(module, root_hooks=not alone), torch.get_default_dtype(), *constants
-        programs = self._programs.setdefault(key, _Programs())
-        previous = programs.previous
-        programs.previous = given
-        for family in programs.growing:
-            if (count := family.count_of(given)) is not None:
-                return family, count
-        if given not in programs.exact and may_grow and programs.patience and (growth := _growth(previous, given)):
-            affine, length = growth
-            capacity = max(length, _LEAST_GROWTH)
-            while capacity > 1:
-                try:
-                    with model_code():
-                        programs.growing.append(ShapeFamily(module, weights, affine, capacity, self.compiler, alone))
-                    programs.patience = _PATIENCE
-                    return programs.growing[-1], 0
-                except (UnsupportedError, NotAffine) as error:  # its positions may end sooner, or a window fill up
-                    capacity //= 2
-                    reason = str(error)
-            programs.patience -= 1
-            if not programs.patience:
-                warnings.warn(f"{type(module).__name__} is compiled anew for each length. {reason}.", stacklevel=4)
-        if given not in programs.exact:
-            programs.exact[given] = ShapeFamily(module, weights, given, 0, self.compiler, alone)
-        return programs.exact[given], 0
+    def families(self) -> list[ShapeFamily]:
+        return [family for alike in self._by_structure.values() for family in alike.families]
 
-    def program_memory(self) -> list[ProgramMemory]:
-        """That of each executable so far."""
-        families = (each for kept in self._programs.values() for each in (*kept.exact.values(), *kept.growing))
-        return [memory for family in families for memory in family.jitted.memory.values()]
+    def knows(self, trace: Signature) -> bool:
+        """Whether some family has this trace's structure."""
+        return trace.structure in self._by_structure
+
+    def find(self, traces: Sequence[Signature], room: Shapes | None = None) -> ShapeFamily | None:
+        """The smallest that serves all these traces, which have one structure. `room` bounds its arguments' shapes."""
+        alike = self._by_structure.get(traces[0].structure, _Alike())
+        small = (x for x in alike.families if room is None or all(map(_fits, x.shapes, room)))
+        serving = (x for x in small if all(x.padded.numbers(trace) is not None for trace in traces))
+        return min(serving, key=lambda family: family.padded.entries, default=None)
+
+    def widest(
+        self, program: Program, traces: Sequence[Signature], probes: Sequence[Signature], room: Shapes
+    ) -> ShapeFamily:
+        """A new family for `traces`, the first of which is that of `program`, with its arguments padded to `room`.
+
+        Whatever differs in the `probes` or in earlier traces varies too, as far as it can be padded.
+        """
+        alike = self._by_structure.setdefault(traces[0].structure, _Alike())
+        probes = [probe for probe in probes if probe.structure == traces[0].structure]
+        earlier = [*alike.samples]
+        choices = [[*probes, *earlier], *([probe, *earlier] for probe in probes), earlier, earlier[-1:]]
+        choices += [[probe] for probe in probes]
+        for others in filter(None, choices):
+            try:
+                padded = PaddedProgram(program, [*traces, *others], room)
+            except UnsupportedError as error:
+                self.obstacle = str(error)
+            else:
+                alike.samples.extend(probe for probe in probes if probe in others)
+                break
+        else:
+            padded = PaddedProgram(program, traces, room)
+        alike.samples.extend(traces)
+        return self._add(traces[0], padded)
+
+    def exact(self, program: Program, trace: Signature) -> ShapeFamily:
+        """A new family for this trace alone."""
+        padded = PaddedProgram(program, [trace], [value.shape for value in program.arguments])
+        return self._add(trace, padded)
+
+    def _add(self, trace: Signature, padded: PaddedProgram) -> ShapeFamily:
+        family = ShapeFamily(padded, self._compiler)
+        self._by_structure.setdefault(trace.structure, _Alike()).families.append(family)
+        return family
 
 
-def _total(skeleton: Any) -> int:
-    return sum(sum(x.shape) if isinstance(x, Leaf) else x for x in walk(skeleton) if isinstance(x, Leaf | int))
-
-
-def _growth(previous: Any, given: Any) -> tuple[Any, int] | None:
-    """If `given` is one step on from `previous`, their affine fit, and the longest of the axes that grew."""
-    with suppress(NotAffine):
-        affine = fit({0: given, -1: previous})
-        pairs = zip(leaves(given), leaves(previous), strict=True)
-        grown = [(new, new - old) for a, b in pairs for new, old in zip(a.shape, b.shape, strict=True) if new != old]
-        if all(step == 1 for _, step in grown) and _total(given) > _total(previous):
-            return affine, max((size for size, _ in grown), default=0)
-    return None
+def _fits(shape: tuple[int, ...], room: tuple[int, ...]) -> bool:
+    return all(size <= most for size, most in zip(shape, room, strict=True))

@@ -118,6 +118,19 @@ def leaves(skeleton: Skeleton) -> list[Leaf]:
     return list(dict.fromkeys(node for node in walk(skeleton) if isinstance(node, Leaf)))
 
 
+def with_shapes(skeleton: Skeleton, shapes: Iterable[tuple[int, ...]]) -> Skeleton:
+    """The skeleton with these shapes for its `leaves`."""
+    resized = {leaf: leaf._replace(shape=shape) for leaf, shape in zip(leaves(skeleton), shapes, strict=True)}
+
+    def visit(x: Skeleton) -> Skeleton:
+        if isinstance(x, Branch):
+            items, attributes = (tuple((key, visit(child)) for key, child in part) for part in (x.items, x.attributes))
+            return x._replace(items=items, attributes=attributes)
+        return resized[x] if isinstance(x, Leaf) else x
+
+    return visit(skeleton)
+
+
 def walk(skeleton: Skeleton) -> Iterator[Skeleton]:
     """Every node of a skeleton, depth first."""
     yield skeleton

@@ -1,0 +1,76 @@
+"""Finds the executable for a call of a compiled module, and the numbers that make it that call's program.
+
+Each new set of shapes and Python values is traced, which is what makes the result right. Only the compile is shared.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from ..compile_cache.jit import ProgramMemory, XlaCompiler
+from ..tracing.attributes import settings, stamp
+from ..tracing.named_weights import NamedWeights
+from ..tracing.structure import Atom, Skeleton, walk
+from .call_traces import CallTrace, PreparedCall
+from .growth import Growth, is_regular, predict, step_between
+from .program_sharing import ProgramSharing
+
+_PATIENCE = 5  # how many steps in a row may fail to start a prediction before we stop trying
+_CALLS_KEPT = 4096
+
+
+@dataclass
+class _Calls:
+    """The calls of one module in one configuration."""
+
+    traced: dict[Skeleton, PreparedCall] = field(default_factory=dict)  # the least recently used comes first
+    growths: list[Growth] = field(default_factory=list)
+    previous: Skeleton | None = None
+    patience: int = _PATIENCE
+
+
+class ProgramTable:
+    """Finds or makes the program for a module and its arguments. Without `pads`, each call has a program of its own."""
+
+    def __init__(self, compiler: XlaCompiler, pads: bool = True) -> None:
+        self._compiler = compiler
+        self._pads = pads
+        self._calls: dict[Hashable, _Calls] = {}
+        self._sharings: dict[torch.nn.Module, ProgramSharing] = {}
+
+    def find(
+        self, module: torch.nn.Module, weights: NamedWeights, given: Skeleton, may_grow: bool, alone: bool
+    ) -> PreparedCall:
+        others = [x.value for x in walk(given) if isinstance(x, Atom) and isinstance(x.value, torch.nn.Module)]
+        constants = [(settings(other), *map(stamp, NamedWeights(other, {}).tensors.values())) for other in others]
+        key = module, alone, settings(module, root_hooks=not alone), torch.get_default_dtype(), *constants
+        calls = self._calls.setdefault(key, _Calls())
+        if module not in self._sharings:
+            self._sharings[module] = ProgramSharing(type(module).__name__, self._compiler)
+        sharing = self._sharings[module]
+        trace = partial(CallTrace.of, module, weights, alone)
+        previous = calls.previous
+        calls.previous = given
+        call = calls.traced.pop(given, None)
+        if call is None:
+            for growth in calls.growths:
+                if predicted := growth.call_for(given):
+                    return predicted
+            if may_grow and calls.patience and (step := step_between(previous, given)) and is_regular(module):
+                new = predict(sharing, trace, *step)
+                calls.patience = _PATIENCE if new else calls.patience - 1
+                if new and (predicted := new.call_for(given)):
+                    calls.growths.append(new)
+                    return predicted
+            call = sharing.shared(trace, given) if self._pads else sharing.exact(trace(given))
+        calls.traced[given] = call = sharing.tightened(trace, given, call)
+        if len(calls.traced) > _CALLS_KEPT:
+            del calls.traced[next(iter(calls.traced))]
+        return call
+
+    def program_memory(self) -> list[ProgramMemory]:
+        """That of each executable so far."""
+        families = (family for sharing in self._sharings.values() for family in sharing.table.families())
+        return [memory for family in families for memory in family.jitted.memory.values()]
