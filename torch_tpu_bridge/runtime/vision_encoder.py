@@ -36,7 +36,7 @@ class VisionEncoder:
         self.processor = processor
         self._model = model
         self._limits = limits
-        self._executor = ModuleExecutor(model.options.compiler, x64=False)
+        self._executor = ModuleExecutor(model.options.compiler, x64=False, pads=False)
         self._dtype = model.module.get_input_embeddings().weight.dtype
         self._on_devices = {t: partial(self._packed if is_packed(t) else self._tiles, t) for t in model.towers}
         self._sample: Mapping[str, Any] = {}
