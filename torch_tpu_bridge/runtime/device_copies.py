@@ -15,7 +15,7 @@ from transformers import Cache
 from ..compile_cache.jit import XlaCompiler
 from ..errors import InputError, UnsupportedError
 from ..ops.memory import Strided
-from ..ops.tensor import jax_dtype, to_numpy, to_torch
+from ..ops.tensor import jax_dtype, to_numpy
 from ..parallel.layout import Layout
 from ..parallel.placement import Placement
 from ..parallel.resharding import reshard
@@ -147,12 +147,15 @@ def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
             target.resize_as_(source).copy_(source)
 
 
-def store_buffer(module: torch.nn.Module, name: str, array: Array, dtype: torch.dtype, weights: NamedWeights) -> None:
+def store_buffer(
+    module: torch.nn.Module, name: str, array: Array, shape: tuple[int, ...], dtype: torch.dtype, weights: NamedWeights
+) -> None:
+    """Give a buffer the value of `array`, cut to `shape`."""
     old = module._buffers.get(name)
     if is_torchax(old):
-        write_torchax(old, array, weights.tensors.values())
+        write_torchax(old, lax.slice(array, [0] * array.ndim, shape), weights.tensors.values())
         return
-    tensor = to_torch(array, dtype)
+    tensor = DeviceValue(array).fetch(shape, dtype)
     if old is not None and any(_overlap(old, other) for other in weights.tensors.values() if other is not old):
         raise UnsupportedError(f"The module writes to its buffer {name}, which shares its memory with another.")
     if old is not None and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
