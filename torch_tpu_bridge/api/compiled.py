@@ -22,6 +22,7 @@ from ..runtime.graph_breaks import is_running, run_with_hooks
 from ..runtime.module_executor import ModuleExecutor
 from ..tracing.hooks import has_user_hooks
 from .jax_arrays import ArrayArguments, apart_from_caller, generate_on_arrays
+from .paged_generate import PagedGenerate
 
 
 def compile[M: torch.nn.Module](
@@ -117,6 +118,8 @@ def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, An
     }
     if hasattr(kind, "generate"):
         members["generate"] = _generate_method(kind, executor)
+    if hasattr(kind, "_sample"):
+        members["_sample"] = _sample_method(kind, PagedGenerate(module, executor))
     if isinstance(getattr(kind, "device", None), property):
         members["device"] = property(lambda self: _device_of(module))
     identity = {"__module__": kind.__module__, "_uncompiled": property(lambda self: module)}
@@ -134,6 +137,17 @@ def _generate_method(kind: Any, executor: ModuleExecutor) -> Callable[..., Any]:
             return generate_on_arrays(partial(kind.generate, self), args, kwargs, executor.copies)
 
     return generate
+
+
+def _sample_method(kind: Any, paged: PagedGenerate) -> Callable[..., Any]:
+    """The loop in which `generate` ends, for greedy search and sampling."""
+
+    @wraps(kind._sample)
+    def sample(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = None if is_tracing() else paged(*args, **kwargs)
+        return kind._sample(self, *args, **kwargs) if result is None else result
+
+    return sample
 
 
 def _device_of(module: Any) -> torch.device:

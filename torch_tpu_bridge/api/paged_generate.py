@@ -132,6 +132,8 @@ class _PagedVariant:
             raise UnsupportedError("The model has an encoder, or is one")
         if not {parameter.dtype for parameter in module.parameters()} <= {torch.bfloat16, torch.float32}:
             raise UnsupportedError("The model's weights are not all in bfloat16 or float32")
+        if not all(parameter.is_cpu and type(parameter) is torch.nn.Parameter for parameter in module.parameters()):
+            raise UnsupportedError("The model's weights are not plain parameters on the host")
         empty = with_our_hooks(weightless_copy(module))
         empty._tp_plan = {f"{name}{end}": x for name, x in (empty.tp_plan or {}).items() for end in ("", ".base_layer")}
         check_predicts_next_token(empty)

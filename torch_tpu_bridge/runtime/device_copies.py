@@ -1,6 +1,6 @@
 """Moves a compiled module's weights and arguments to the devices, and its results back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -56,22 +56,38 @@ class DeviceCopies:
         self.mesh = compiler.mesh
         self._replicated = compiler.replicated
         self._resize = compiler.jit(_resize, static=2)
-        self._on_devices = WeakIdKeyDictionary()  # a tensor's copy, and the state of the tensor when that was made
+        self._on_devices = WeakIdKeyDictionary()  # a tensor's state when it was copied, the copy, and its placement
 
     def release(self) -> None:
         self._on_devices = WeakIdKeyDictionary()
 
     def weight(self, name: str, tensor: torch.Tensor, layout: Layout | None) -> Array:
+        """The tensor on the devices. It has that layout, unless it is there already in other even shards."""
         if is_torchax(tensor):
             return self._torchax_weight(tensor, layout)
+        wanted = Placement(tuple(tensor.shape), jax_dtype(tensor.dtype), layout, self.mesh)
+        return self._copy(name, tensor, wanted, lambda held: _is_in_order(held) and held.dtype == wanted.dtype)
+
+    def placed(self, name: str, tensor: torch.Tensor, wanted: Any) -> Any:
+        """The tensor exactly as a model's placement has it. A copy that lies otherwise gives way."""
+
+        def serves(held: Any) -> bool:
+            if not (_is_in_order(held) and _is_in_order(wanted) and held.dtype == wanted.dtype):
+                return held == wanted
+            return held.abstract.sharding.is_equivalent_to(wanted.abstract.sharding, tensor.ndim)
+
+        return self._copy(name, tensor, wanted, serves)
+
+    def _copy(self, name: str, tensor: torch.Tensor, wanted: Any, serves: Callable[[Any], bool]) -> Any:
         if tensor.is_meta:
             raise InputError(f"The weight {name} is on the meta device, and so has no values.")
-        if tensor not in self._on_devices or self._on_devices[tensor][0] != stamp(tensor):
+        state, array, held = self._on_devices.get(tensor, (None, None, None))
+        if held is None or state != stamp(tensor) or not serves(held):
+            del array
             self._on_devices.pop(tensor, None)  # the devices may not have room for both
-            placement = Placement(tuple(tensor.shape), jax_dtype(tensor.dtype), layout, self.mesh)
-            array = placement.put(to_numpy(tensor))
-            self._on_devices[tensor] = stamp(tensor), array
-        return self._on_devices[tensor][1]
+            array = wanted.put(to_numpy(tensor))
+            self._on_devices[tensor] = stamp(tensor), array, wanted
+        return array
 
     def _torchax_weight(self, tensor: Any, layout: Layout | None) -> Array:
         """It changes only by taking another array."""
@@ -125,6 +141,13 @@ class DeviceCopies:
         if any(not is_on_devices(x) and _share_storage(x, written) for x in others):
             raise UnsupportedError("The module writes to an argument that shares its memory with another.")
         _overwrite(written, guarded(value.fetch(leaf.shape, leaf.dtype), sources))
+
+
+def _is_in_order(placement: Any) -> bool:
+    """Whether its array is the tensor itself, with nothing padded, repeated or permuted."""
+    if not isinstance(placement, Placement):
+        return False
+    return placement.layout is None or np.array_equal(placement.layout.index.ravel(), range(placement.layout.size))
 
 
 def _resize(shape: tuple[int, ...], dtype: np.dtype, array: Array, rows: Array | None = None) -> Array:
