@@ -5,7 +5,7 @@ So a lowering has only to get the values right.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -26,9 +26,10 @@ from .location import current_location, has_location, located_error, with_locati
 from .lowerings import Args, Kwargs, Lowering, aten, own_lowering, torchax_lowering
 from .meta import meta_result
 from .python_calls import python_calls
+from .random import DRAWS
 from .rewrites import rewrite
 from .selection import Selection, select, with_selections
-from .tensor import BRANCHES_ON_VALUE, TracedTensor, jax_dtype, on_host, traced, value_of
+from .tensor import BRANCHES_ON_VALUE, UNTRACKED, TracedTensor, jax_dtype, on_host, traced, value_of
 from .writes import mutate
 
 __all__ = ["is_tracing", "traced", "tracing", "value_of"]
@@ -40,12 +41,11 @@ _GENERIC |= {aten._convolution, aten.conj_physical}
 
 
 @contextmanager
-def tracing() -> Iterator[None]:
+def tracing(autograd: bool = False) -> Iterator[None]:
     """Within this, every tensor operation adds to the current JAX trace. Errors say where the model was."""
     keep_constants()
     try:
-        # Below autograd, composite operators such as `linear` arrive whole.
-        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), python_calls(), _TracingMode() as mode:
+        with nullcontext() if autograd else _below_autograd(), python_calls(), _TracingMode(autograd) as mode:
             yield
         if mode.refused:  # the model caught it, and went a way that eager PyTorch would not have gone
             raise mode.refused
@@ -53,6 +53,28 @@ def tracing() -> Iterator[None]:
         if has_location(error):
             raise
         raise with_location(error) from error
+
+
+@contextmanager
+def _below_autograd() -> Iterator[None]:
+    """There, composite operators such as `linear` arrive whole."""
+    with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
+        yield
+
+
+@contextmanager
+def refusing_at_once() -> Iterator[None]:
+    """Within this, an operator with no lowering raises and leaves nothing in the trace. The caller may catch that."""
+    mode = next(mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, _TracingMode))
+    earlier = mode.refused
+    mode.defers_refusals = False
+    try:
+        yield
+    except UnsupportedError:
+        mode.refused = earlier
+        raise
+    finally:
+        mode.defers_refusals = True
 
 
 def is_tracing() -> bool:
@@ -65,8 +87,10 @@ class _TracingMode(TorchDispatchMode):
     `_run` tries the ways to do so in order. Each returns `NotImplemented` to leave the operator to the next.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, autograd: bool) -> None:
         super().__init__()
+        self.defers_refusals = True
+        self._autograd = autograd
         self._expanding: list[OpOverload] = []  # the operators whose definitions are being run, outermost first
         self._depth = 0
         self.refused: UnsupportedError | None = None
@@ -83,6 +107,8 @@ class _TracingMode(TorchDispatchMode):
             self._depth -= 1
 
     def _run(self, op: OpOverload, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
+        if self._autograd and self._depth == 1 and _has_untracked_source(op, args):
+            raise UnsupportedError(UNTRACKED)
         if Selection in types:
             with self:
                 return with_selections(op, args, kwargs)
@@ -187,7 +213,7 @@ class _TracingMode(TorchDispatchMode):
         expected = None
         with suppress(RuntimeError):
             expected = meta_result(op, *args, **kwargs)
-        if not pure or not pytree.tree_all(torch.is_tensor, expected):
+        if not pure or not self.defers_refusals or not pytree.tree_all(torch.is_tensor, expected):
             error = located_error(reason)
             error.missing_operators = missing
             raise error
@@ -205,10 +231,19 @@ class _TracingMode(TorchDispatchMode):
         return reason + current_location()
 
 
+def _has_untracked_source(op: OpOverload, args: Args) -> bool:
+    """Whether autograd is following a real tensor, which a trace takes for a constant."""
+    if op is aten.detach.default or not torch.is_grad_enabled():
+        return False
+    return any(
+        torch.is_tensor(x) and not isinstance(x, TracedTensor) and x.requires_grad for x in jax.tree.leaves(args)
+    )
+
+
 def _obstacle(op: OpOverload) -> str | None:
     """Why no lowering could serve for this operator, if none could."""
     if torch.Tag.nondeterministic_seeded in op.tags:
-        return f"{op} draws random numbers. If that is dropout, call the module's eval()"
+        return f"{op} {DRAWS}. If that is dropout, call the module's eval()"
     if torch.Tag.data_dependent_output in op.tags:
         return BRANCHES_ON_VALUE
     return _depends_on_values(op) if torch.Tag.dynamic_output_shape in op.tags else None

@@ -1,9 +1,9 @@
 """Interception of PyTorch's Python-level calls, which would read or swap a tensor's data without an operator."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..blame import delegates
 from ..compat import causal_mask_detection, encoder_forward
+from ..errors import UnsupportedError
 from .apply import views
 from .lowerings import aten
 from .meta import meta_result
@@ -51,12 +52,14 @@ class _PythonCallMode(TorchFunctionMode):
             rebind(args[0], borrow(args[1]))
             return None
         if name in ("__getitem__", "__setitem__"):
-            tensor, index = _narrow_by_tensors(args[0], args[1])
+            is_recorded = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
+            narrow = _narrow if not is_recorded else _copy_entry if name == "__getitem__" else _refuse_write
+            tensor, index = _narrow_by_tensors(args[0], args[1], narrow)
             return function(tensor, index, *args[2:], **kwargs)
         data_at = _CONSTRUCTORS.get(function)
         if data_at is not None and len(args) > data_at and _holds_tensors(args[data_at]):
             dtype = kwargs.get("dtype") or (args[0].dtype if data_at else None)
-            return _stack(args[data_at]).to(dtype)
+            return _stack(args[data_at]).detach().to(dtype).requires_grad_(bool(kwargs.get("requires_grad")))
         return function(*args, **kwargs)
 
 
@@ -71,7 +74,7 @@ def _stack(x: Any) -> torch.Tensor:
     return torch.stack([_stack(part) for part in x]) if _holds_tensors(x) else torch.tensor(x)
 
 
-def _narrow_by_tensors(x: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+def _narrow_by_tensors(x: torch.Tensor, index: Any, narrow: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, Any]:
     """Rewrite `x[index]` so that it reads no traced scalar.
 
     PyTorch makes an `int` of an index with no axes. Narrow `x` to that entry instead, and index it by 0.
@@ -91,14 +94,27 @@ def _narrow_by_tensors(x: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
         if isinstance(part, TracedTensor) and part.ndim == 0 and not is_mask(part) and on_host(part) is None:
             from_end = any(each is Ellipsis for each in parts[:at])
             axis = x.ndim - sum(map(axes, parts[at:])) if from_end else sum(map(axes, parts[:at]))
-            x = _narrow(x, axis, value_of(part))
+            x = narrow(x, axis, part)
             parts[at] = 0
     return x, tuple(parts) if isinstance(index, tuple) else parts[0]
 
 
-def _narrow(x: torch.Tensor, axis: int, index: jax.Array) -> torch.Tensor:
+def _narrow(x: torch.Tensor, axis: int, index: torch.Tensor) -> torch.Tensor:
+    """A view of one entry. Autograd does not know of it."""
     like = meta_result(aten.slice.Tensor, x, axis, 0, 1)
-    return views(x, [like], lambda array: [jnp.take(array, index[None], axis)], plain=True, placed=False)[0]
+    indices = value_of(index)[None]
+    return views(x, [like], lambda array: [jnp.take(array, indices, axis)], plain=True, placed=False)[0]
+
+
+def _copy_entry(x: torch.Tensor, axis: int, index: torch.Tensor) -> torch.Tensor:
+    """`_narrow` for autograd. A write to it would not reach `x`, and so is refused."""
+    entry = x.index_select(axis, index[None])
+    entry.shared.borrowed = True  # type: ignore[attr-defined]
+    return entry
+
+
+def _refuse_write(*_: Any) -> NoReturn:
+    raise UnsupportedError("A write at an index with no axes cannot be differentiated. Index with index[None] instead")
 
 
 def _detect_causal(mask: torch.Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
@@ -118,6 +134,8 @@ def _encode(self: transformer.TransformerEncoder, *args: Any, **kwargs: Any) -> 
     if not (isinstance(out, TracedTensor) and nested and out.ndim == 3) or self.layers[0].training:
         return out
     if padding is None or given.get("mask") is not None:
+        return out
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (given["src"], *self.layers[0].parameters())):
         return out
     padding = padding.bool()
     blank = out.new_zeros(1, 1, out.shape[-1])

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 import torch
+from jax import lax
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.nn import functional as F
@@ -17,12 +19,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..compiler.primitives import grouped_matmul
 from ..errors import UnsupportedError
+from ..kernels.arrays import precision_for
 from .apply import as_strided
+from .backward import BACKWARD
 from .hooks.rnn import RECURRENT
 from .lowerings import LoweringTable, aten
-from .tensor import on_host, traced, value_of
+from .random import DRAWS, RANDOM
+from .tensor import jax_dtype, on_host, traced, value_of
 
-_rewrites = LoweringTable(RECURRENT)
+_rewrites = LoweringTable(RECURRENT | BACKWARD | RANDOM)
 rewrite = _rewrites.find
 
 _rewrites(aten.as_strided.default)(as_strided)
@@ -47,9 +52,10 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 @_rewrites(aten.native_dropout.default)
 def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
-    if train is not False:
-        return NotImplemented
-    return x.clone(), x == x
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = aten.bernoulli.p(x, 1 - p).bool()
+    return x * kept * (0 if p == 1 else 1 / (1 - p)), kept
 
 
 @_rewrites(aten.addbmm.default)
@@ -229,11 +235,21 @@ def _embedding_bag(
 @_rewrites(aten._grouped_mm.default)
 def _grouped_mm(x: Tensor, weights: Tensor, ends: Tensor | None = None, *others: Any) -> Any:
     """A grouped matmul. The rows of `x` lie in groups, one for each matrix, which stop at `ends`."""
-    if (x.ndim, weights.ndim) != (2, 3) or ends is None or any(other is not None for other in others):
+    if x.ndim != 2 or ends is None or any(other is not None for other in others):
         return NotImplemented
+    if weights.ndim == 2:
+        return _matmul_for_each_group(x, weights, ends)
     groups = (torch.arange(len(x))[:, None] >= ends[:-1]).sum(1, True).int()
     out = grouped_matmul(value_of(x[:, None]), value_of(weights), value_of(groups), None, True)
     return traced(out, x.dtype)[:, 0]
+
+
+def _matmul_for_each_group(x: Tensor, y: Tensor, ends: Tensor) -> Tensor:
+    """Here the groups divide the contracted axis. This is the gradient of a grouped matmul's weights."""
+    sizes = jnp.diff(value_of(ends), prepend=0).astype(jnp.int32)
+    numbers = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+    precision = precision_for(jax_dtype(x.dtype))
+    return traced(lax.ragged_dot_general(value_of(x.T), value_of(y), sizes, numbers, precision), x.dtype)
 
 
 @_rewrites(aten.scaled_dot_product_attention.default)
@@ -249,9 +265,7 @@ def _attention(
 ) -> Tensor:
     """Attention written out, in at least float32."""
     if dropout_p > 0:
-        raise UnsupportedError(
-            "scaled_dot_product_attention draws random numbers for dropout. Call the module's eval()"
-        )
+        raise UnsupportedError(f"scaled_dot_product_attention {DRAWS} for dropout. Call the module's eval()")
     if is_causal and mask is not None:
         raise RuntimeError("scaled_dot_product_attention was given both attn_mask and is_causal")
     fused = _is_fused(q, k, v, mask, is_causal, enable_gqa)

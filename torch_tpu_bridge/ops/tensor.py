@@ -21,6 +21,7 @@ from .memory import Memory, Strided, cast
 _DTYPES = import_torchax().ops.mappings
 BRANCHES_ON_VALUE = "Python code depends on the value of a tensor, which a compiled program cannot do"
 OUTLIVES = "The model writes to a tensor that outlives the call, and such state would be lost"
+UNTRACKED = "A tensor that requires gradients is neither an argument nor held by the module, and so would get none"
 
 
 def jax_dtype(dtype: torch.dtype) -> np.dtype:

@@ -1,5 +1,6 @@
 """Tells a user's forward hooks, which must run at every call, from those of libraries, which can be traced."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,11 +10,16 @@ from torch.nn.modules import module as torch_module
 
 # These hooks read only their module and its arguments, and leave nothing behind that a later call reads.
 _TRACEABLE = "torch.nn.utils.", "transformers.utils.output_capturing", "torch_tpu_bridge."
+# Transformers and PEFT put this on the embeddings for gradient checkpointing.
+_REQUIRES_GRAD = re.compile(r"(transformers|peft)\..*\.make_inputs_require_grads?")
 
 
 def own_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
-    """The forward hooks and pre-hooks that are registered on this very module."""
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    """The hooks that are registered on this very module. Those for the backward pass count if gradients are on."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    if torch.is_grad_enabled():
+        hooks += [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+    return hooks
 
 
 def has_user_hooks(root: torch.nn.Module) -> bool:
@@ -23,13 +29,16 @@ def has_user_hooks(root: torch.nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    """Whether a user has registered a forward hook or pre-hook for all modules."""
+    """Whether a user has registered a hook for all modules."""
     hooks = [*torch_module._global_forward_pre_hooks.values(), *torch_module._global_forward_hooks.values()]
+    if torch.is_grad_enabled():
+        hooks += [*torch_module._global_backward_pre_hooks.values(), *torch_module._global_backward_hooks.values()]
     return not all(map(_is_traceable, hooks))
 
 
 def _is_traceable(hook: object) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(_TRACEABLE)
+    name = f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}"
+    return name.startswith(_TRACEABLE) or bool(_REQUIRES_GRAD.fullmatch(name))
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,8 @@ from ..ops.tensor import jax_dtype
 from .attributes import Address
 from .scopes import module_scopes
 from .snapshot import Snapshot, undoing
+
+type Tracing = Callable[[], AbstractContextManager[None]]
 
 _ONE_TRACE_AT_A_TIME = threading.RLock()
 _MUCH_LATER = 2**24
@@ -41,9 +43,13 @@ class NamedWeights:
         self.names = {name: first[id(named[tied.get(name, name)])] for name in named}
         self._by_identity = {id(tensor): self.names[name] for name, tensor in named.items()}
         self.tensors = {name: named[name] for name in self.names.values()}
+        self.stand_ins: dict[str, torch.Tensor] = {}  # for `tensors`, in the trace under way
 
     def trace(
-        self, call: Callable[[Sequence[Array], Snapshot], Any], shapes: Sequence[jax.ShapeDtypeStruct]
+        self,
+        call: Callable[[Sequence[Array], Snapshot], Any],
+        shapes: Sequence[jax.ShapeDtypeStruct],
+        mode: Tracing = tracing,
     ) -> Program:
         """A program of `tensors` and then of arrays with the given shapes, for which `call` runs the module.
 
@@ -56,7 +62,7 @@ class NamedWeights:
         changed: list[Address] = []
 
         def calls(earlier: int, *arrays: Array) -> Any:
-            with self._traced_as(arrays[: len(own)]) as before:
+            with self._traced_as(arrays[: len(own)], mode) as before:
                 notes = []
                 for _ in range(earlier):
                     call(arrays[count:], before)
@@ -78,15 +84,15 @@ class NamedWeights:
         return program
 
     @contextmanager
-    def _traced_as(self, arrays: Sequence[Array]) -> Iterator[Snapshot]:
+    def _traced_as(self, arrays: Sequence[Array], mode: Tracing) -> Iterator[Snapshot]:
         """Put an array in the place of each of `tensors`. Whatever the module then does to itself is undone."""
-        stand_ins = {
+        self.stand_ins = {
             name: traced(array, x.dtype) for (name, x), array in zip(self.tensors.items(), arrays, strict=True)
         }
         with _ONE_TRACE_AT_A_TIME, undoing(self.module) as containers:
             for table in containers:
                 items = table.items() if isinstance(table, dict) else enumerate(table) if type(table) is list else ()
                 for key, name in [(key, self._by_identity[id(x)]) for key, x in items if id(x) in self._by_identity]:
-                    table[key] = stand_ins[name]
-            with tracing(), module_scopes(self.module):
+                    table[key] = self.stand_ins[name]
+            with mode(), module_scopes(self.module):
                 yield Snapshot(self.module)

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from ...errors import UnsupportedError
 from ..lowerings import Lowering, aten
-from ..tensor import traced, value_of
+from ..vjp import apply_to_arrays
 
 type State = tuple[Array, ...]
 type Cell = Callable[..., State]  # of the input's and the hidden state's parts of the gates, and then the state
@@ -43,24 +43,21 @@ def _direction(
     input_bias, hidden_bias = weights[2:4] if len(weights) > 3 else (None, torch.zeros(()))
     has_projection = len(weights) % 2 == 1
     dtype = torch.promote_types(x.dtype, torch.float32)
-
-    def widened(tensor: Tensor) -> Array:
-        return value_of(tensor.to(dtype))
-
-    input_gates = widened(F.linear(x, weights[0], input_bias))
-    matrix = widened(weights[1])
-    bias = widened(hidden_bias)
-    projection = widened(weights[-1]) if has_projection else None
     linear = partial(jnp.inner, precision="highest")
 
-    def step(state: State, gates: Array) -> tuple[State, Array]:
-        h, *rest = cell(gates, linear(state[0], matrix) + bias, *state)
-        if projection is not None:
-            h = linear(h, projection)
-        return (h, *rest), h
+    def scan(input_gates: Array, matrix: Array, bias: Array, projection: Array, *initial: Array) -> State:
+        def step(state: State, gates: Array) -> tuple[State, Array]:
+            h, *rest = cell(gates, linear(state[0], matrix) + bias, *state)
+            if has_projection:
+                h = linear(h, projection)
+            return (h, *rest), h
 
-    state, out = lax.scan(step, tuple(map(widened, initial)), input_gates, reverse=reverse)
-    return [traced(array, dtype).to(x.dtype) for array in (out, *state)]
+        state, out = lax.scan(step, initial, input_gates, reverse=reverse)
+        return out, *state
+
+    operands = F.linear(x, weights[0], input_bias), weights[1], hidden_bias, weights[-1], *initial
+    results = apply_to_arrays(scan, [operand.to(dtype) for operand in operands], lambda _: dtype)
+    return [result.to(x.dtype) for result in results]
 
 
 def _run(
@@ -68,8 +65,6 @@ def _run(
 ) -> tuple[Tensor, ...]:
     """`aten.lstm` and its like: all the layers, each in one direction or both."""
     _, layers, dropout, train, bidirectional, batch_first = options
-    if dropout and train and layers > 1:
-        raise UnsupportedError("A recurrent layer draws random numbers for dropout. Call the module's eval()")
     directions = 2 if bidirectional else 1
     state_parts = [initial] if isinstance(initial, Tensor) else initial
     initial_states = zip(*state_parts, strict=True)
@@ -78,6 +73,8 @@ def _run(
         x = x.transpose(0, 1)
     final_states = []
     for layer in batched(scans, directions):
+        if final_states:
+            x = F.dropout(x, dropout, train)
         results = [_direction(cell, x, *scan, reverse=index == 1) for index, scan in enumerate(layer)]
         x = torch.cat([result[0] for result in results], -1)
         final_states += [result[1:] for result in results]

@@ -62,9 +62,14 @@ def _layer_norm(
 
 @lowers(aten.convolution.default)
 def _convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> Array:
+    out = convolve(x, weight, options, _accumulator_dtype(x))
+    return out if bias is None else out + jnp.expand_dims(bias, (0, *range(2, x.ndim)))
+
+
+def convolve(x: Array, weight: Array, options: Sequence[Any], accumulator: DTypeLike | None = None) -> Array:
+    """`aten.convolution` without its bias."""
     stride, padding, dilation, transposed, output_padding, groups = options
     rank = x.ndim - 2
-    accumulator = _accumulator_dtype(x)
     stride, padding, dilation, output_padding = (
         per_axis(each, rank) for each in (stride, padding, dilation, output_padding)
     )
@@ -79,7 +84,7 @@ def _convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> 
             widths.append((low, low + extra))
         input_dilation = stride
         stride = (1,) * rank
-    out = lax.conv_general_dilated(
+    return lax.conv_general_dilated(
         x,
         weight,
         stride,
@@ -89,7 +94,6 @@ def _convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> 
         feature_group_count=groups,
         preferred_element_type=accumulator,
     )
-    return out if bias is None else out + jnp.expand_dims(bias, (0, *range(2, x.ndim)))
 
 
 @lowers(aten._fft_c2r.default)
