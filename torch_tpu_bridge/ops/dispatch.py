@@ -22,6 +22,7 @@ from ..compat import keep_constants
 from ..compiler.primitives import refusal
 from ..errors import UnsupportedError
 from .apply import LoweringError, apply
+from .jax_calls import jax_calls
 from .location import current_location, has_location, located_error, with_location
 from .lowerings import Args, Kwargs, Lowering, aten, own_lowering, torchax_lowering
 from .meta import meta_result
@@ -45,7 +46,12 @@ def tracing(autograd: bool = False) -> Iterator[None]:
     """Within this, every tensor operation adds to the current JAX trace. Errors say where the model was."""
     keep_constants()
     try:
-        with nullcontext() if autograd else _below_autograd(), python_calls(), _TracingMode(autograd) as mode:
+        with (
+            jax_calls(),
+            nullcontext() if autograd else _below_autograd(),
+            python_calls(),
+            _TracingMode(autograd) as mode,
+        ):
             yield
         if mode.refused:  # the model caught it, and went a way that eager PyTorch would not have gone
             raise mode.refused
