@@ -48,11 +48,7 @@ def compile[M: torch.nn.Module](
         raise InputError(f"compile takes a torch.nn.Module, not {type(module).__name__}.")
     if not isinstance(gradients, bool):
         raise InputError(f"gradients is {gradients!r}, but it must be True or False.")
-    for part in module.modules():
-        if isinstance(part, torch.jit.ScriptModule):
-            raise UnsupportedError("TorchScript modules cannot be traced. Compile the module that was scripted.")
-        if any(map(torch.nn.parameter.is_lazy, part.parameters(recurse=False))):
-            raise InputError(f"{type(part).__name__} has no weights yet. Call the module once before compiling it.")
+    check_traceable(module)
     join()
     module = getattr(module, "_uncompiled", module)
     compiler = XlaCompiler.of(make_data_mesh(tensor_parallel, data_parallel), DiskCache.at(compile_cache))
@@ -62,6 +58,14 @@ def compile[M: torch.nn.Module](
     # Its class is in a cycle, as all classes are, and the devices' memory should not wait for the collector.
     weakref.finalize(views.pop(module), executor.release)
     return view
+
+
+def check_traceable(module: torch.nn.Module) -> None:
+    for part in module.modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise UnsupportedError("TorchScript modules cannot be traced. Compile the module that was scripted.")
+        if any(map(torch.nn.parameter.is_lazy, part.parameters(recurse=False))):
+            raise InputError(f"{type(part).__name__} has no weights yet. Call the module once before compiling it.")
 
 
 def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, Any]) -> Any:
@@ -157,7 +161,7 @@ def _run(
         arguments = ArrayArguments(args, kwargs, executor.copies)
         with arguments.as_tensors(trained=module.parameters() if gradients else ()) as (args, kwargs):
             if has_user_hooks(module):
-                with jax_calls_on_host(tracing):
+                with jax_calls_on_host(tracing, gradients):
                     result = run_with_hooks(executor, module, eager, args, kwargs)
             else:
                 result = executor.run(module, args, kwargs)

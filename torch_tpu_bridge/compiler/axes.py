@@ -10,8 +10,8 @@ from .primitives.record import record_of
 
 _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj convert_element_type copy
-    cos cosh div empty eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le lgamma log log1p
-    logistic lt max min mul ne neg not or pow real reduce_precision rem round rsqrt select_n shift_left
+    cos cosh div empty eq erf erf_inv erfc exp exp2 expm1 floor ge gradient gt imag integer_pow is_finite le lgamma log
+    log1p logistic lt max min mul ne neg not or pow real reduce_precision rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor
 """.split()  # noqa: SIM905
 _REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum"}

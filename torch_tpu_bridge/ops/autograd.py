@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ..blame import delegates
-from ..compiler.primitives.gradient import gradient
+from ..compiler.joint import gradient
 from ..errors import UnsupportedError
 from .dispatch import refusing_at_once, tracing
 from .lowerings import aten
@@ -34,9 +35,9 @@ def tracing_with_autograd() -> Iterator[None]:
         yield
 
 
-def new_cotangent(result: Tensor, anchor: Array) -> Tensor:
-    """A stand-in for the gradient of `result`. It depends on the input `anchor`, so that it is taken for no constant."""
-    return traced(gradient(jnp.zeros(result.shape, jax_dtype(result.dtype)), anchor), result.dtype)
+def new_cotangent(result: Tensor, index: int, anchor: Array) -> Tensor:
+    """A stand-in for the gradient of `result`. It depends on the input `anchor`, so as not to pass for a constant."""
+    return traced(gradient(jnp.zeros(result.shape, jax_dtype(result.dtype)), anchor, result=index), result.dtype)
 
 
 @delegates
@@ -50,7 +51,7 @@ def trace_backward(results: Sequence[Tensor], cotangents: Sequence[Tensor]) -> l
             elif not isinstance(node.variable, TracedTensor):
                 raise UnsupportedError(UNTRACKED)
         for index, result in enumerate(results):
-            result.register_hook(lambda total, index=index: totals.__setitem__(index, total))
+            result.register_hook(partial(totals.__setitem__, index))
     # `torch.autograd.backward` would turn the function modes off, which checkpointing needs to run the model again.
     with refusing_at_once(), torch.autocast("cpu", enabled=False):
         torch.autograd.graph._engine_run_backward(

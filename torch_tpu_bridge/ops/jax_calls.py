@@ -17,9 +17,14 @@ from ..blame import delegates
 from ..compat import import_torchax, keep_constants, redirected_interop
 from ..errors import UnsupportedError
 from .tensor import jax_dtype, to_torch, traced, value_of
+from .vjp import apply_to_arrays
 
 _DTYPES = import_torchax().ops.mappings
 _DOUBLES = torch.float64, torch.complex128
+_NO_GRADIENT = (
+    "Gradients pass through JAX code only by way of call_jax's arguments, where it calls no PyTorch code back and its "
+    "module has no hooks within it"
+)
 
 
 def torch_dtype(dtype: Any, x64: bool) -> torch.dtype:
@@ -37,9 +42,14 @@ def jax_calls() -> Iterator[None]:
         yield
 
 
-def jax_calls_on_host(tracing: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
-    """Within this, `call_jax` takes and returns ordinary tensors. PyTorch code that it calls runs under `tracing`."""
-    return _Interop(to_torch, tracing, torch_x64=True).installed()
+def jax_calls_on_host(
+    tracing: Callable[[], AbstractContextManager[None]], gradients: bool
+) -> AbstractContextManager[None]:
+    """Within this, `call_jax` takes and returns ordinary tensors. PyTorch code that it calls runs under `tracing`.
+
+    With `gradients`, a tensor that requires them is refused.
+    """
+    return _Interop(to_torch, tracing, torch_x64=True, gradients=gradients).installed()
 
 
 @dataclass(frozen=True)
@@ -54,21 +64,44 @@ class _Interop:
     tracing: Callable[[], AbstractContextManager[None]] = nullcontext
     torch_x64: bool = field(default_factory=lambda: jax.enable_x64.value)
     jax_x64: bool = field(default_factory=jax.enable_x64.get_global)
+    gradients: bool = True
 
-    def installed(self) -> AbstractContextManager[None]:
+    def installed(self, call_torch: Callable[..., Any] | None = None) -> AbstractContextManager[None]:
         return redirected_interop(
-            call_jax=self.call_jax, call_torch=self.call_torch, jax_view=self.jax_view, torch_view=self.torch_view
+            call_jax=self.call_jax,
+            call_torch=call_torch or self.call_torch,
+            jax_view=self.jax_view,
+            torch_view=self.torch_view,
         )
 
     @delegates
     def call_jax(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tensors = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if self.tensor_of is traced and any(map(_is_recorded, tensors)):
+            return self._call_with_gradients(function, args, kwargs)
         x64 = self.jax_x64 or (self.torch_x64 and any(x.dtype in _DOUBLES for x in tensors))
         args, kwargs = jax.tree.map(self.jax_view, (args, kwargs))
         with jax.enable_x64(x64):
             args, kwargs = jax.tree.map(_narrowed, (args, kwargs))
             result = function(*args, **kwargs)
         return jax.tree.map(self.torch_view, result)
+
+    def _call_with_gradients(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """`call_jax` as one operator of autograd, whose derivative is JAX's."""
+        given, structure = jax.tree.flatten((args, kwargs))
+        tensors = [x for x in given if isinstance(x, torch.Tensor)]
+        outcomes = []
+
+        def on_arrays(*arrays: Array) -> list[Array]:
+            stand_ins = (traced(array, x.dtype) for array, x in zip(arrays, tensors, strict=True))
+            args, kwargs = structure.unflatten(next(stand_ins) if isinstance(x, torch.Tensor) else x for x in given)
+            with self.installed(call_torch=_refuse_call_back):
+                outcomes.append(jax.tree.flatten(self.call_jax(function, *args, **kwargs)))
+            return [value_of(x) for x in outcomes[-1][0] if isinstance(x, torch.Tensor)]
+
+        results = iter(apply_to_arrays(on_arrays, tensors, lambda array: torch_dtype(array.dtype, self.torch_x64)))
+        made, result_structure = outcomes[0]
+        return result_structure.unflatten(next(results) if isinstance(x, torch.Tensor) else x for x in made)
 
     @delegates
     def call_torch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -81,6 +114,8 @@ class _Interop:
 
     def jax_view(self, x: Any) -> Any:
         if isinstance(x, torch.Tensor):
+            if self.gradients and _is_recorded(x):
+                raise UnsupportedError(_NO_GRADIENT)
             with jax.enable_x64(self.torch_x64):
                 return jnp.asarray(value_of(x))
         if isinstance(x, torch.dtype):
@@ -110,6 +145,14 @@ class _JaxDeviceMode(TorchFunctionMode):
         if function is torch.Tensor.to:
             args = map(_cpu_for_jax, args)
         return function(*args, **kwargs)
+
+
+def _is_recorded(x: torch.Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def _refuse_call_back(*_: Any, **__: Any) -> None:
+    raise UnsupportedError(_NO_GRADIENT)
 
 
 def _cpu_for_jax(x: object) -> object:

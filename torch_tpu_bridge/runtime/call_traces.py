@@ -10,11 +10,13 @@ from ..compiler.ir import Program
 from ..compiler.signature import Signature
 from ..progress import waiting
 from ..tracing.attributes import Address
-from ..tracing.call import TracedCall, trace_call
+from ..tracing.call import TracedBackward, TracedCall
 from ..tracing.named_weights import NamedWeights
 from ..tracing.structure import Leaf, Skeleton, leaves
 from .shape_buckets import Shape
 from .shape_families import ShapeFamily
+
+type CallTracer = Callable[[torch.nn.Module, NamedWeights, Skeleton, bool], TracedCall]
 
 
 class PreparedCall(NamedTuple):
@@ -36,6 +38,7 @@ class PreparedCall(NamedTuple):
     buffer_shapes: list[Shape]
     self_contained: bool
     external_modules: list[torch.nn.Module]
+    backward: TracedBackward | None = None
 
     @property
     def padded_arguments(self) -> list[Leaf]:
@@ -52,9 +55,11 @@ class CallTrace(NamedTuple):
     arguments: list[Leaf]
 
     @staticmethod
-    def of(module: torch.nn.Module, weights: NamedWeights, alone: bool, given: Skeleton) -> "CallTrace":
+    def of(
+        tracer: CallTracer, module: torch.nn.Module, weights: NamedWeights, alone: bool, given: Skeleton
+    ) -> "CallTrace":
         with waiting("Tracing"):
-            call = trace_call(module, weights, given, alone)
+            call = tracer(module, weights, given, alone)
         tensors = dict(zip(call.program.arguments, leaves(given), strict=True))
         program = call.program.used()
         return CallTrace(given, call, program, Signature.of(program), [tensors[value] for value in program.arguments])
@@ -74,6 +79,7 @@ class CallTrace(NamedTuple):
             buffer_shapes=[value.shape for value in self.program.outputs[len(call.made) :]],
             self_contained=not (call.sets_attributes or call.external_modules),
             external_modules=call.external_modules,
+            backward=call.backward,
         )
 
 

@@ -121,10 +121,16 @@ class DeviceCopies:
         may_stay = (keep or is_on_devices(written)) and not sources
         if may_stay and move_to_devices(written, value, leaf.shape):
             return
-        others = (x for x in objects.known.values() if isinstance(x, torch.Tensor) and x is not written)
-        if any(not is_on_devices(x) and _share_storage(x, written) for x in others):
-            raise UnsupportedError("The module writes to an argument that shares its memory with another.")
-        _overwrite(written, guarded(value.fetch(leaf.shape, leaf.dtype), sources))
+        write_argument(objects, leaf, guarded(value.fetch(leaf.shape, leaf.dtype), sources))
+
+
+def write_argument(objects: Objects, leaf: Leaf, tensor: torch.Tensor) -> None:
+    """Give the argument that `leaf` stands for the value of `tensor`."""
+    written = objects.known[leaf.number]
+    others = (x for x in objects.known.values() if isinstance(x, torch.Tensor) and x is not written)
+    if any(not is_on_devices(x) and _share_storage(x, written) for x in others):
+        raise UnsupportedError("The module writes to an argument that shares its memory with another.")
+    _overwrite(written, tensor)
 
 
 def _resize(shape: tuple[int, ...], dtype: np.dtype, array: Array, rows: Array | None = None) -> Array:
@@ -155,7 +161,12 @@ def store_buffer(
     if is_torchax(old):
         write_torchax(old, lax.slice(array, [0] * array.ndim, shape), weights.tensors.values())
         return
-    tensor = DeviceValue(array).fetch(shape, dtype)
+    store_tensor(module, name, DeviceValue(array).fetch(shape, dtype), weights)
+
+
+def store_tensor(module: torch.nn.Module, name: str, tensor: torch.Tensor, weights: NamedWeights) -> None:
+    """Give a buffer on the host the value of `tensor`."""
+    old = module._buffers.get(name)
     if old is not None and any(_overlap(old, other) for other in weights.tensors.values() if other is not old):
         raise UnsupportedError(f"The module writes to its buffer {name}, which shares its memory with another.")
     if old is not None and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from ..errors import UnsupportedError
 
 NO_GRADIENTS = "torch_tpu_bridge computes no gradients through a module from ttb.compile"
-_WAY_OUT = "Call the original module where you need them, or detach the inputs."
+_WAY_OUT = "Compile it with gradients=True, or detach the inputs."
 
 
 class CompiledResult(torch.Tensor):
@@ -51,7 +51,7 @@ def gradient_sources(arguments: Iterable[object], weights: Collection[torch.Tens
     if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
         raise UnsupportedError(f"{NO_GRADIENTS}, and applies no transform of torch.func. Call the original module.")
     if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise UnsupportedError(f"{NO_GRADIENTS}, in forward mode either. {_WAY_OUT}")
+        raise UnsupportedError(f"{NO_GRADIENTS}, in forward mode either. Call the original module.")
     return [x for x in tensors if x.requires_grad] if torch.is_grad_enabled() else []
 
 

@@ -5,6 +5,7 @@ and runs the hooks on real tensors. Each `forward` that it reaches is compiled, 
 """
 
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import update_wrapper
@@ -16,10 +17,16 @@ from ..errors import UnsupportedError
 from ..ops.dispatch import is_tracing
 from ..tracing.hooks import has_global_hooks, own_hooks
 from ..tracing.structure import Objects
+from .autograd import AutogradExecutor
 from .gradients import gradient_sources, guarded, owed_only_to
 from .module_executor import ModuleExecutor, NotSelfContained
 
 _ONE_CALL_AT_A_TIME = threading.RLock()
+# The backward pass would run it again uncompiled, and with other random numbers.
+_CHECKPOINTED = (
+    "Gradient checkpointing does not work in a module that has hooks on its submodules. Remove the hooks, or turn "
+    "checkpointing off."
+)
 
 
 def run_with_hooks(
@@ -33,6 +40,9 @@ def run_with_hooks(
 
     `call` is `module`'s `__call__` or `forward`. Its results take part in autograd as those of one program do.
     """
+    if isinstance(executor, AutogradExecutor):
+        with _ONE_CALL_AT_A_TIME, _compiling_forwards(executor, module):
+            return call(*args, **kwargs)
     objects = Objects()
     objects.describe((args, dict(kwargs)))
     given = set(objects.known)
@@ -60,10 +70,11 @@ def is_running(module: torch.nn.Module) -> bool:
 class _CompiledForward:
     """A compiled replacement for a module's `forward`, installed during one thread's call."""
 
-    def __init__(self, executor: ModuleExecutor, module: torch.nn.Module) -> None:
+    def __init__(self, executor: ModuleExecutor, module: torch.nn.Module, checkpoint_depth: int) -> None:
         update_wrapper(self, module.forward, updated=())
         self.thread: int | None = threading.get_ident()
         self._executor = executor
+        self._checkpoint_depth = checkpoint_depth
         self._module = module
         self._original = module.forward
         self._shadowed = vars(module).get("forward")
@@ -80,6 +91,8 @@ class _CompiledForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.thread == threading.get_ident() and not is_tracing() and self._can_compile(args):
+            if isinstance(self._executor, AutogradExecutor) and _checkpoint_depth() != self._checkpoint_depth:
+                raise UnsupportedError(_CHECKPOINTED)
             try:
                 with _original_forwards(self._module.modules()):
                     return self._executor.run(self._module, args, kwargs, alone=True)
@@ -103,11 +116,17 @@ class _CompiledForward:
         return not (any(map(own_hooks, submodules)) or has_global_hooks())
 
 
+def _checkpoint_depth() -> int:
+    """How many frames of `torch.utils.checkpoint` this thread is in."""
+    return sum(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in traceback.walk_stack(None))
+
+
 @contextmanager
 def _compiling_forwards(executor: ModuleExecutor, root: torch.nn.Module) -> Iterator[None]:
     """Install a `_CompiledForward` on `root` and on each submodule that has none."""
     modules = {id(vars(module)): getattr(module, "_uncompiled", module) for module in root.modules()}
-    forwards = [_CompiledForward(executor, module) for module in modules.values() if not is_running(module)]
+    depth = _checkpoint_depth()
+    forwards = [_CompiledForward(executor, module, depth) for module in modules.values() if not is_running(module)]
     try:
         for forward in forwards:
             forward.install()

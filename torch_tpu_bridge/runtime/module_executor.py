@@ -50,16 +50,14 @@ class ModuleExecutor:
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], alone: bool = False
     ) -> Any:
         """Call `module`. With `alone`, only its `forward` is run, for a caller that runs the hooks and the rest."""
-        if torch.is_autocast_enabled("cpu"):
-            raise UnsupportedError("torch.autocast is not applied. Cast the module and its inputs instead.")
         objects = Objects()
         weights = NamedWeights(module, {})
         given = objects.describe((args, dict(kwargs)))
         sources = gradient_sources(objects.known.values(), weights.tensors.values())
         cached = any(isinstance(x, Branch) and x.kind and issubclass(x.kind, Cache) for x in walk(given))
         with self._lock, jax.enable_x64(self._x64), torch.inference_mode(False):
-            call = self._programs.find(module, weights, given, cached or self._generating > 0, alone)
-            _warn_of_traced_hooks(module, call.external_modules)
+            call = self._table().find(module, weights, given, cached or self._generating > 0, alone)
+            warn_of_traced_hooks(module, call.external_modules)
             if alone and not call.self_contained:
                 raise NotSelfContained
             layouts = call.family.layouts
@@ -81,8 +79,15 @@ class ModuleExecutor:
         """Free the devices. A later call sends the weights again."""
         self.copies.release()
 
+    def _table(self) -> ProgramTable:
+        if torch.is_autocast_enabled("cpu"):
+            raise UnsupportedError(
+                "torch.autocast is applied only with gradients=True. Or cast the module and its inputs."
+            )
+        return self._programs
 
-def _warn_of_traced_hooks(module: torch.nn.Module, external_modules: list[torch.nn.Module]) -> None:
+
+def warn_of_traced_hooks(module: torch.nn.Module, external_modules: list[torch.nn.Module]) -> None:
     for external in filter(has_user_hooks, external_modules):
         warnings.warn(
             f"The hooks of {type(external).__name__} may run only while it is traced, and not at each call, since it "

@@ -11,9 +11,10 @@ import torch
 
 from ..compile_cache.jit import ProgramMemory, XlaCompiler
 from ..tracing.attributes import settings, stamp
+from ..tracing.call import trace_call
 from ..tracing.named_weights import NamedWeights
 from ..tracing.structure import Atom, Skeleton, walk
-from .call_traces import CallTrace, PreparedCall
+from .call_traces import CallTrace, CallTracer, PreparedCall
 from .growth import Growth, is_regular, predict, step_between
 from .program_sharing import ProgramSharing
 
@@ -34,7 +35,8 @@ class _Calls:
 class ProgramTable:
     """Finds or makes the program for a module and its arguments. Without `pads`, each call has a program of its own."""
 
-    def __init__(self, compiler: XlaCompiler, pads: bool = True) -> None:
+    def __init__(self, compiler: XlaCompiler, pads: bool = True, tracer: CallTracer = trace_call) -> None:
+        self._tracer = tracer
         self._compiler = compiler
         self._pads = pads
         self._calls: dict[Hashable, _Calls] = {}
@@ -50,7 +52,7 @@ class ProgramTable:
         if module not in self._sharings:
             self._sharings[module] = ProgramSharing(type(module).__name__, self._compiler)
         sharing = self._sharings[module]
-        trace = partial(CallTrace.of, module, weights, alone)
+        trace = partial(CallTrace.of, self._tracer, module, weights, alone)
         previous = calls.previous
         calls.previous = given
         call = calls.traced.pop(given, None)

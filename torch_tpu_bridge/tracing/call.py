@@ -1,7 +1,7 @@
 """Traces one call of any module to a program."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -17,6 +17,25 @@ from .hooks import recording_external_modules
 from .named_weights import NamedWeights
 from .snapshot import Snapshot
 from .structure import Leaf, Objects, Skeleton, leaves
+
+type Source = str | int  # an input of a call: a weight's name, or the number of an argument's tensor
+
+
+@dataclass(frozen=True)
+class TracedBackward:
+    """What is known of a call's backward pass. Results go by their index among the program's outputs.
+
+    Attributes:
+        differentiable: The results that require gradients.
+        reached: The inputs whose gradients the program returns after its results.
+        upstream_of: For a result that others were computed from, those others.
+        error: What the pass raised, which is kept for a caller who asks for it. The program then has no gradients.
+    """
+
+    differentiable: list[int]
+    reached: list[Source]
+    upstream_of: dict[int, frozenset[int]] = field(default_factory=dict)
+    error: Exception | None = None
 
 
 @dataclass
@@ -35,6 +54,7 @@ class TracedCall:
     buffers: list[tuple[Address, torch.dtype]]
     sets_attributes: bool
     external_modules: list[torch.nn.Module]
+    backward: TracedBackward | None = None
 
 
 class _Effects(NamedTuple):

@@ -2,116 +2,87 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import replace
 
 import torch
 from jax import Array
 
 from ..blame import delegates
-from ..compiler.joint import JointProgram
+from ..compiler.joint import resolve_causes
 from ..errors import UnsupportedError
 from ..ops.autograd import new_cotangent, trace_backward, tracing_with_autograd
 from ..ops.location import has_location, with_location
 from ..ops.random import SEED, seeded
 from ..ops.tensor import value_of
 from .attributes import Address, within
-from .call import shapes_of, traced_objects
+from .call import Source, TracedBackward, TracedCall, shapes_of, traced_objects
 from .hooks import recording_external_modules
 from .named_weights import NamedWeights
 from .snapshot import Snapshot
 from .structure import Leaf, Skeleton, leaves
 
-
-@dataclass
-class CallEffects:
-    """What a call leaves behind. Its results are `made` and then `state`.
-
-    Attributes:
-        after: As in `TracedCall`.
-        made: As in `TracedCall`.
-        state: The buffers that it wrote to, and the attributes that it set to tensors that require gradients.
-        differentiable: The indices of the results that require gradients.
-        reached: The indices of the inputs that get one.
-        backward_error: What the backward pass raised. It is kept for a caller who asks for that pass.
-    """
-
-    after: Skeleton
-    made: list[Leaf]
-    state: list[tuple[Address, torch.dtype]]
-    sets_attributes: bool
-    differentiable: list[int]
-    reached: list[int] = field(default_factory=list)
-    backward_error: Exception | None = None
-
-
-@dataclass
-class JointCall:
-    """A traced call with its backward pass. Its inputs are the weights, the arguments' tensors and a seed.
-
-    `upstream_of` has, for a result that others were computed from, the indices of those.
-    """
-
-    program: JointProgram
-    effects: CallEffects
-    upstream_of: dict[int, frozenset[int]]
-    external_modules: list[torch.nn.Module]
+SEED_NAME = "<seed>"
 
 
 def trace_joint(
-    module: torch.nn.Module, weights: NamedWeights, given: Skeleton, sources: Collection[int], alone: bool = False
-) -> JointCall:
-    """As `trace_call`, in the caller's grad mode and autocast. `sources` index the inputs that require gradients."""
+    sources: Collection[Source], module: torch.nn.Module, weights: NamedWeights, given: Skeleton, alone: bool = False
+) -> TracedCall:
+    """As `trace_call`, but in the caller's grad mode and autocast, with `sources` requiring gradients.
+
+    The program is a joint one, and has one more weight, which seeds its random operators. Among its `buffers` are the
+    attributes that the call sets to tensors that require gradients.
+    """
     inputs = leaves(given)
-    noted: list[CallEffects] = []  # the module may be traced several times, and the program is that of the first
+    # The module may be traced several times, and the program is that of the first.
+    noted: list[tuple[Skeleton, list[Leaf], list[tuple[Address, torch.dtype]], bool, TracedBackward]] = []
 
     @delegates
     def call(arrays: Sequence[Array], before: Snapshot) -> list[Array]:
-        *arrays, seed = arrays
+        seed, *arrays = arrays
         objects = traced_objects(inputs, arrays)
-        stand_ins = [*weights.stand_ins.values(), *objects.known.values()]
-        for index in sources:
-            stand_ins[index].requires_grad_().grad = None
-        for number, tensor in objects.known.items():
-            if tensor.requires_grad:  # the module may write to it, which a leaf would not allow
-                objects.known[number] = tensor.clone()
-        originals = {number: _state_of(tensor) for number, tensor in objects.known.items()}
+        stand_ins = {x: weights.stand_ins[x] if isinstance(x, str) else objects.known[x] for x in sources}
+        for source, tensor in stand_ins.items():
+            tensor.requires_grad_().grad = None
+            if isinstance(source, int):  # the module may write to an argument, which a leaf would not allow
+                objects.known[source] = tensor.clone()
+        originals = {number: _identity(tensor) for number, tensor in objects.known.items()}
         args, kwargs = objects.build(given)
         with seeded(seed):
             result = (module.forward if alone else module)(*args, **kwargs)
             after = objects.describe(((args, kwargs), result))
-            made = [x for x in leaves(after) if _has_changed(objects.known[x.number], originals.get(x.number))]
+            made = [x for x in leaves(after) if _is_new(objects.known[x.number], originals.get(x.number))]
             state = _claim_state(before)
             results = [*(objects.known[leaf.number] for leaf in made), *state.values()]
             values = list(map(value_of, results))
-            differentiable = [index for index, x in enumerate(results) if x.requires_grad and torch.is_grad_enabled()]
-            types = [(address, tensor.dtype) for address, tensor in state.items()]
-            noted.append(CallEffects(after, made, types, bool(before.changes()), differentiable))
-            if differentiable and sources:
-                wanted = {index: stand_ins[index] for index in sources}
-                with _refusing_side_effects(module, before, state):
-                    values += _backward([results[index] for index in differentiable], wanted, seed, noted[-1])
+            sets_attributes = bool(before.changes())
+            with _refusing_side_effects(module, before, state):
+                backward, gradients = _backward(results, stand_ins, seed)
         torch.clear_autocast_cache()
-        return values
+        noted.append((after, made, [(address, x.dtype) for address, x in state.items()], sets_attributes, backward))
+        return values + gradients
 
     with recording_external_modules(module) as external_modules:
-        program = weights.trace(call, [*shapes_of(inputs), SEED], tracing_with_autograd)
-    effects = noted[0]
-    outputs = iter(program.outputs)
-    results = list(islice(outputs, len(effects.made) + len(effects.state)))
-    cotangents = dict(zip(effects.differentiable, outputs, strict=False))
-    totals = dict(zip(effects.differentiable, outputs, strict=False))
-    joint = JointProgram(program, results, cotangents, dict(zip(effects.reached, outputs, strict=True)))
-    upstream_of = {index: others for index, total in totals.items() if (others := joint.reached_from(total) - {index})}
-    return JointCall(joint, effects, upstream_of, external_modules)
+        program = weights.trace(call, [SEED, *shapes_of(inputs)], tracing_with_autograd)
+    seed = program.arguments[0]
+    seed.name = SEED_NAME
+    seed.is_weight = True
+    after, made, state, sets_attributes, backward = noted[0]
+    reach = resolve_causes(program)
+    count = len(made) + len(state) + len(backward.reached)
+    totals = zip(backward.differentiable, program.outputs[count:], strict=False)
+    upstream_of = {index: others for index, total in totals if (others := reach[total] - {index})}
+    program.outputs = program.outputs[:count]
+    backward = replace(backward, upstream_of=upstream_of)
+    return TracedCall(program, after, made, state, sets_attributes, external_modules, backward)
 
 
-def _state_of(tensor: torch.Tensor) -> tuple[object, object]:
+def _identity(tensor: torch.Tensor) -> tuple[object, object]:
     return value_of(tensor), tensor.grad_fn
 
 
-def _has_changed(tensor: torch.Tensor, original: tuple[object, object] | None) -> bool:
-    return original is None or any(now is not then for now, then in zip(_state_of(tensor), original, strict=True))
+def _is_new(tensor: torch.Tensor, original: tuple[object, object] | None) -> bool:
+    """Whether the call made it, or wrote to it."""
+    return original is None or any(now is not then for now, then in zip(_identity(tensor), original, strict=True))
 
 
 def _is_state(owner: torch.nn.Module, name: str, value: object) -> bool:
@@ -144,24 +115,20 @@ def _refusing_side_effects(module: torch.nn.Module, before: Snapshot, state: Col
 
 
 def _backward(
-    results: list[torch.Tensor],
-    sources: dict[int, torch.Tensor],
-    anchor: Array,
-    effects: CallEffects,
-) -> list[Array]:
-    """The results' cotangents, their total gradients, and the gradients of the sources reached. Nothing, if it fails."""
+    results: list[torch.Tensor], sources: dict[Source, torch.Tensor], anchor: Array
+) -> tuple[TracedBackward, list[Array]]:
+    """The arrays are the gradients of the sources that are reached, and then the total gradient of each result."""
+    differentiable = {index: x for index, x in enumerate(results) if x.requires_grad and torch.is_grad_enabled()}
     if any(x.grad is not None for x in sources.values()):
         raise UnsupportedError("The module calls backward itself. Use torch.autograd.grad there")
-    cotangents = [new_cotangent(result, anchor) for result in results]
-    arrays = list(map(value_of, cotangents))
+    if not differentiable:
+        return TracedBackward([], []), []
+    cotangents = [new_cotangent(result, index, anchor) for index, result in differentiable.items()]
     try:
-        totals = trace_backward(results, cotangents)
-    except UnsupportedError as error:
-        effects.backward_error = error if has_location(error) else with_location(error)
-        return []
-    except RuntimeError as error:  # as for a saved tensor that was overwritten
-        effects.backward_error = error
-        return []
-    gradients = {index: x.grad for index, x in sources.items() if x.grad is not None}
-    effects.reached = list(gradients)
-    return [*arrays, *map(value_of, (*totals, *gradients.values()))]
+        totals = trace_backward(list(differentiable.values()), cotangents)
+    except RuntimeError as error:  # a refusal, or what eager PyTorch would raise, as for a saved tensor overwritten
+        if isinstance(error, UnsupportedError) and not has_location(error):
+            error = with_location(error)
+        return TracedBackward([*differentiable], [*sources], error=error.with_traceback(None)), []
+    gradients = {source: x.grad for source, x in sources.items() if x.grad is not None}
+    return TracedBackward([*differentiable], [*gradients]), list(map(value_of, (*gradients.values(), *totals)))

@@ -1,6 +1,5 @@
 """A module's parameters and buffers as named arguments."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -17,11 +16,10 @@ from ..ops.dispatch import traced, tracing
 from ..ops.tensor import jax_dtype
 from .attributes import Address
 from .scopes import module_scopes
-from .snapshot import Snapshot, undoing
+from .snapshot import ONE_TRACE_AT_A_TIME, Snapshot, undoing
 
 type Tracing = Callable[[], AbstractContextManager[None]]
 
-_ONE_TRACE_AT_A_TIME = threading.RLock()
 _MUCH_LATER = 2**24
 
 
@@ -89,7 +87,7 @@ class NamedWeights:
         self.stand_ins = {
             name: traced(array, x.dtype) for (name, x), array in zip(self.tensors.items(), arrays, strict=True)
         }
-        with _ONE_TRACE_AT_A_TIME, undoing(self.module) as containers:
+        with ONE_TRACE_AT_A_TIME, undoing(self.module) as containers:
             for table in containers:
                 items = table.items() if isinstance(table, dict) else enumerate(table) if type(table) is list else ()
                 for key, name in [(key, self._by_identity[id(x)]) for key, x in items if id(x) in self._by_identity]:

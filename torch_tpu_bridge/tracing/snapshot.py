@@ -1,5 +1,6 @@
 """Lets a trace see what a call changed in a module's attributes, and undo it."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from ..ops.tensor import TracedTensor
 from .attributes import Address, attributes, parts, within
 
 type _Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
+
+ONE_TRACE_AT_A_TIME = threading.RLock()
 
 
 class Snapshot:
@@ -35,20 +38,45 @@ class Snapshot:
         return claimed
 
 
+class SavedState:
+    """The contents, at one moment, of every submodule's `__dict__` and of the `containers` reachable from it."""
+
+    def __init__(self, root: torch.nn.Module) -> None:
+        tables = [vars(module) for module in root.modules()]
+        reachable = (x for table in tables for value in table.values() for _, x in within(value))
+        by_identity = {id(x): x for x in (*tables, *reachable) if isinstance(x, dict | list | set | deque)}
+        self.containers: list[Any] = list(by_identity.values())
+        self._contents = list(map(_contents, self.containers))
+
+    def restore(self) -> None:
+        _restore(self.containers, self._contents)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Within this, the module is as it was. Afterwards it is as it is now."""
+        with ONE_TRACE_AT_A_TIME:
+            present = list(map(_contents, self.containers))
+            self.restore()
+            try:
+                yield
+            finally:
+                _restore(self.containers, present)
+
+
 @contextmanager
 def undoing(root: torch.nn.Module) -> Iterator[list[Any]]:
-    """Restore, on exit, every submodule's `__dict__` and the containers reachable from it. Yields those containers."""
-    tables = [vars(module) for module in root.modules()]
-    reachable = (x for table in tables for value in table.values() for _, x in within(value))
-    by_identity = {id(x): x for x in (*tables, *reachable) if isinstance(x, dict | list | set | deque)}
-    containers = list(by_identity.values())
-    saved = [_contents(container) for container in containers]
+    """Restore the module's `SavedState` on exit. Yields its containers."""
+    state = SavedState(root)
     try:
-        yield containers
+        yield state.containers
     finally:
-        for container, old in zip(containers, saved, strict=True):
-            if [*map(id, _contents(container))] != [*map(id, old)]:
-                _refill(container, old)
+        state.restore()
+
+
+def _restore(containers: list[_Container], saved: list[list[object]]) -> None:
+    for container, old in zip(containers, saved, strict=True):
+        if [*map(id, _contents(container))] != [*map(id, old)]:
+            _refill(container, old)
 
 
 def _refill(container: _Container, contents: list[object]) -> None:
