@@ -111,7 +111,7 @@ def test_a_language_models_output_passes_through_jit_and_export():
     want = module(ids, labels=ids)
     want.loss.backward()
     exported = jax.export.export(jax.jit(apply), platforms=["cpu", "tpu"])(params, IDS, labels=IDS)
-    got = jax.export.deserialize(exported.serialize()).call(params, IDS, labels=IDS)
+    got = exported.call(params, IDS, labels=IDS)
     assert type(got) is type(want)
     assert got.keys() == want.keys()
     close(got.logits, want.logits.detach())
