@@ -38,7 +38,7 @@ def trace(function: Callable[..., Any], *args: jax.ShapeDtypeStruct, weights: Se
 
 def _inline(jaxpr: Any, inputs: Sequence[Value], nodes: list[Node], caller: Any = None, outer: str = "") -> list[Value]:
     """Append the jaxpr's equations to `nodes`, and return its results."""
-    values = {var: _fresh(var, constant) for var, constant in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
+    values = {var: _constant(var, x, nodes) for var, x in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
     values.update(zip(jaxpr.invars, inputs, strict=True))
 
     def read(var: Any) -> Value:
@@ -56,6 +56,16 @@ def _inline(jaxpr: Any, inputs: Sequence[Value], nodes: list[Node], caller: Any 
             nodes.append(Node(eqn.primitive, eqn.params, operands, results, traceback, scope))
         values.update(zip(eqn.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
+
+
+def _constant(var: Any, constant: Any, nodes: list[Node]) -> Value:
+    """Passes read a constant with NumPy, so a random key is made anew from its bits."""
+    if not jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.prng_key):
+        return _fresh(var, constant)
+    with jax.core.eval_context():
+        bits = jax.random.key_data(constant)
+    rebuilt = jax.make_jaxpr(lambda: jax.random.wrap_key_data(bits, impl=jax.random.key_impl(constant)))()
+    return _inline(rebuilt, [], nodes)[0]
 
 
 def _fresh(var: Any, constant: Any = None) -> Value:
