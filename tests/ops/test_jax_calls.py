@@ -1,19 +1,27 @@
 """`torchax.interop` within a compiled module, against the same computation in PyTorch."""
 
+import re
+
 import jax
 import jax.numpy as jnp
+import mosaic
 import pytest
 import torch
+from jax._src import tpu_info
 from jax.experimental import pallas as pl
+from jax.pallas import tpu as pltpu
 from torch import nn
 from torch.testing import assert_close
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.compat import import_torchax
+from torch_tpu_bridge.compile_cache.jit import Jitted
 
 torchax = import_torchax()
 interop = torchax.interop
 X = torch.linspace(-1, 1, 16 * 128).view(16, 128)
+KEY = jax.random.key(0)
+NOISE = torch.tensor(jax.random.uniform(KEY, (128,)).tolist())
 
 
 class Around(nn.Module):
@@ -83,6 +91,7 @@ CASES = {
     "nested values": (with_nested_values, lambda x: (x + X).bfloat16().float() * 2),
     "indices": (with_indices, lambda x: x.sort(descending=True).values),
     "float64": (lambda x: (interop.call_jax(jnp.add, x.double(), 1e9) - 1e9).float(), lambda x: x),
+    "a random key": (interop.torch_view(lambda x: x + jax.random.uniform(KEY, (128,))), lambda x: x + NOISE),
     "a write": (with_a_write_to_the_result, lambda x: x),
     "jax_jit": (
         interop.jax_jit(lambda x: x.softmax(1) + torch.arange(128)),
@@ -92,6 +101,10 @@ CASES = {
     "gradient_checkpoint": (interop.gradient_checkpoint(torch.tanh), torch.tanh),
     "j2t_autograd": (interop.j2t_autograd(lambda x: x * x), torch.square),
     "environment": (within_torchaxs_environment, lambda x: x + 1),
+    "pallas in the TPU's interpreter": (
+        lambda x: interop.call_jax(add_block_number, x, interpret=pltpu.InterpretParams()),
+        lambda x: x * 4 + torch.arange(len(x))[:, None] // 8,
+    ),
     "pallas": (interop.torch_view(add_block_number), lambda x: x * 4 + torch.arange(len(x))[:, None] // 8),
 }
 
@@ -115,6 +128,28 @@ def test_a_kernel_runs_on_two_devices_and_at_each_batch_size():
     compiled = ttb.compile(Around(function), tensor_parallel=2)
     for x in X, X[:8], X.repeat(2, 1)[:24]:
         assert_close(compiled(x), Around(oracle)(x), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"tensor_parallel": 2, "data_parallel": 2}])
+def test_a_kernel_reaches_mosaic_with_no_64_bit_types(options, monkeypatch, request):
+    """XLA cannot partition a kernel, and the interpreter would not show that."""
+
+    def lower_for_a_tpu(jitted, *args):
+        with mosaic.recorded_kernels() as kernels:
+            jitted.trace(*args).lower(lowering_platforms=("tpu",))
+        raise StopIteration(kernels)
+
+    def twice(x):
+        return jax.lax.fori_loop(0, 2, lambda _, y: add_block_number(y, interpret=False), x)
+
+    monkeypatch.setattr(tpu_info, "get_device_kind", lambda: "TPU v6 lite")
+    monkeypatch.setattr(tpu_info, "get_num_device_cores", lambda: 1)
+    request.addfinalizer(jax.clear_caches)
+    monkeypatch.setattr(Jitted, "__call__", lower_for_a_tpu)
+    with pytest.raises(StopIteration) as stopped:
+        ttb.compile(Around(interop.torch_view(twice)), **options)(X)
+    (kernel,) = stopped.value.value
+    assert not re.search(r"\b[if]64\b", re.sub(r"array<i64.*?>|= \d+ : i64", "", kernel.old_ir))
 
 
 def test_torchaxs_own_functions_are_back_after_the_trace():
