@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ..kernels.quantized import widened
@@ -145,6 +146,9 @@ class _Frame:
     def _bind(self, node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
         if record := record_of(node):
             return [record.run(node, operands, self.context)]
+        if (mesh := self.context.auto_mesh) and mesh.size > 1 and _has_kernel(node.name, params):
+            whole: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(), "check_vma": False}
+            return jax.shard_map(lambda *arrays: bind(node, arrays, params), mesh=mesh, **whole)(*operands)
         return bind(node, operands, params)
 
     def _shape(self, value: Value) -> tuple[int, ...]:
@@ -158,6 +162,13 @@ class _Frame:
         """Keep them replicated."""
         assert self.context.auto_mesh
         return lax.with_sharding_constraint(arrays, NamedSharding(self.context.auto_mesh, PartitionSpec()))
+
+
+def _has_kernel(primitive: str, params: dict[str, Any]) -> bool:
+    """Whether it calls a Pallas kernel outside a `shard_map`. XLA cannot partition one, so each device runs all."""
+    bodies = () if primitive == "shard_map" else core.jaxprs_in_params(params)
+    inner = (equation for body in bodies for equation in body.eqns)
+    return primitive == "pallas_call" or any(_has_kernel(x.primitive.name, x.params) for x in inner)
 
 
 def _is_partitioned_wrongly(node: Node) -> bool:
