@@ -20,6 +20,7 @@ from .memory import Memory, Strided, cast
 
 _DTYPES = import_torchax().ops.mappings
 BRANCHES_ON_VALUE = "Python code depends on the value of a tensor, which a compiled program cannot do"
+LEAVES_AUTOGRAD = "The gradient of a tensor that is taken as a JAX array would be lost. Use torchax.interop.call_jax"
 OUTLIVES = "The model writes to a tensor that outlives the call, and such state would be lost"
 UNTRACKED = "A tensor that requires gradients is neither an argument nor held by the module, and so would get none"
 
@@ -142,6 +143,8 @@ class TracedTensor(torch.Tensor):
 
     def jax(self) -> Array:
         """Transformers looks for this method, and then skips the shortcuts that would depend on a mask's values."""
+        if self.requires_grad and torch.is_grad_enabled():
+            raise UnsupportedError(LEAVES_AUTOGRAD)
         return self.read()
 
     def stored(self) -> Array:
