@@ -152,6 +152,68 @@ def test_a_kernel_reaches_mosaic_with_no_64_bit_types(options, monkeypatch, requ
     assert not re.search(r"\b[if]64\b", re.sub(r"array<i64.*?>|= \d+ : i64", "", kernel.old_ir))
 
 
+@jax.custom_vjp
+def kernel_with_a_derivative(x):
+    return add_block_number(x)
+
+
+kernel_with_a_derivative.defvjp(lambda x: (add_block_number(x), None), lambda _, g: (g * 4,))
+
+
+def with_several_results(x):
+    def function(x, index):
+        return jnp.sin(x)[index] + jax.lax.stop_gradient(x), x.argmax(1), jnp.cos(x)
+
+    first, index, _ = interop.call_jax(function, x, torch.arange(16).flip(0))
+    return first.mul_(2) + index[:, None]
+
+
+DIFFERENTIABLE = {
+    "several results": (with_several_results, lambda x: (x.sin().flip(0) + x.detach()) * 2 + x.argmax(1, True)),
+    "complex": (lambda x: interop.call_jax(jnp.square, x * (1 + 2j)).imag, lambda x: 4 * x * x),
+    "custom_vjp": (interop.torch_view(kernel_with_a_derivative), CASES["pallas"][1]),
+}
+
+
+def gradients_of(module):
+    module(X).square().mean().backward()
+    return [parameter.grad for parameter in module.parameters()]
+
+
+def compiled_for_gradients(function, is_hooked):
+    module = Around(function)
+    if is_hooked:
+        module.first.register_forward_hook(lambda *_: None)
+    return ttb.compile(module, gradients=True)
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.parametrize("case", DIFFERENTIABLE)
+def test_gradients_pass_through_a_jax_function(case, is_hooked):
+    function, oracle = DIFFERENTIABLE[case]
+    got = gradients_of(compiled_for_gradients(function, is_hooked))
+    assert_close(got, gradients_of(Around(oracle)), atol=1e-3, rtol=1e-4)
+
+
+LOST = {
+    "a view": (CASES["views of values"][0], "would be lost"),
+    "a callback": (interop.jax_jit(lambda x: x.detach() * x), "calls back"),
+    "a closure": (lambda x: interop.fori_loop(0, 2, lambda _, y: y + x, torch.zeros_like(x)), "calls back|gradient"),
+    "a while loop": (
+        interop.torch_view(lambda x: jax.lax.while_loop(lambda y: y.max() > 0.1, lambda y: y / 2, x)),
+        "JAX cannot differentiate",
+    ),
+}
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.parametrize("case", LOST)
+def test_a_gradient_that_would_be_lost_or_wrong_is_refused(case, is_hooked):
+    function, message = LOST[case]
+    with pytest.raises(ttb.UnsupportedError, match=message):
+        gradients_of(compiled_for_gradients(function, is_hooked))
+
+
 def test_torchaxs_own_functions_are_back_after_the_trace():
     ttb.compile(Around(sine))(X)
     with pytest.raises(AssertionError, match=r"torch\.Tensor"):

@@ -157,7 +157,7 @@ def _run(
         arguments = ArrayArguments(args, kwargs, executor.copies)
         with arguments.as_tensors(trained=module.parameters() if gradients else ()) as (args, kwargs):
             if has_user_hooks(module):
-                with jax_calls_on_host(tracing):
+                with jax_calls_on_host(tracing, gradients):
                     result = run_with_hooks(executor, module, eager, args, kwargs)
             else:
                 result = executor.run(module, args, kwargs)
