@@ -28,6 +28,7 @@ PRINTED = {
     "profiling": ".xplane.pb",
     "serve": "Is snow white? -> ",
     "speculation": "two three four five six one two",
+    "steering": "beach, where I can relax and unwind after a long\n0.7 My favourite place is the ocean",
 }
 
 

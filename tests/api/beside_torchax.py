@@ -139,6 +139,12 @@ def test_a_module_may_name_torchaxs_device(enabled):
     assert_torchax(ttb.compile(module)(X.to("jax")), X + torch.arange(4) + 1)
 
 
+def test_a_torchax_tensor_that_the_module_does_not_hold_is_refused(enabled):
+    constant = X.to("jax")
+    with pytest.raises(ttb.UnsupportedError, match="a parameter or a buffer"):
+        ttb.compile(Function(lambda x: x + constant))(X)
+
+
 def test_gradients_are_refused(torchax, enabled):
     with pytest.raises(ttb.UnsupportedError, match="no gradients"):
         ttb.compile(mlp())(X.to("jax").requires_grad_())

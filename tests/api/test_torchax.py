@@ -1,5 +1,6 @@
 """`ttb.enable_torchax`, in processes of their own, since PyTorch's custom device cannot be given back."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -45,3 +46,10 @@ def test_a_custom_device_that_is_taken_is_named(monkeypatch):
     monkeypatch.setattr(torch._C, "_get_privateuse1_backend_name", lambda: "npu")
     with pytest.raises(ttb.UnsupportedError, match="'npu'"):
         ttb.enable_torchax()
+
+
+@pytest.mark.e2e
+def test_the_manuals_code_runs():
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/jax.md").read_text())
+    run = python("-c", "\n".join(blocks))
+    assert run.stdout.endswith("(1, 384)\njax:0\ntorch.Size([8, 128])\n"), run.stdout

@@ -18,6 +18,7 @@ from ..compat import import_torchax, keep_constants, redirected_interop
 from ..errors import UnsupportedError, cause_of
 from .tensor import LEAVES_AUTOGRAD, jax_dtype, to_torch, traced, value_of
 
+TORCHAX_TENSORS = import_torchax().tensor.Tensor, import_torchax().view.View
 _DTYPES = import_torchax().ops.mappings
 _DOUBLES = torch.float64, torch.complex128
 _NO_CALLBACK_GRADIENTS = (
@@ -187,11 +188,16 @@ _without_derivative.defvjp(lambda x: (x, None), _refuse_derivative)
 
 
 class _JaxDeviceMode(TorchFunctionMode):
-    """The function mode that puts the CPU, where traced tensors say that they are, in place of torchax's device."""
+    """The function mode that puts the CPU, where traced tensors say that they are, in place of torchax's device.
+
+    It refuses a torchax tensor that would be a constant of the trace, since a change to one could not be seen.
+    """
 
     @delegates
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(isinstance(x, TORCHAX_TENSORS) for x in jax.tree.leaves((args, kwargs))):
+            raise UnsupportedError("A torchax tensor must be an argument, a parameter or a buffer of a compiled module")
         if "device" in kwargs:
             kwargs = kwargs | {"device": _cpu_for_jax(kwargs["device"])}
         if function is torch.Tensor.to:

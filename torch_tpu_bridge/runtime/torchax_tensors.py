@@ -5,16 +5,15 @@ from typing import Any
 
 from jax import Array
 
-from ..compat import import_torchax
 from ..errors import UnsupportedError
+from ..ops.jax_calls import TORCHAX_TENSORS
 from ..parallel.resharding import replicated_like, reshard
 
-_TENSOR = import_torchax().tensor.Tensor
-_VIEW = import_torchax().view.View
+_TENSOR, _VIEW = TORCHAX_TENSORS
 
 
 def is_torchax(x: object) -> bool:
-    return isinstance(x, _TENSOR | _VIEW)
+    return isinstance(x, TORCHAX_TENSORS)
 
 
 def torchax_like(tensor: Any, array: Array) -> Any:
