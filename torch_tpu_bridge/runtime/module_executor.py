@@ -7,17 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-import numpy as np
 import torch
 from transformers import Cache
 
 from ..compile_cache.jit import ProgramMemory, XlaCompiler
 from ..errors import UnsupportedError
-from ..ops.tensor import to_torch
 from ..tracing.hooks import has_user_hooks
 from ..tracing.named_weights import NamedWeights
 from ..tracing.structure import Branch, Objects, walk
-from .device_copies import DeviceCopies, store_buffer
+from .device_copies import DeviceCopies, in_caches, store_buffer
 from .gradients import gradient_sources
 from .program_table import ProgramTable
 
@@ -33,7 +31,7 @@ class ModuleExecutor:
         """Without `pads`, each shape has a program of its own. That is for a caller that has its own buckets."""
         self.compiler = compiler
         self.mesh = compiler.mesh
-        self.copies = DeviceCopies(compiler.mesh)
+        self.copies = DeviceCopies(compiler)
         self._programs = ProgramTable(compiler, pads)
         self._lock = threading.RLock()
         self._generating = 0
@@ -68,11 +66,11 @@ class ModuleExecutor:
             arrays = [self.copies.weight(name, weights.tensors[name], layout) for name, layout in layouts.items()]
             arrays += [self.copies.argument(objects.known[leaf.number], leaf) for leaf in call.padded_arguments]
             results = iter(call.family.run(call.numbers, arrays))
+            kept = in_caches(call.after)
             for leaf, array in zip(call.made, results, strict=False):
-                self.copies.deliver(objects, leaf, array, sources, keep=cached)
+                self.copies.deliver(objects, leaf, array, sources, keep=leaf.number in kept)
             for ((part, name), dtype), shape, array in zip(call.buffers, call.buffer_shapes, results, strict=True):
-                live = array if array.shape == shape else np.asarray(array)[tuple(map(slice, shape))]
-                store_buffer(part, name, to_torch(live, dtype), weights)
+                store_buffer(part, name, array, shape, dtype, weights)
             return objects.build(call.after)[1]
 
     def program_memory(self) -> list[ProgramMemory]:
