@@ -49,9 +49,14 @@ def recording_external_modules(root: torch.nn.Module) -> Iterator[list[torch.nn.
     external_modules: list[torch.nn.Module] = []
 
     def record(module: torch.nn.Module, _: object) -> None:
-        if threading.get_ident() == thread and id(vars(module)) not in seen:
+        if threading.get_ident() == thread and id(vars(module)) not in seen and not _is_function(module):
             seen.add(id(vars(module)))
             external_modules.append(module)
 
     with torch_module.register_module_forward_pre_hook(record):
         yield external_modules
+
+
+def _is_function(module: torch.nn.Module) -> bool:
+    """Where the `kernels` package is installed, Transformers wraps functions such as its RoPE in modules."""
+    return type(module).__module__.startswith("kernels.") and not (own_hooks(module) or module.state_dict())
