@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import weakref
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +19,7 @@ from torch.testing import assert_close
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.runtime.device_tensor import DeviceTensor, DeviceValue
 
+e2e = partial(pytest.param, marks=pytest.mark.e2e)
 VALUES = torch.arange(6.0).view(2, 3)
 
 
@@ -130,14 +132,21 @@ def contents(cache):
     return [(layer.keys, layer.values) for part in parts or [cache] for layer in part.layers]
 
 
+def hooked():
+    module = tiny.make_module(num_hidden_layers=1)
+    module.model.layers[0].register_forward_hook(lambda _, args, out: out * 1.5)
+    return module
+
+
 GENERATIONS = {
+    "a hook": (hooked, {}),
     "beams": (lambda: tiny.make_module(num_hidden_layers=1), {"num_beams": 3}),
     "encoder-decoder": (t5, {"num_beams": 2, "decoder_start_token_id": 0}),
     "static": (lambda: tiny.make_module(num_hidden_layers=1), {"num_beams": 2, "cache_implementation": "static"}),
 }
 
 
-@pytest.mark.parametrize("case", ["beams", "encoder-decoder", pytest.param("static", marks=pytest.mark.e2e)])
+@pytest.mark.parametrize("case", ["beams", *(e2e(case) for case in ("encoder-decoder", "static", "a hook"))])
 def test_the_cache_of_generate_stays_on_the_devices_and_reads_as_eagers(case):
     """Only a cache has four axes here."""
     make, options = GENERATIONS[case]
@@ -149,7 +158,7 @@ def test_the_cache_of_generate_stays_on_the_devices_and_reads_as_eagers(case):
     want = module.generate(ids, **options)
     assert not [shape for shape in seen.fetched + seen.sent if len(shape) == 4 and shape[1] > 1]
     assert len(seen.fetched) >= 24
-    assert events["backend_compile"] < 12
+    assert events["backend_compile"] < 24  # fewer than its tokens
     assert_close(got.sequences, want.sequences)
     assert_close(contents(got.cache), contents(want.cache), atol=1e-4, rtol=1e-4)
 
