@@ -170,7 +170,7 @@ def with_several_results(x):
 
 DIFFERENTIABLE = {
     "several results": (with_several_results, lambda x: (x.sin().flip(0) + x.detach()) * 2 + x.argmax(1, True)),
-    "complex": (lambda x: interop.call_jax(jnp.square, x * (1 + 2j)).imag, lambda x: 4 * x * x),
+    "complex": (lambda x: interop.call_jax(jnp.square, torch.complex(x, 2 * x)).imag, lambda x: 4 * x * x),
     "custom_vjp": (interop.torch_view(kernel_with_a_derivative), CASES["pallas"][1]),
 }
 
@@ -192,6 +192,15 @@ def compiled_for_gradients(function, is_hooked):
 def test_gradients_pass_through_a_jax_function(case, is_hooked):
     function, oracle = DIFFERENTIABLE[case]
     got = gradients_of(compiled_for_gradients(function, is_hooked))
+    assert_close(got, gradients_of(Around(oracle)), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["several results", "custom_vjp"])
+def test_to_jax_differentiates_a_jax_function(case):
+    function, oracle = DIFFERENTIABLE[case]
+    params, apply = ttb.to_jax(Around(function))
+    got = jax.jit(jax.grad(lambda params: jnp.square(apply(params, X.numpy())).mean()))(params)
+    got = [torch.tensor(got[name].tolist()) for name in params]
     assert_close(got, gradients_of(Around(oracle)), atol=1e-3, rtol=1e-4)
 
 
