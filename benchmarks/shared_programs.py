@@ -2,8 +2,8 @@
 
     python benchmarks/shared_programs.py [--language-model NAME] [--encoder NAME] [--batch-size N]
 
-lm-eval's `HFLM` scores 100 requests, and sentence-transformers encodes 20 batches of 1 to 32 texts. The compile cache is
-off. The first pass pays for the traces and compiles, and the second has the same inputs.
+lm-eval's `HFLM` scores 100 requests, and sentence-transformers encodes 20 batches of 1 to 32 texts. The compile cache
+is off. The first pass pays for the traces and compiles, and the second has the same inputs.
 """
 
 import argparse

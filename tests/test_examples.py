@@ -20,6 +20,7 @@ README = (ROOT / "README.md").read_text()
 ENVIRONMENT = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 PRINTED = {
     "embeddings": "Nearest: Cats sleep",
+    "evaluation": "Accuracy: 1.0",
     "generate": "The capital of France is Paris",
     "images": "blue",
     "live_weights": "[' paris', ' cheese']",

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import torch_tpu_bridge as ttb
+from torch_tpu_bridge.compile_cache.jit import XlaCompiler
 from torch_tpu_bridge.runtime import program_sharing
 from torch_tpu_bridge.runtime.device_copies import DeviceCopies
 
@@ -109,6 +110,7 @@ PADDED = {
         F.group_norm(x.mT, 2),
         F.layer_norm(x, x.shape[1:]),
     ),
+    "spectra": lambda x: torch.stft(x.flatten(1), 8, 3, window=torch.ones(8), return_complex=True).abs().mean(2),
     "indices": lambda x: (
         x.gather(1, x.argsort(1)),
         x[torch.arange(len(x)), x[..., 0].argmax(1)],
@@ -228,7 +230,7 @@ def test_padding_that_has_cost_as_much_as_a_compile_is_dropped(padded_shapes, mo
     ("function", "reason"),
     [
         (lambda x: sum(x.unbind(1)), r"What it computes changes with them \(.* in Function.forward"),
-        (lambda x: torch.fft.rfft(x, dim=1), r"Its fft cannot be padded \(Function.forward"),
+        (lambda x: F.conv1d(x.mT, x.mT), r"Its conv_general_dilated cannot be padded \(Function.forward"),
     ],
 )
 def test_what_cannot_be_padded_is_compiled_for_each_shape_with_one_warning(function, reason):
@@ -265,7 +267,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["llama", *(pytest.param(name, marks=pytest.mark.e2e) for name in ("gpt2", "t5"))])
 def test_a_transformers_model_gives_its_logits_and_loss_under_any_mask(name):
     module = MODELS[name]()
     compiled = ttb.compile(module, compile_cache=False)
@@ -278,6 +280,19 @@ def test_a_transformers_model_gives_its_logits_and_loss_under_any_mask(name):
     assert events["backend_compile"] == 2
 
 
+@pytest.mark.e2e
+def test_a_unet_takes_python_timesteps():
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2, "layers_per_block": 1}
+    unet = diffusers.UNet2DModel(block_out_channels=(8, 8), norm_num_groups=2, **blocks).eval()
+    module = Function(lambda x, step, unet: unet(x, step).sample, unet)
+    calls = [(torch.randn(2, 3, 8, 8), step) for step in (999, 750, 500, 1, 0)]
+    assert compiles(module, calls) == 2
+    calls = [(torch.randn(batch, 3, side, 2 * side), 10 * side) for batch, side in [(2, 8), (3, 12), (5, 6)]]
+    assert compiles(module, calls) == 2
+
+
+@pytest.mark.e2e
 def test_generate_shares_its_programs_between_prompts():
     module = encoder_decoder()
     compiled = ttb.compile(module, compile_cache=False)
@@ -286,3 +301,62 @@ def test_generate_shares_its_programs_between_prompts():
         with tiny.counted() as events:
             assert_close(compiled.generate(**inputs), module.generate(**inputs))
     assert not events["backend_compile"]
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("batch_size", [1, 9])
+def test_lm_eval_compiles_at_most_four_programs(batch_size):
+    benchmark = pytest.importorskip("shared_programs")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.GPT2)
+    module = tiny.make_module("llama", num_hidden_layers=1, hidden_size=8, vocab_size=len(tokenizer))
+    compiled = ttb.compile(module, compile_cache=False)
+    got, count, _ = benchmark.measured(benchmark.scoring(compiled, tokenizer, batch_size))
+    np.testing.assert_allclose(got, benchmark.scoring(module, tokenizer, batch_size)(), atol=1e-3)
+    assert 0 < count <= 4
+
+
+@pytest.mark.e2e
+def test_sentence_transformers_compiles_at_most_four_programs():
+    benchmark = pytest.importorskip("shared_programs")
+    encoder = benchmark.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    del encoder[0].auto_model.encoder.layer[1:]
+    got, count, _ = benchmark.measured(benchmark.encoding(ttb.compile(encoder, compile_cache=False)))
+    np.testing.assert_allclose(got, benchmark.encoding(encoder)(), atol=1e-5)
+    assert 0 < count <= 4
+
+
+@pytest.mark.usefixtures("_junk_in_the_padding")
+@pytest.mark.parametrize(("replicas", "tensor_parallel"), [(3, 1), (2, 2)])
+def test_replicas_give_eagers_results_across_the_batch(replicas, tensor_parallel):
+    def function(x, scale, linear, norm):
+        y = norm(linear(x * scale).mT)
+        rows = y.mean(2)
+        return y, rows @ rows.T, rows.softmax(0), rows.flip(0).cumsum(0), rows.sort(0).values, rows[-1], y.sum()
+
+    module = Function(function, nn.Linear(4, 6), nn.BatchNorm1d(6, track_running_stats=False))
+    calls = [(x, torch.randn(4)) for (x,) in sequences([(5, 7), (6, 7), (1, 7), (4, 9)])]
+    compiles(module, calls, data_parallel=replicas, tensor_parallel=tensor_parallel)
+
+
+def test_replicas_take_a_batch_that_cannot_be_padded():
+    compiles(Function(lambda x: torch.fft.rfft(x, dim=0)), sequences([(5, 7), (4, 7)]), data_parallel=2)
+
+
+@pytest.mark.parametrize("batch", [8, 7])
+def test_each_replica_does_its_share_of_the_work(batch, monkeypatch):
+    executables = []
+    original = XlaCompiler.compile
+    monkeypatch.setattr(XlaCompiler, "compile", lambda *args: executables.append(original(*args)) or executables[-1])
+    module = Function(lambda x, linear: linear(x.flatten(0, 1)).view(x.shape), nn.Linear(64, 64))
+    compiles(module, sequences([(batch, 5)], width=64), data_parallel=4)
+    (executable,) = executables
+    assert executable.cost_analysis()["flops"] == pytest.approx(2 * (2 * 5) * 64 * 64, rel=0.05)
+    assert "all-gather" not in executable.as_text()
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}])
+def test_replicas_generate(options):
+    module = encoder_decoder()
+    inputs = masked(3, 7, side=[]) | {"max_new_tokens": 8, "min_new_tokens": 8} | options
+    assert_close(ttb.compile(module, data_parallel=2).generate(**inputs), module.generate(**inputs))

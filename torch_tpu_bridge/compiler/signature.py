@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,14 @@ from .ir import Node, Program, Value
 # The parameters that count entries of an axis. All others belong to the structure.
 SIZE_PARAMS = {"k", "length", "limit_indices", "new_sizes", "padding", "padding_config", "reps", "shape", "slice_sizes"}
 SIZE_PARAMS |= {"start_indices"}
+
+
+class Structure(NamedTuple):
+    """A program without its sizes and constants, as a key."""
+
+    inputs: Hashable
+    nodes: tuple[Hashable, ...]
+    outputs: Hashable
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +35,7 @@ class Signature:
         entries: How many entries a node's result has on average, as a measure of the work.
     """
 
-    structure: Hashable
+    structure: Structure
     sizes: np.ndarray
     constants: list[np.ndarray]
     entries: float
@@ -89,7 +97,7 @@ def _is_sizes(x: object) -> bool:
     return all(map(_is_sizes, x)) if type(x) in (tuple, list) else isinstance(x, int | np.integer)  # type: ignore[call-overload]
 
 
-def _structure(blank: Program) -> Hashable:
+def _structure(blank: Program) -> Structure:
     numbers: dict[Value, int] = {}
 
     def described(values: list[Value]) -> Hashable:
@@ -102,7 +110,7 @@ def _structure(blank: Program) -> Hashable:
 
     inputs = described(blank.inputs)
     nodes = [(x.primitive, _key(x.params), described(x.inputs), described(x.outputs)) for x in blank.nodes]
-    return inputs, tuple(nodes), described(blank.outputs)
+    return Structure(inputs, tuple(nodes), described(blank.outputs))
 
 
 def _key(x: Any) -> Hashable:
@@ -113,6 +121,8 @@ def _key(x: Any) -> Hashable:
         return tuple((name, _key(value)) for name, value in x.items())
     if isinstance(x, tuple | list):
         return type(x), *map(_key, x)
+    if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return object()
     if isinstance(x, np.ndarray | np.generic | jax.Array | float | complex):
         array = np.asarray(x)
         return array.shape, array.dtype, array.tobytes()

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 from jax import Array, lax
+from jax.sharding import NamedSharding
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Cache
 
@@ -55,7 +57,7 @@ class DeviceCopies:
     def __init__(self, compiler: XlaCompiler) -> None:
         self.mesh = compiler.mesh
         self._replicated = compiler.replicated
-        self._resize = compiler.jit(_resize, static=2)
+        self._resize = cache(lambda sharding: compiler.jit(_resize, static=2, out_shardings=sharding))
         self._on_devices = WeakIdKeyDictionary()  # a tensor's copy, and the state of the tensor when that was made
 
     def release(self) -> None:
@@ -84,26 +86,28 @@ class DeviceCopies:
             self._on_devices[tensor] = base, reshard(tensor.jax(), placement.abstract.sharding)
         return self._on_devices[tensor][1]
 
-    def argument(self, tensor: torch.Tensor, leaf: Leaf) -> Array:
-        """The tensor on the devices, padded to the leaf's shape."""
+    def argument(self, tensor: torch.Tensor, leaf: Leaf, sharding: NamedSharding | None = None) -> Array:
+        """The tensor on the devices, padded to the leaf's shape. It is replicated unless `sharding` says otherwise."""
+        sharding = sharding or self._replicated
         if is_on_devices(tensor):
-            tensor.on_devices = DeviceValue(self._resized(tensor.on_devices, leaf))
+            tensor.on_devices = DeviceValue(self._resized(tensor.on_devices, leaf, sharding))
             return tensor.on_devices.array
         padded = torch.zeros(leaf.shape, dtype=tensor.dtype, device="cpu")
         padded[tuple(map(slice, tensor.shape))] = tensor.detach()
         values = to_numpy(padded)  # not of the tensor itself, whose storage NumPy would pin for good
-        return Placement(values.shape, values.dtype, None, self.mesh).put(values)
+        return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
-    def _resized(self, value: DeviceValue, leaf: Leaf) -> Array:
+    def _resized(self, value: DeviceValue, leaf: Leaf, sharding: NamedSharding) -> Array:
         """The program depends on the two padded shapes, and not on the tensor's own."""
-        array = reshard(value.array, self._replicated)
+        array = value.array if value.array.sharding == sharding else reshard(value.array, self._replicated)
+        resize = self._resize(sharding)
         dtype = jax_dtype(leaf.dtype)
         if value.rows is not None:
             rows = np.pad(value.rows, (0, leaf.shape[0] - len(value.rows)))
-            return self._resize(leaf.shape, dtype, array, rows)
+            return resize(leaf.shape, dtype, array, rows)
         if (array.shape, array.dtype) != (leaf.shape, dtype):
-            return self._resize(leaf.shape, dtype, array)
-        return array
+            return resize(leaf.shape, dtype, array)
+        return reshard(array, sharding)
 
     def deliver(self, objects: Objects, leaf: Leaf, array: Array, sources: list[torch.Tensor], keep: bool) -> None:
         """Make a result, cut to the leaf's shape, or write it to the argument that it is the new value of.

@@ -17,16 +17,21 @@ _REGULAR_LIBRARIES = "peft", "torch", "transformers"
 
 
 class Growth(NamedTuple):
-    """The arguments and the prepared call of each step, as affine functions of a count from 0 to `last`."""
+    """The arguments and the prepared call of each step, as affine functions of the step's count.
+
+    `totals` has the sum of the arguments' sizes and integers at each step.
+    """
 
     given: Any
     call: Any
-    last: int
+    totals: range
 
     def call_for(self, given: Skeleton) -> PreparedCall | None:
-        start = _total(at(self.given, 0))
-        count = (_total(given) - start) // (_total(at(self.given, 1)) - start)
-        return at(self.call, count) if 0 <= count <= self.last and at(self.given, count) == given else None
+        total = _total(given)
+        if total not in self.totals:
+            return None
+        count = self.totals.index(total)
+        return at(self.call, count) if at(self.given, count) == given else None
 
 
 def is_regular(module: torch.nn.Module) -> bool:
@@ -53,9 +58,10 @@ def predict(sharing: ProgramSharing, trace: Tracer, given: Any, length: int) -> 
     while last > 2:
         if traces := _affine({**near, last: speculate(trace, at(given, last))}):
             with suppress(UnsupportedError, NotAffine):
-                family = sharing.spanning(traces[0], traces[last])
+                family = sharing.spanning(trace, traces[0], traces[last])
                 calls = {count: each.run_by(family)._replace(padding=0) for count, each in traces.items()}
-                return Growth(given, fit(calls), last)
+                first, second, final = (_total(at(given, count)) for count in (0, 1, last))
+                return Growth(given, fit(calls), range(first, final + 1, second - first))
         last //= 2  # its positions may end sooner, or a window fill up
     return None
 

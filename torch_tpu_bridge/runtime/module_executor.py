@@ -64,7 +64,8 @@ class ModuleExecutor:
                 raise NotSelfContained
             layouts = call.family.layouts
             arrays = [self.copies.weight(name, weights.tensors[name], layout) for name, layout in layouts.items()]
-            arrays += [self.copies.argument(objects.known[leaf.number], leaf) for leaf in call.padded_arguments]
+            for leaf, sharding in zip(call.padded_arguments, call.family.shardings, strict=True):
+                arrays.append(self.copies.argument(objects.known[leaf.number], leaf, sharding))
             results = iter(call.family.run(call.numbers, arrays))
             kept = in_caches(call.after)
             for leaf, array in zip(call.made, results, strict=False):

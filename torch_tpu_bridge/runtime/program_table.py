@@ -3,6 +3,7 @@
 Each new set of shapes and Python values is traced, which is what makes the result right. Only the compile is shared.
 """
 
+from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,15 +19,18 @@ from .growth import Growth, is_regular, predict, step_between
 from .program_sharing import ProgramSharing
 
 _PATIENCE = 5  # how many steps in a row may fail to start a prediction before we stop trying
+# What is dropped is traced again when it is next needed. Its executable stays.
 _CALLS_KEPT = 4096
+_GROWTHS_KEPT = 32
+_CONFIGURATIONS_KEPT = 64
 
 
 @dataclass
 class _Calls:
     """The calls of one module in one configuration."""
 
-    traced: dict[Skeleton, PreparedCall] = field(default_factory=dict)  # the least recently used comes first
-    growths: list[Growth] = field(default_factory=list)
+    traced: dict[Skeleton, PreparedCall] = field(default_factory=dict)
+    growths: deque[Growth] = field(default_factory=lambda: deque(maxlen=_GROWTHS_KEPT))
     previous: Skeleton | None = None
     patience: int = _PATIENCE
 
@@ -37,7 +41,7 @@ class ProgramTable:
     def __init__(self, compiler: XlaCompiler, pads: bool = True) -> None:
         self._compiler = compiler
         self._pads = pads
-        self._calls: dict[Hashable, _Calls] = {}
+        self._calls: dict[torch.nn.Module, dict[Hashable, _Calls]] = defaultdict(dict)
         self._sharings: dict[torch.nn.Module, ProgramSharing] = {}
 
     def find(
@@ -45,8 +49,9 @@ class ProgramTable:
     ) -> PreparedCall:
         others = [x.value for x in walk(given) if isinstance(x, Atom) and isinstance(x.value, torch.nn.Module)]
         constants = [(settings(other), *map(stamp, NamedWeights(other, {}).tensors.values())) for other in others]
-        key = module, alone, settings(module, root_hooks=not alone), torch.get_default_dtype(), *constants
-        calls = self._calls.setdefault(key, _Calls())
+        key = alone, settings(module, root_hooks=not alone), torch.get_default_dtype(), *constants
+        calls = self._calls[module].pop(key, None) or _Calls()
+        _keep(self._calls[module], key, calls, _CONFIGURATIONS_KEPT)
         if module not in self._sharings:
             self._sharings[module] = ProgramSharing(type(module).__name__, self._compiler)
         sharing = self._sharings[module]
@@ -62,15 +67,21 @@ class ProgramTable:
                 new = predict(sharing, trace, *step)
                 calls.patience = _PATIENCE if new else calls.patience - 1
                 if new and (predicted := new.call_for(given)):
-                    calls.growths.append(new)
+                    calls.growths.appendleft(new)
                     return predicted
             call = sharing.shared(trace, given) if self._pads else sharing.exact(trace(given))
-        calls.traced[given] = call = sharing.tightened(trace, given, call)
-        if len(calls.traced) > _CALLS_KEPT:
-            del calls.traced[next(iter(calls.traced))]
+        call = sharing.tightened(trace, given, call)
+        _keep(calls.traced, given, call, _CALLS_KEPT)
         return call
 
     def program_memory(self) -> list[ProgramMemory]:
         """That of each executable so far."""
         families = (family for sharing in self._sharings.values() for family in sharing.table.families())
         return [memory for family in families for memory in family.jitted.memory.values()]
+
+
+def _keep[K, V](table: dict[K, V], key: K, value: V, most: int) -> None:
+    """Add an entry as the newest, and drop the oldest if there are too many."""
+    table[key] = value
+    if len(table) > most:
+        del table[next(iter(table))]

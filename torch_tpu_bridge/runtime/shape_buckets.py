@@ -1,9 +1,10 @@
 """Chooses the shapes that a compiled module's arguments are padded to, from those that it has been given."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from ..compiler.batch_sharding import batch_size
 from ..compiler.capacities import bucket
+from ..kernels.arrays import round_up
 
 type Shape = tuple[int, ...]
 
@@ -32,25 +33,34 @@ class ShapeHistory:
         """Shapes that hold all so far, and most that will follow. An axis that never varied has no room to spare."""
         return [_roomy(least, most) for least, most in zip(self._least, self._most, strict=True)]
 
-    def probes(self, shapes: list[Shape]) -> Iterator[list[Shape]]:
-        """Shapes near `shapes`, whose traces show which numbers follow the batch size, and which the lengths.
-
-        A size of one is left alone, since code that broadcasts or squeezes traces differently there.
-        """
-        batch = batch_size(shapes)
-        if batch and batch > 1:
-            yield [(batch + 1, *shape[1:]) if shape[:1] == (batch,) else shape for shape in shapes]
-        moved = [
+    def other_lengths(self, shapes: list[Shape]) -> list[Shape]:
+        """Shapes that differ from these in each axis that has varied, but for the first."""
+        return [
             tuple(_moved(size) if axis and least[axis] != most[axis] else size for axis, size in enumerate(shape))
             for shape, least, most in zip(shapes, self._least, self._most, strict=True)
         ]
-        if moved != shapes:
-            yield moved
 
 
-def tight_room(shapes: list[Shape], room: list[Shape]) -> list[Shape]:
-    """The smallest buckets that hold `shapes`, within `room`."""
-    return [tuple(map(min, map(bucket, shape), most)) for shape, most in zip(shapes, room, strict=True)]
+def other_batch(shapes: list[Shape]) -> list[Shape]:
+    """The shapes with one more row. A size of one stays, since code that broadcasts traces differently there."""
+    return _with_batch(shapes, lambda batch: batch + 1)
+
+
+def divisible(shapes: list[Shape], replicas: int) -> list[Shape]:
+    """The shapes with as many rows for each replica."""
+    return _with_batch(shapes, lambda batch: round_up(batch, replicas))
+
+
+def _with_batch(shapes: list[Shape], change: Callable[[int], int]) -> list[Shape]:
+    batch = batch_size(shapes)
+    if not batch or batch == 1:
+        return shapes
+    return [(change(batch), *shape[1:]) if shape[:1] == (batch,) else shape for shape in shapes]
+
+
+def within(shapes: list[Shape], room: list[Shape]) -> list[Shape]:
+    """The shapes, cut down to `room`."""
+    return [tuple(map(min, shape, most)) for shape, most in zip(shapes, room, strict=True)]
 
 
 def _roomy(least: Shape, most: Shape) -> Shape:

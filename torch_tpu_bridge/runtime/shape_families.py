@@ -4,12 +4,13 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
 from ..compile_cache.jit import XlaCompiler
-from ..compiler.batch_sharding import split_batch
+from ..compiler.batch_sharding import batch_shardings, split_batch
 from ..compiler.interpreter import evaluate
 from ..compiler.ir import Program
 from ..compiler.passes.pad_shapes import PaddedProgram, Shapes
@@ -27,10 +28,15 @@ class ShapeFamily:
     """One executable, for each trace that is an instance of its padded program."""
 
     def __init__(self, padded: PaddedProgram, compiler: XlaCompiler) -> None:
+        program = padded.program
+        mesh = compiler.mesh
         self.padded = padded
-        self.shapes = [value.shape for value in padded.program.arguments]
-        self.layouts = weight_layouts(padded.program, compiler.mesh.shape[AXIS])
-        self.jitted = compiler.jit(_run, padded.program, compiler.mesh, padded.capacities, by_content=True)
+        self.layouts = weight_layouts(program, mesh.shape[AXIS])
+        self.shapes = [value.shape for value in program.arguments]
+        self.shardings = batch_shardings(program, program.arguments, mesh)
+        # Each of several hosts reads all of a result.
+        results = batch_shardings(program, program.outputs, mesh) if jax.process_count() == 1 else compiler.replicated
+        self.jitted = compiler.jit(_run, program, mesh, padded.capacities, by_content=True, out_shardings=results)
 
     def run(self, numbers: list[np.ndarray], arrays: list[Array]) -> list[Array]:
         """`numbers` are a trace's. `arrays` are the weights in `layouts`, and the arguments, padded to `shapes`."""

@@ -206,6 +206,8 @@ def _can_pad(node: Node) -> bool:
             return params["is_stable"] or len(shapes) == 1
         case "conv_general_dilated":
             return not varying and not varies(shapes[1]) and params["batch_group_count"] == 1
+        case "fft":
+            return not varies(shapes[0][-len(params["fft_lengths"]) :])
         case "gather":
             return all(
                 size == whole or not varies(size) for size, whole in zip(params["slice_sizes"], shapes[0], strict=True)
