@@ -1,13 +1,15 @@
 """Generate on this machine's CPU, beside Transformers and beside the limit: the model's matmuls alone.
 
-    python benchmarks/generate.py [MODEL] [--only prompt|decode|length] [--dtype D] [--batch N] [--rounds N] [--new N]
+    python benchmarks/generate.py [MODEL] [--only PART] [--dtype D] [--batch N] [--rounds N] [--new N]
 
 prompt: the first token after 3,000, in float32.
 decode: the steps that follow the first token after 32, in bfloat16 and float32, at batch 1 and 16.
+compiled: a whole call of Transformers' `generate` on `ttb.compile`'s model, beside `ttb.load`'s, greedy and sampled.
 length: what a tenfold `max_model_len` changes in those steps.
 
-All is greedy and warm, and no prompt comes twice. The contenders take turns, and each figure is the median of its
-rounds. The limit is the faster of PyTorch and XLA on the weights of the linear layers. It leaves attention out.
+All is warm, and greedy unless it says otherwise. No prompt comes twice. The contenders take turns, and each figure is
+the median of its rounds. The limit is the faster of PyTorch and XLA on the weights of the linear layers. It leaves
+attention out.
 """
 
 import argparse
@@ -15,6 +17,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
@@ -44,14 +47,15 @@ def median_seconds(contenders: Sequence[Contender], rounds: int = ROUNDS) -> lis
     return [statistics.median(column) for column in zip(*timed, strict=True)]
 
 
-def generating(model: Any, batch: int, prompt: int, new: int) -> Contender:
+def generating(model: Any, batch: int, prompt: int, new: int, sampled: bool = False) -> Contender:
     """A call of `generate`, ours or Transformers', on fresh random prompts."""
+    sampling = {"temperature": 0.8, "top_k": 50, "top_p": 0.9} if sampled else {}
 
     def run() -> Any:
         ids = torch.randint(100, 1000, (batch, prompt))
         if not isinstance(model, torch.nn.Module):
-            return model.generate(ids.tolist(), max_new_tokens=new, temperature=0, ignore_eos=True)
-        options = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False, "pad_token_id": 0}
+            return model.generate(ids.tolist(), max_new_tokens=new, ignore_eos=True, **sampling or {"temperature": 0})
+        options = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": sampled, "pad_token_id": 0} | sampling
         return model.generate(ids, attention_mask=torch.ones_like(ids), **options)  # type: ignore[operator]
 
     return run
@@ -113,6 +117,15 @@ def compare_decodes(name: str, dtype: str, batches: Sequence[int], new: int, rou
         report(f"Decode at batch {batch} in {dtype}", "ms", ours, theirs, [ms / LIMIT_REPEATS for ms in limits])
 
 
+def compare_compiled(name: str, dtype: str, batches: Sequence[int], new: int, rounds: int) -> None:
+    models = ttb.compile(AutoModelForCausalLM.from_pretrained(name, dtype=dtype)), ttb.load(name, dtype=dtype)
+    for batch, sampled in product(batches, (False, True)):
+        contenders = [generating(model, batch, SHORT_PROMPT, new, sampled) for model in models]
+        compiled, loaded = (batch * new / seconds for seconds in median_seconds(contenders, rounds))
+        title = f"{'Sampled' if sampled else 'Greedy'} at batch {batch} in {dtype}"
+        print(f"{title}: {compiled:.1f} tokens/s, and load's {loaded:.1f}: {compiled / loaded - 1:+.0%}.", flush=True)
+
+
 def compare_lengths(name: str, dtype: str, batches: Sequence[int], new: int, rounds: int) -> None:
     load = partial(ttb.load, name, dtype=dtype)
     long = load()
@@ -125,7 +138,7 @@ def compare_lengths(name: str, dtype: str, batches: Sequence[int], new: int, rou
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--only", choices=["prompt", "decode", "length"])
+    parser.add_argument("--only", choices=["prompt", "decode", "compiled", "length"])
     parser.add_argument("--dtype", choices=["bfloat16", "float32"])
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--rounds", type=int, default=ROUNDS)
@@ -137,6 +150,8 @@ def main() -> None:
     if args.only in (None, "decode"):
         for dtype in [args.dtype] if args.dtype else ["bfloat16", "float32"]:
             compare_decodes(args.model, dtype, args.batch, args.new, args.rounds)
+    if args.only in (None, "compiled"):
+        compare_compiled(args.model, args.dtype or "bfloat16", args.batch, args.new, args.rounds)
     if args.only in (None, "length"):
         compare_lengths(args.model, args.dtype or "bfloat16", args.batch, args.new, args.rounds)
 

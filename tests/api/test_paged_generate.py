@@ -114,6 +114,7 @@ def test_what_the_engine_cannot_reproduce_takes_the_general_path(pair, reasons, 
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.e2e)])
 def test_forward_and_generate_share_the_weights_and_no_cache_outlives_a_call(devices, reasons):
     module = tiny.make_module("mixtral", hidden_size=64, intermediate_size=512, num_local_experts=4)
+    module.set_experts_implementation("grouped_mm")
     gc.collect()
     before = jax.live_arrays()
     compiled = ttb.compile(module, tensor_parallel=devices)
@@ -139,7 +140,7 @@ def test_a_peft_model_is_paged_with_its_adapter_and_without(reasons):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "lfm2"])
+@pytest.mark.parametrize("family", ["gemma3_text", pytest.param("gpt2", marks=pytest.mark.long), "lfm2"])
 def test_windows_learned_positions_and_recurrent_states_outgrow_the_first_engine(family, reasons):
     changes = {"layer_types": ["conv", "full_attention"]} if family == "lfm2" else tiny.FAMILIES[family]
     module = tiny.make_module(family, **changes)

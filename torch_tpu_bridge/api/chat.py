@@ -52,9 +52,10 @@ def as_text(name: str, tokenizer: Any, messages: Conversation, arguments: Mappin
 
 def warn_of_ignored(name: str, own_template: str | Mapping[str, str], arguments: Mapping[str, Any]) -> None:
     """Warn of the arguments that the template never reads. A tokenizer may have several templates, by name."""
-    templates = [*own_template.values()] if isinstance(own_template, Mapping) else [own_template]
-    lexer = jinja2.Environment()
-    words = {word for text in (*templates, arguments.get("chat_template") or "") for _, _, word in lexer.lex(text)}
+    templates = dict(own_template) if isinstance(own_template, Mapping) else {"default": own_template}
+    chosen = arguments.get("chat_template")
+    texts = [templates.get(chosen, chosen)] if chosen else templates.values()
+    words = {word for text in texts for _, _, word in jinja2.Environment().lex(text)}
     own = {"add_generation_prompt", "continue_final_message", "chat_template"}
     if ignored := sorted(arguments.keys() - own - words):
         warnings.warn(f"The chat template of {name} makes no use of {', '.join(ignored)}.", stacklevel=4)

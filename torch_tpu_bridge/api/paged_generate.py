@@ -48,9 +48,8 @@ class PagedGenerate:
     def __init__(self, module: Any, executor: ModuleExecutor) -> None:
         self._module = module
         self._executor = executor
-        self._variants: dict[
-            Any, _PagedVariant | str
-        ] = {}  # by the module's settings. A string says why there is none.
+        # By the module's settings. A string says why there is none.
+        self._variants: dict[Any, _PagedVariant | str] = {}
         self._lock = threading.RLock()
         self._is_running = False
 
