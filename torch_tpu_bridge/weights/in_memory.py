@@ -43,12 +43,13 @@ class InMemoryModel:
         for path, layer in adapted_layers(module).items():
             module.set_submodule(path, _untied(base_layer(layer)))
         for submodule in module.modules():
+            submodule.training = False  # `eval` would have Transformers choose hub kernels for the meta device
             for name in _pruned(submodule):
                 prune.remove(_untied(submodule).to("meta"), name)
         if dtype != self.module.dtype:
             _cast(module, dtype)
         _record_ties(module)
-        return module.eval()
+        return module
 
     def stream(self) -> Iterator[Named]:
         """The weights, one at a time, under the names of `empty`."""
