@@ -109,6 +109,7 @@ def test_what_a_template_would_ignore_gets_a_warning(loaded):
         ({"n": 0}, "n is 0"),
         ({"top_logprobs": 10**6}, "there are only"),
         ({"json_schema": 3}, "json_schema is 3"),
+        ({"json_schema": {"name": "pet", "schema": {"type": "boolean"}}}, "it wraps one"),
         ({"json_schema": "{"}, "not a JSON schema"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"type": "colour"}}, "colour"),

@@ -27,7 +27,9 @@ def edited(family):
         torch.nn.Linear(48, 10),
         torch.nn.Linear(10, 48),
     )
-    config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False, task_type="CAUSAL_LM")
+    config = peft.LoraConfig(
+        target_modules=["q_proj", "down_proj", "lm_head"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
     with pytest.warns(UserWarning, match="tie"):
         return peft.get_peft_model(module, config).eval()
 
@@ -46,6 +48,8 @@ def test_a_pruned_resized_and_adapted_model_runs_as_it_is_and_is_left_alone():
     assert model.score(tiny.prompts(5)) == before
     with pytest.raises(ttb.InputError, match="Give load a tokenizer"):
         model.generate("Hello")
+    model.sync_weights(tiny.sharpened(module))
+    tiny.assert_matches(model, module)
 
 
 @pytest.mark.e2e
@@ -89,6 +93,10 @@ def test_a_hook_is_traced_with_a_warning_and_never_recalled_from_the_cache():
 def test_what_cannot_be_loaded_from_memory_is_refused_by_name():
     module = tiny.make_module()
     soft_prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    hooked = peft.get_peft_model(copy.deepcopy(module), peft.LoraConfig(target_modules=["q_proj"]))
+    hooked.base_model.model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: None)
+    with pytest.raises(ttb.UnsupportedError, match=r"hooks within .*q_proj would be lost"):
+        ttb.load(hooked)
     cases = [
         (torch.nn.Linear(2, 2), {}, "ttb.compile takes any module"),
         (AutoModel.from_config(module.config), {}, "not a causal language model"),

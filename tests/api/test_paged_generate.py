@@ -10,6 +10,7 @@ import tiny
 import torch
 from transformers import DynamicCache, StoppingCriteria
 from transformers.generation import BaseStreamer
+from transformers.models.llama import modeling_llama
 
 import torch_tpu_bridge as ttb
 
@@ -151,3 +152,64 @@ def test_windows_learned_positions_and_recurrent_states_outgrow_the_first_engine
     for options in PADDED, PADDED | large:
         assert outcome(compiled, **options) == outcome(module, **options)
     assert not reasons()
+
+
+@pytest.mark.e2e
+def test_a_soft_prompt_is_not_dropped(reasons):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    module = peft.get_peft_model(tiny.make_module(num_hidden_layers=1), config).eval()
+    two = PADDED | {"max_new_tokens": 2}
+    assert outcome(ttb.compile(module), **two) == outcome(module, **two)
+    assert reasons()
+
+
+class SteeredWhenDecoding(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x) + 5 * (x.shape[1] == 1)
+
+
+def with_own_attention(module, monkeypatch):
+    original = modeling_llama.eager_attention_forward
+
+    def ablated(*args, **kwargs):
+        output, weights = original(*args, **kwargs)
+        return output * torch.tensor([0.0, 1, 0, 1])[:, None], weights
+
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", ablated)
+    return pytest.raises(ttb.UnsupportedError, match=r"would replace .*ablated")
+
+
+def with_own_layer(module, monkeypatch):
+    module.model.layers[0].mlp = SteeredWhenDecoding(module.model.layers[0].mlp)
+    return pytest.warns(UserWarning, match=r"SteeredWhenDecoding.forward is traced once")
+
+
+def with_patched_forward(module, monkeypatch):
+    mlp = module.model.layers[0].mlp
+    original = mlp.forward
+    mlp.forward = lambda x: -original(x)
+    return pytest.raises(ttb.UnsupportedError, match=r"layers.0.mlp is a plain function")
+
+
+@pytest.mark.parametrize("edit", [with_own_attention, with_own_layer, with_patched_forward])
+def test_a_users_own_code_takes_the_general_path_and_load_says_so(edit, monkeypatch, reasons):
+    module = tiny.make_module(num_hidden_layers=1)
+    from_load = edit(module, monkeypatch)
+    two = PADDED | {"max_new_tokens": 2}
+    assert outcome(ttb.compile(module), **two) == outcome(module, **two)
+    assert "code of its own" in reasons()[0]
+    with from_load:
+        ttb.load(module, tensor_parallel=1)
+
+
+def test_a_pretrained_model_has_no_code_of_its_own(tmp_path):
+    from torch_tpu_bridge.tracing.user_code import unbound_forward, user_attention_or_experts, user_method
+
+    for family in tiny.FAMILIES:
+        module = type(tiny.save(tmp_path / family, family)).from_pretrained(tmp_path / family)
+        module.gradient_checkpointing_enable()
+        assert (user_method(module), user_attention_or_experts(module), unbound_forward(module)) == (None,) * 3

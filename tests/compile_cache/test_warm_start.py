@@ -54,6 +54,7 @@ def warm(tmp_path_factory):
 @pytest.mark.e2e
 def test_after_two_precompiles_at_once_a_new_process_traces_and_compiles_nothing(tmp_path):
     module, batch = tiny.save(folder := tmp_path / "model"), tiny.prompts(1, 14, 37)
+    batch.append(batch[-1])  # it is forked from its twin
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
     command = [sys.executable, "-c", "from torch_tpu_bridge.cli import main; main()", "precompile", folder, *flags]
     both = [subprocess.Popen([*command, "--compile-cache", tmp_path / "cache"]) for _ in range(2)]

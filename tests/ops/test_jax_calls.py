@@ -227,3 +227,13 @@ def test_torchaxs_own_functions_are_back_after_the_trace():
     ttb.compile(Around(sine))(X)
     with pytest.raises(AssertionError, match=r"torch\.Tensor"):
         sine(X)
+
+
+def test_a_bitwise_reduction_ignores_the_padding():
+    class AllBits(nn.Module):
+        def forward(self, x):
+            return interop.call_jax(lambda array: jnp.bitwise_and.reduce(array, 1), x)
+
+    compiled = ttb.compile(AllBits(), compile_cache=False)
+    for length in 3, 5:
+        assert compiled(torch.full((2, length), 14)).tolist() == [14, 14]

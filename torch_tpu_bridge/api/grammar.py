@@ -48,7 +48,10 @@ class JsonGrammar:
 def _grammar(schema: Any) -> str:
     try:
         schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
-        return LLMatcher.grammar_from_json_schema(schema if isinstance(schema, str) else json.dumps(schema), _SPACING)
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        if isinstance(schema, dict) and schema.keys() & {"schema", "json_schema"}:  # nothing in it would be enforced
+            raise ValueError('it wraps one, as in a request to OpenAI. Give what is under "schema".')
+        return LLMatcher.grammar_from_json_schema(json.dumps(schema), _SPACING)
     except (TypeError, ValueError) as error:
         raise InputError(f"json_schema is not a JSON schema: {error}") from error
 

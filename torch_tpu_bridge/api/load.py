@@ -20,6 +20,7 @@ from ..runtime.images import ImageInputs
 from ..runtime.routes import make_step
 from ..runtime.vision_encoder import VisionEncoder
 from ..tracing.hooks import has_user_hooks
+from ..tracing.user_code import user_method
 from ..weights.adapter import Adapter
 from ..weights.checkpoint import Checkpoint
 from ..weights.in_memory import InMemoryModel
@@ -147,6 +148,12 @@ def _in_memory(module: torch.nn.Module, revision: object, adapter: object, load_
         if value not in (None, "auto"):
             raise InputError(f"{name} is for a checkpoint, and cannot be given with a model in memory.")
     in_memory = InMemoryModel(module)
+    if method := user_method(in_memory.module):
+        warnings.warn(
+            f"{method} is traced once, on many tokens and with no cache. Code that tells decoding from prefill by "
+            "either would always see a prefill. ttb.compile traces each call as it is.",
+            stacklevel=3,
+        )
     if has_user_hooks(module):
         warnings.warn(
             f"The forward hooks of {type(module).__name__} run only while it is traced, and what they compute then "

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import warnings
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -22,6 +23,7 @@ from ..runtime.step import PagedStep
 from ..tracing.attributes import settings
 from ..tracing.hooks import has_user_hooks
 from ..tracing.named_weights import NamedWeights
+from ..tracing.user_code import user_attention_or_experts, user_method
 from ..weights.in_memory import weightless_copy
 from ..weights.source import context_length
 from ..wrappers.cache_groups import WindowLimits
@@ -50,6 +52,7 @@ class PagedGenerate:
         self._executor = executor
         # By the module's settings. A string says why there is none.
         self._variants: dict[Any, _PagedVariant | str] = {}
+        self._variants_made = 0
         self._lock = threading.RLock()
         self._is_running = False
 
@@ -88,6 +91,7 @@ class PagedGenerate:
         others = [name for name, value in model_kwargs.items() if value is not None and name not in _UNDERSTOOD]
         has_own_cache = any(getattr(model_kwargs.get(name), "_is_user_defined", False) for name in ALL_CACHE_NAMES)
         homes = [str(getattr(getattr(module, name), "__module__", "")) for name in _LOOP_METHODS]
+        own_code = user_method(module) or user_attention_or_experts(module)
         reasons = {
             f"It has the input {', '.join(others)}": others,
             "It takes or returns Transformers' cache": has_own_cache or config.return_dict_in_generate,
@@ -96,7 +100,8 @@ class PagedGenerate:
             "It is within another": self._is_running,
             "It is under autocast": torch.is_autocast_enabled("cpu"),
             "The model has forward hooks": has_user_hooks(module),
-            "The model has generation code of its own": not all(home.startswith("transformers.") for home in homes),
+            "Its loop is not Transformers' own": not all(home.startswith("transformers.") for home in homes),
+            f"The model has code of its own, such as {own_code}": own_code,
             "The model is split over replicas": DATA in self._executor.mesh.shape,
         }
         if reason := next((reason for reason, holds in reasons.items() if holds), None):
@@ -106,6 +111,7 @@ class PagedGenerate:
         key = settings(self._module), torch.get_default_dtype()
         found = self._variants.pop(key, None)
         if found is None:
+            self._count_new_variant()
             try:
                 with torch.inference_mode(False):
                     found = _PagedVariant(self._module, self._executor)
@@ -115,6 +121,15 @@ class PagedGenerate:
         if isinstance(found, str):
             raise UnsupportedError(found)
         return found
+
+    def _count_new_variant(self) -> None:
+        self._variants_made += 1
+        if self._variants_made == _MOST_VARIANTS + 1:
+            warnings.warn(
+                f"The attributes of {type(self._module).__name__} keep changing, and generate is compiled again for "
+                "each setting. Hold a number that changes in a tensor, and write to that.",
+                stacklevel=1,
+            )
 
     def _params(self, model: TransformersForCausalLM) -> dict[str, Any]:
         tensors = NamedWeights(self._module, {}).tensors

@@ -1,5 +1,6 @@
 """`to_jax`: a module as a pure JAX function of its weights."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -55,7 +56,7 @@ class _PureModule:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        self._state = SavedState(module)
+        self._state = SavedState(module, with_configs=True)
         self._weights = weights = NamedWeights(module, {})
         self._saved_names = {name: weights.names[name] for name in module.state_dict() if name in weights.names}
         self.params = {name: x for name, x in weights.tensors.items() if name in self._saved_names.values()}
@@ -75,6 +76,7 @@ class _PureModule:
         if (given, x64) not in self._calls:
             self._calls[given, x64] = PureCall(self._tracer(given), given, self._trainable)
             register_classes(self._calls[given, x64].traced.after)
+            self._warn_of_writes(given, self._calls[given, x64].traced)
         call = self._calls[given, x64]
         if key is None and call.is_random:
             raise UnsupportedError(
@@ -87,6 +89,16 @@ class _PureModule:
         known = {leaf.number: inputs[leaf.number] for leaf in leaves(given)}
         known |= {leaf.number: array for leaf, array in zip(call.traced.made, call(inputs), strict=True)}
         return Objects(known).build(call.traced.after)[1]
+
+    def _warn_of_writes(self, given: Skeleton, call: TracedCall) -> None:
+        written = {leaf.number for leaf in call.made} & {leaf.number for leaf in leaves(given)}
+        blanks = {leaf.number: torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") for leaf in leaves(call.after)}
+        if written or Objects().describe(Objects(blanks).build(call.after)[0]) != given:
+            warnings.warn(
+                f"{type(self._module).__name__} changes one of its arguments, but apply is pure and leaves yours as "
+                "they are. If that is a cache, go on with the one in the result.",
+                stacklevel=4,
+            )
 
     def _tracer(self, given: Skeleton) -> Callable[[Sequence[Source]], TracedCall]:
         """JAX may ask for a derivative long after the call, and under other settings."""
@@ -158,7 +170,10 @@ def _with_placeholders(tree: Any, arrays: dict[int, Array]) -> Any:
             dtype = x.dtype
             x = _values("given", x)
         elif isinstance(x, Array | np.ndarray):
-            dtype = torch_dtype(jax.dtypes.canonicalize_dtype(x.dtype), jax.enable_x64.value)
+            narrow = jax.dtypes.canonicalize_dtype(x.dtype)
+            if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and (x.astype(narrow) != x).any():
+                raise UnsupportedError("An array holds integers that do not fit in 32 bits. Turn jax_enable_x64 on.")
+            dtype = torch_dtype(narrow, jax.enable_x64.value)
         else:
             return x
         if any(map(jax.export.is_symbolic_dim, x.shape)):

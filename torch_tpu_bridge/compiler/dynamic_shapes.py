@@ -21,7 +21,7 @@ from .matmuls import is_matmul
 from .primitives.record import Context, record_of
 from .reshapes import regrouped
 
-_NEUTRAL = {"sum": 0, "prod": 1, "or": 0, "and": 1, "xor": 0}
+_NEUTRAL = {"sum": 0, "prod": 1, "or": 0, "xor": 0}
 # These give an axis a size of their own making, which need not be the capacity that was chosen for it.
 _NEW_SIZES = "concatenate", "conv_general_dilated", "reduce_window_", "top_k"
 
@@ -206,6 +206,8 @@ def _strides(shape: Sequence[Any]) -> list[Any]:
 
 
 def _neutral(reduction: str, dtype: Any) -> Any:
+    if reduction == "and":
+        return ~jnp.zeros((), dtype)
     return _NEUTRAL[reduction] if reduction in _NEUTRAL else _extreme(dtype, highest=reduction.endswith("min"))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jax import Array, lax
 
+from ..compile_cache.jit import Call
 from ..wrappers.paged import PagedModel
 from .step import Step
 
@@ -15,6 +16,7 @@ class CacheCopier:
     """Copies within the cache of a step's model, in place and on each device alone."""
 
     def __init__(self, step: Step) -> None:
+        self._step = step
         model = step.model
         small, large = (model.cache_shapes(pages, step.limits.page_size) for pages in (1, 2))
         is_paged = tuple(one.shape != two.shape for one, two in zip(small, large, strict=True))
@@ -23,6 +25,11 @@ class CacheCopier:
         self._copy = step.compiler.jit(
             _copy, is_paged, axis, donate_argnums=0, out_shardings=[like.sharding for like in small]
         )
+
+    def call(self, pages: int) -> Call:
+        """Its program, for a cache of this size."""
+        cache = self._step.model.cache_shapes(pages, self._step.limits.page_size)
+        return Call(self._copy, (cache, np.zeros((_PAGES_AT_ONCE, 2), np.int32), np.int32(0), np.zeros(2, np.int32)))
 
     def copy(self, cache: list[Array], pages: Sequence[tuple[int, int]], slots: tuple[int, int]) -> list[Array]:
         """The cache after copying each pair's first to its second. The old one is consumed."""

@@ -6,6 +6,7 @@ from ..errors import InputError
 from ..parallel.mesh import make_mesh
 from ..runtime.cache import DeviceMemory, cache_calls, check_fit, device_memory, weight_bytes
 from ..runtime.config import EngineConfig
+from ..runtime.fork import CacheCopier
 from ..runtime.routes import make_step
 from ..wrappers.options import CompileOptions
 from .slices import Slice
@@ -33,5 +34,6 @@ def precompile(engine_config: EngineConfig, options: CompileOptions, memory: Dev
     model, limits = engine_config.build(engine_config.source.config(), options)
     check_fit(model, memory.free)
     limits, pages = engine_config.size_cache(model, limits, memory.free - weight_bytes(model))
-    calls = make_step(model, limits).calls(pages)
+    step = make_step(model, limits)
+    calls = [*step.calls(pages), CacheCopier(step).call(pages)]
     return compile_all([*calls, *cache_calls(model, pages, limits.page_size), *model.loading_calls()])

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from ..ops.tensor import TracedTensor
 from .attributes import Address, attributes, parts, within
@@ -41,8 +42,10 @@ class Snapshot:
 class SavedState:
     """The contents, at one moment, of every submodule's `__dict__` and of the `containers` reachable from it."""
 
-    def __init__(self, root: torch.nn.Module) -> None:
+    def __init__(self, root: torch.nn.Module, with_configs: bool = False) -> None:
         tables = [vars(module) for module in root.modules()]
+        if with_configs:
+            tables += [vars(x) for table in tables for x in table.values() if isinstance(x, PreTrainedConfig)]
         reachable = (x for table in tables for value in table.values() for _, x in within(value))
         by_identity = {id(x): x for x in (*tables, *reachable) if isinstance(x, dict | list | set | deque)}
         self.containers: list[Any] = list(by_identity.values())

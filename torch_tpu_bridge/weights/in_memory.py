@@ -11,8 +11,10 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from ..errors import InputError, UnsupportedError, cause_of
 from ..progress import counted
+from ..tracing.hooks import has_user_hooks
+from ..tracing.user_code import unbound_forward, user_attention_or_experts
 from .conversion import Named
-from .peft_weights import MergedWeight, adapted_layers, base_layer, merged_state
+from .peft_weights import MergedWeight, adapted_layers, base_layer, merged_state, pruned_names
 from .quantization.formats import quantization_settings
 
 
@@ -31,6 +33,7 @@ class InMemoryModel:
         for name, parameter in module.named_parameters():
             if parameter.is_meta:
                 raise InputError(f"The weight {name} is on the meta device, and so has no values.")
+        _check_copyable(module)
         self.name = module.name_or_path or kind
         self.config = copy.deepcopy(module.config)
         self.config.dtype = module.dtype
@@ -44,7 +47,7 @@ class InMemoryModel:
             module.set_submodule(path, _untied(base_layer(layer)))
         for submodule in module.modules():
             submodule.training = False  # `eval` would have Transformers choose hub kernels for the meta device
-            for name in _pruned(submodule):
+            for name in pruned_names(submodule):
                 prune.remove(_untied(submodule).to("meta"), name)
         if dtype != self.module.dtype:
             _cast(module, dtype)
@@ -53,17 +56,21 @@ class InMemoryModel:
 
     def stream(self) -> Iterator[Named]:
         """The weights, one at a time, under the names of `empty`."""
-        pruned = {f"{path}.{name}" for path, part in self.module.named_modules() for name in _pruned(part)}
-        parts = {f"{name}_{part}" for name in pruned for part in ("orig", "mask")}
-        for name in counted(sorted(self._state.keys() - parts | pruned), "Loading weights", "tensors"):
-            if name in pruned:
-                yield name, self._read(f"{name}_orig") * self._read(f"{name}_mask")
-            else:
-                yield name, self._read(name)
+        for name in counted(sorted(self._state), "Loading weights", "tensors"):
+            weight = self._state[name]
+            yield name, (weight() if isinstance(weight, MergedWeight) else weight).detach().cpu()
 
-    def _read(self, name: str) -> torch.Tensor:
-        weight = self._state[name]
-        return (weight() if isinstance(weight, MergedWeight) else weight).detach().cpu()
+
+def _check_copyable(module: PreTrainedModel) -> None:
+    """Raise if the copy would lose some of a user's code, or would go on reading the original's weights."""
+    way_out = "ttb.compile runs the model as it is."
+    if function := user_attention_or_experts(module):
+        raise UnsupportedError(f"load has its own attention and experts, which would replace {function}. {way_out}")
+    if path := unbound_forward(module):
+        raise UnsupportedError(f"The forward of {path} is a plain function, which load cannot copy. {way_out}")
+    for path, layer in adapted_layers(module).items():
+        if has_user_hooks(layer):
+            raise UnsupportedError(f"The hooks within {path} would be lost as its adapter is merged. {way_out}")
 
 
 def weightless_copy(module: PreTrainedModel) -> PreTrainedModel:
@@ -97,12 +104,6 @@ def _record_ties(module: PreTrainedModel) -> None:
     named = dict(module.named_parameters(remove_duplicate=False))
     asked = getattr(module, "all_tied_weights_keys", {})
     module.all_tied_weights_keys = {a: b for a, b in asked.items() if a in named and named[a] is named.get(b)}
-
-
-def _pruned(layer: torch.nn.Module) -> list[str]:
-    """The layer's weights that `torch.nn.utils.prune` has given a mask."""
-    hooks = layer._forward_pre_hooks.values()
-    return [hook._tensor_name for hook in hooks if isinstance(hook, prune.BasePruningMethod)]
 
 
 def _cast(module: PreTrainedModel, dtype: torch.dtype) -> None:

@@ -1,4 +1,4 @@
-"""A module's weights as they would be with its PEFT adapters merged. The module itself is left as it is."""
+"""A module's weights with its PEFT adapters merged and its pruning masks applied. It is left as it is."""
 
 import copy
 import sys
@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
+from torch.nn.utils import prune
 
 from ..errors import InputError, cause_of
 
@@ -29,19 +30,44 @@ def adapted_layers(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def merged_state(module: torch.nn.Module) -> dict[str, torch.Tensor | MergedWeight]:
-    """The `state_dict` with adapters merged, under the base model's names."""
+    """The `state_dict` with adapters merged and masks applied, under the base model's names."""
     layers = adapted_layers(module)
-    state = {name: tensor for name, tensor in module.state_dict().items() if not _inside(name, layers)}
+    state = {name: tensor for name, tensor in _masked_state(module).items() if not _inside(name, layers)}
     merge = lru_cache(1)(_merged)  # a layer's weight and bias are asked for in turn
 
     def merged(layer: torch.nn.Module, name: str) -> torch.Tensor:
         return merge(layer)[name]
 
     for path, layer in layers.items():
-        state |= {f"{path}.{name}": MergedWeight(merged, layer, name) for name in base_layer(layer).state_dict()}
+        state |= {f"{path}.{name}": MergedWeight(merged, layer, name) for name in _masked_state(base_layer(layer))}
     for wrapped_prefix, prefix in _wrapped_paths(module).items():
         state = {_with_prefix(name, wrapped_prefix, prefix): weight for name, weight in state.items()}
     return state
+
+
+def pruned_names(layer: torch.nn.Module) -> list[str]:
+    """The layer's weights that `torch.nn.utils.prune` has given a mask."""
+    hooks = layer._forward_pre_hooks.values()
+    return [hook._tensor_name for hook in hooks if isinstance(hook, prune.BasePruningMethod)]
+
+
+def _masked_state(module: torch.nn.Module) -> dict[str, torch.Tensor | MergedWeight]:
+    """The `state_dict` with one entry for each pruned weight, under its own name."""
+    state: dict[str, Any] = module.state_dict()
+    for path, layer in module.named_modules(remove_duplicate=False):
+        for name in (f"{path}.{own}".removeprefix(".") for own in pruned_names(layer)):
+            state[name] = MergedWeight(torch.mul, state.pop(f"{name}_orig"), state.pop(f"{name}_mask"))
+    return state
+
+
+def _masked_copy(layer: torch.nn.Module) -> Any:
+    """A deep copy in which pruning is permanent."""
+    products = [getattr(part, name) for part in layer.modules() for name in pruned_names(part)]
+    layer = copy.deepcopy(layer, {id(x): x.detach() for x in products})  # a result of autograd cannot be copied
+    for part in layer.modules():
+        for name in pruned_names(part):
+            prune.remove(part, name)
+    return layer
 
 
 def _with_prefix(name: str, old: str, new: str) -> str:
@@ -79,7 +105,7 @@ def base_layer(layer: Any) -> torch.nn.Module:
 def _merged(layer: Any) -> dict[str, torch.Tensor]:
     """PEFT merges a copy of the layer, in float32 so that the sum is rounded once."""
     try:
-        layer = copy.deepcopy(layer).float()
+        layer = _masked_copy(layer).float()
         if layer.disable_adapters:
             for submodule in layer.modules():
                 if vars(submodule).get("merged_adapters"):

@@ -178,3 +178,23 @@ def test_says_what_it_does_not_apply_and_rounds_nothing_twice(tmp_path):
         ttb.load(tmp_path, tensor_parallel=1, quantization="fp8")
     with pytest.raises(ttb.InputError, match="quantized already, by fp8"):
         ttb.load(tmp_path, quantization="int4")
+
+
+@pytest.mark.parametrize("algorithm", ["FP8", pytest.param("NVFP4", marks=pytest.mark.e2e)])
+def test_modelopts_fused_experts_are_read_as_llama_4_saves_them(algorithm, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "intermediate_size_mlp": 96, "num_hidden_layers": 1}
+    tiny.save(tmp_path, "llama4_text", num_local_experts=4, **sizes)
+    config, pack = packers.modelopt(algorithm)()
+    packed = {}
+    plain = {}
+    for key, weight in load_file(tmp_path / "model.safetensors").items():
+        if weight.ndim == 3:
+            parts, meant = pack("", weight.mT.flatten(0, 1))
+            plain[key] = meant.unflatten(0, (4, -1)).mT
+            for ending, part in parts.items():
+                packed[key + (ending and f"_weight{ending}")] = part.unflatten(0, (4, -1)).mT if part.ndim else part
+    assert len(plain) == 2
+    packers.edit(tmp_path, plain)
+    module = tiny.eager(tmp_path)
+    packers.edit(tmp_path, packed, quantization_config=config)
+    tiny.assert_matches(ttb.load(tmp_path, tensor_parallel=2, max_num_batched_tokens=16), module, lengths=[9], count=2)

@@ -14,6 +14,7 @@ from .host import Encoding, HostQuantized
 _ENDINGS = (
     (".weight", {"values": [".qweight"], "scales": [".scales"], "zeros": [".qzeros"], "groups": [".g_idx"]}),
     (".weight", {"scales": [".scale"], "values": [".weight"]}),
+    ("", {"transposed_scales": ["_weight_scale"], "values": [""], "tensor_scale": ["_weight_scale_2"]}),
     (
         "",
         {
@@ -48,6 +49,8 @@ def unpack(form: Format, parts: Mapping[str, Tensor]) -> HostQuantized:
 
     All but the `groups` and the `shape` may be on the meta device. Parts that do not fit raise a `ValueError`.
     """
+    if "transposed_scales" in parts:
+        return _unpack_fused_experts(form, parts)
     required = {"scales", "zeros"} if form.method in ("awq", "gptq") else {"scales"}
     if missing := required - parts.keys():
         raise ValueError(f"it has no {' or '.join(missing)}")
@@ -80,6 +83,16 @@ def unpack(form: Format, parts: Mapping[str, Tensor]) -> HostQuantized:
         raise ValueError(f"it has scales, and {dtype} is not a type that {form.method} gives them")
     zeros = zeros if dtype == "int8" else None  # a float's are saved, but can only be 0
     return _assemble(form, dtype, values.view(torch.int8), scales, zeros, parts.get("groups"))
+
+
+def _unpack_fused_experts(form: Format, parts: Mapping[str, Tensor]) -> HostQuantized:
+    """ModelOpt saves Llama 4's experts as their module has them, `[experts, in, out]`. They may all share a scale."""
+    experts = len(parts["values"])
+    by_output = {
+        role.removeprefix("transposed_"): part.mT.contiguous() if part.ndim == 3 else part.flatten().expand(experts)
+        for role, part in parts.items()
+    }
+    return unpack(form, by_output).swapped()
 
 
 def _unpack_mxfp4(values: Tensor, scales: Tensor) -> HostQuantized:
