@@ -223,6 +223,19 @@ def test_forward_and_backward_hooks_run_at_every_call():
     assert_as_eager(mlp(), step)
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("call", ["__call__", "forward"])
+def test_a_wrapper_set_around_forward_applies_once(call, hooked):
+    def step(module, x):
+        inner = module.forward
+        module.forward = lambda x: 2 * inner(x)
+        if hooked:
+            module.a.register_forward_hook(lambda _, args, output: output + 1)
+        getattr(module, call)(x).sin().sum().backward()
+
+    assert_as_eager(mlp(), step)
+
+
 def test_autocast_applies_with_and_without_gradients():
     outcomes = []
     for module in mlp(), compiled(mlp()):

@@ -18,7 +18,7 @@ from ..parallel.joining import join
 from ..parallel.mesh import AXIS, DATA, make_mesh
 from ..runtime.autograd import AutogradExecutor
 from ..runtime.gradients import NO_GRADIENTS, is_being_trained
-from ..runtime.graph_breaks import is_running, run_with_hooks
+from ..runtime.graph_breaks import ClassForward, is_running, run_with_hooks
 from ..runtime.module_executor import ModuleExecutor
 from ..tracing.hooks import has_user_hooks
 from .jax_arrays import ArrayArguments, apart_from_caller, generate_on_arrays
@@ -74,6 +74,7 @@ def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, An
     if module in views:
         return views[module]
     kind: Any = type(module)
+    unwrapped = ClassForward(module)
 
     @wraps(kind.forward)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +83,8 @@ def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, An
     @wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         """As in PyTorch, this skips the module's own hooks."""
+        if "forward" in vars(module):  # a wrapper has taken this method's place, and is calling it
+            return _run(executor, unwrapped, unwrapped.forward, args, kwargs)
         return _run(executor, module, lambda *args, **kwargs: module.forward(*args, **kwargs), args, kwargs)
 
     def attribute(self: Any, name: str) -> Any:

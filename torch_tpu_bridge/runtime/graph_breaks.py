@@ -67,6 +67,17 @@ def is_running(module: torch.nn.Module) -> bool:
     return isinstance(forward, _CompiledForward) and forward.thread == threading.get_ident()
 
 
+class ClassForward(torch.nn.Module):
+    """The `forward` of a module's class, without any wrapper that the instance has, such as accelerate's autocast."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+
 class _CompiledForward:
     """A compiled replacement for a module's `forward`, installed during one thread's call."""
 
