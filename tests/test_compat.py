@@ -78,6 +78,13 @@ def test_a_replaced_attribute_is_put_back_as_it_was_even_after_an_error():
     assert vars(Owner) == before
 
 
+def test_backward_of_a_constant_still_fails_in_the_engine_with_no_reason():
+    """Once this fails, `compat.explain_backward_of_constants` can go, or must follow the error."""
+    assert "_engine_run_backward(" in unpatched.source(torch.autograd, "backward")
+    with pytest.raises(RuntimeError, match=r"does not require grad and does not have a grad_fn$"):
+        torch.autograd.graph._engine_run_backward((torch.ones(()),), (None,), False, False, (), True, True)
+
+
 def test_torchax_still_needs_the_placeholders():
     """Once this fails, the placeholders of `compat.import_torchax` can go, and `compat.finish_torchax_import`."""
     assert "AttributeError" in python("import torchax").stderr

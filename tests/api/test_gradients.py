@@ -67,6 +67,13 @@ def test_results_convert_and_save_whether_or_not_the_input_requires_gradients(co
         assert_close(torch.as_tensor(got), want)
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_the_error_from_backward_names_the_option(compiled, requires_grad):
+    loss = compiled(torch.ones(4, requires_grad=requires_grad)).sum() / 2
+    with pytest.raises(RuntimeError, match="gradients=True"):
+        loss.backward()
+
+
 def test_warns_only_when_called_for_training():
     compiled, x = ttb.compile(nn.Linear(4, 4)), torch.ones(4)
     with pytest.warns(UserWarning, match="training mode.*torch_tpu_bridge") as caught:

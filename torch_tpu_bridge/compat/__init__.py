@@ -8,7 +8,7 @@ Importing this package imports no dependency and patches nothing.
 
 from .jax import compile_afresh, constant_value, has_ended, keep_constants
 from .patching import replaced
-from .torch import causal_mask_detection, encoder_forward
+from .torch import causal_mask_detection, encoder_forward, explain_backward_of_constants
 from .torchax import (
     REMOVED_OPERATORS,
     REMOVED_OVERLOADS,
@@ -54,6 +54,7 @@ __all__ = [
     "configs_in_any_encoding",
     "constant_value",
     "encoder_forward",
+    "explain_backward_of_constants",
     "finish_torchax_import",
     "forget_computed",
     "forget_unsent_requests",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, wraps
 from typing import Any
 
 from .patching import replaced
@@ -29,3 +30,25 @@ def causal_mask_detection(detect: Callable[..., bool]) -> Iterator[None]:
 
     with replaced(transformer, "_detect_is_causal_mask", detect):
         yield
+
+
+@cache
+def explain_backward_of_constants(hint: str) -> None:
+    """From now on, add `hint` to the error that `backward` raises for a tensor that requires no gradients.
+
+    Such a tensor has no graph in which a reason could be left. Drop this when PyTorch has a hook for that error.
+    """
+    import torch
+
+    run_backward = torch.autograd._engine_run_backward
+
+    @wraps(run_backward)
+    def explained(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return run_backward(*args, **kwargs)
+        except RuntimeError as error:
+            if str(error).endswith("does not require grad and does not have a grad_fn"):
+                error.args = (f"{error}. {hint}",)
+            raise
+
+    torch.autograd._engine_run_backward = explained

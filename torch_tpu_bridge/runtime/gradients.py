@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from ..compat import explain_backward_of_constants
 from ..errors import UnsupportedError
 
 NO_GRADIENTS = "torch_tpu_bridge computes no gradients through a module from ttb.compile"
 _WAY_OUT = "Compile it with gradients=True, or detach the inputs."
+_CONSTANT_RESULTS = "If it comes from a module from ttb.compile, compile that with gradients=True."
 
 
 class CompiledResult(torch.Tensor):
@@ -53,6 +55,12 @@ def gradient_sources(arguments: Iterable[object], weights: Collection[torch.Tens
     if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise UnsupportedError(f"{NO_GRADIENTS}, in forward mode either. Call the original module.")
     return [x for x in tensors if x.requires_grad] if torch.is_grad_enabled() else []
+
+
+def explain_constant_results(weights: Iterable[torch.Tensor]) -> None:
+    """If eager PyTorch's results would have led back to `weights`, have the error from `backward` name the option."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in weights):
+        explain_backward_of_constants(_CONSTANT_RESULTS)
 
 
 def guarded(result: torch.Tensor, sources: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -16,7 +16,7 @@ from ..tracing.hooks import has_user_hooks
 from ..tracing.named_weights import NamedWeights
 from ..tracing.structure import Branch, Objects, walk
 from .device_copies import DeviceCopies, in_caches, store_buffer
-from .gradients import gradient_sources
+from .gradients import explain_constant_results, gradient_sources
 from .program_table import ProgramTable
 
 
@@ -54,6 +54,7 @@ class ModuleExecutor:
         weights = NamedWeights(module, {})
         given = objects.describe((args, dict(kwargs)))
         sources = gradient_sources(objects.known.values(), weights.tensors.values())
+        explain_constant_results(weights.tensors.values())
         cached = any(isinstance(x, Branch) and x.kind and issubclass(x.kind, Cache) for x in walk(given))
         with self._lock, jax.enable_x64(self._x64), torch.inference_mode(False):
             call = self._table().find(module, weights, given, cached or self._generating > 0, alone)
