@@ -73,6 +73,24 @@ def test_gradients_are_pytorchs(subtle):
     close(by_scale, (result.cos() * result).sum())
 
 
+def test_a_backward_that_ignores_its_gradient_is_run():
+    class Decay(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.saved_tensors[0] / 2
+
+    module = nn.Linear(3, 2)
+    module.register_forward_hook(lambda _, args, output: Decay.apply(output.tanh()))
+    module(torch.ones(3)).sum().backward()
+    params, apply = ttb.to_jax(module)
+    assert_gradients(jax.grad(lambda params: apply(params, jnp.ones(3)).sum())(params), module)
+
+
 def test_vmap_gives_each_examples_gradient(subtle):
     module, params, apply = subtle
     gradient = jax.grad(lambda params, ids: jnp.sin(apply(params, ids[None])).sum())

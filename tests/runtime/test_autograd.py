@@ -80,6 +80,19 @@ class AuxiliaryLoss(torch.autograd.Function):
         return grad, torch.ones(())
 
 
+class Decay(torch.autograd.Function):
+    """Its `backward` does not read the gradient that it is given."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.saved_tensors[0] / 2
+
+
 def without_gradients(m, x):
     with torch.no_grad():
         scale = m.b(x)
@@ -108,6 +121,9 @@ CODE = {
     "detach and data": lambda m, x: m.a(x) * m.b(x).detach() + m.b.bias.data + torch.tensor([x[0, 0]] * 4),
     "no_grad": without_gradients,
     "custom Function": lambda m, x: m.b(StraightThrough.apply(m.a(x))),
+    "a backward that ignores its gradient": lambda m, x: Decay.apply(m.a(x).tanh()),
+    "a gradient of zero": lambda m, x: m.a(x).floor(),
+    "an empty result": lambda m, x: m.a(x)[:0],
     "kinks": lambda m, x: (z := m.a(x) - m.a(x).detach()).abs() + z.clamp(0, 1) + z.amax() + z.norm() + z.relu(),
     "writes through views": written_through_views,
     "tensor hook": with_tensor_hook,

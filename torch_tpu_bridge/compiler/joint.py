@@ -40,7 +40,9 @@ class JointProgram:
     The program's outputs are `count` results, and then the gradients.
 
     Attributes:
-        cotangents: The backward pass's inputs, by the index of their result.
+        results: The indices of all results.
+        cotangents: The backward pass's inputs, by the index of their result. A result has none if the gradients that
+            it causes do not depend on its own, as for `floor`.
         residuals: What the forward program returns after the results.
         saved: The inputs that the backward pass reads as they are, as autograd would save them.
     """
@@ -48,12 +50,13 @@ class JointProgram:
     def __init__(self, program: Program, count: int) -> None:
         markers = [node for node in program.nodes if node.primitive is gradient_p]
         forward_nodes = program.nodes[: program.nodes.index(markers[0])] if markers else []
+        self.results = range(count)
         self.cotangents = {x.params["result"]: x.outputs[0] for x in markers if x.params["result"] is not None}
         self._program = program
         self._gradients = program.outputs[count:]
         self._reach = _reach(program)
 
-        whole = self._given(self.cotangents)
+        whole = self._given(self.results)
         candidates = _worth_saving(forward_nodes, program.arguments)
         read = set(whole.between([*candidates, *self.cotangents.values()], self._gradients).inputs)
         self.residuals = [value for value in candidates if value in read]

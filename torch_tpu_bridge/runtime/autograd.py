@@ -173,7 +173,8 @@ class _PendingBackward:
                 for index, value in joint.cotangents.items()
                 if index in present
             }
-            for index, array in self._executables.backward(self._numbers, self._kept, cotangents).items():
+            arrays = self._executables.backward(self._numbers, self._kept, frozenset(present), cotangents)
+            for index, array in arrays.items():
                 found[index] = DeviceValue(array).fetch(*self._kinds[index])
         if self._kept and not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
             self._kept = None

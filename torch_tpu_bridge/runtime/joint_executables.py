@@ -24,7 +24,7 @@ class JointExecutables:
         self._compiler = compiler
         self._capacities = padded.capacities
         self._arguments = padded.program.arguments
-        self._needed_later = set(self.joint.backward(self.joint.cotangents).inputs)
+        self._needed_later = set(self.joint.backward(self.joint.results).inputs)
         self._forward = self._jit(self.joint.forward, count)
         self._backward: dict[frozenset[int], tuple[Program, list[int], Jitted]] = {}
 
@@ -36,10 +36,13 @@ class JointExecutables:
         return results, kept | dict(zip(self.joint.residuals, residuals, strict=True))
 
     def backward(
-        self, numbers: list[np.ndarray], kept: dict[Value, Array], cotangents: Mapping[int, Array]
+        self,
+        numbers: list[np.ndarray],
+        kept: dict[Value, Array],
+        present: frozenset[int],
+        cotangents: Mapping[int, Array],
     ) -> dict[int, Array]:
-        """The gradients that the cotangents reach, by index."""
-        present = frozenset(cotangents)
+        """The gradients that the `present` results reach, by index."""
         if present not in self._backward:
             program = self.joint.backward(present)
             self._backward[present] = program, self.joint.reached(present), self._jit(program, len(program.outputs))

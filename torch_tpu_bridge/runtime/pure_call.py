@@ -77,7 +77,7 @@ class _Passes:
         self.traced = traced
         self._joint = JointProgram(traced.program.used(), len(traced.made) + len(traced.buffers))
         self._kept = [
-            x for x in self._joint.backward(self._joint.cotangents).inputs if x not in self._joint.cotangents.values()
+            x for x in self._joint.backward(self._joint.results).inputs if x not in self._joint.cotangents.values()
         ]
 
     def forward(self, arrays: Sequence[Array]) -> tuple[list[Array], list[Array]]:
