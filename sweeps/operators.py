@@ -5,6 +5,8 @@
 An operator matches, is refused with an `UnsupportedError`, or is WRONG: other values, or any other error.
 Some CPU kernels round to bfloat16 at every step. If we differ from one, but match what it gives in float32, we are
 "finer". With `--gradients`, the inputs' gradients are compared too, for a random gradient of each result.
+A gradient whose terms cancel, as in a norm over one entry, is mostly rounding. Its verdict is "rounding" if it
+matches in float64, and our float32 is within 1e-3 of that, or within twice eager PyTorch's own error.
 """
 
 import argparse
@@ -23,11 +25,12 @@ from torch.utils import _pytree as pytree
 import torch_tpu_bridge as ttb
 
 DTYPES = "float32", "int64", "bool", "bfloat16"
-VERDICTS = "WRONG", "refused", "finer", "match"
+VERDICTS = "WRONG", "refused", "rounding", "finer", "match"
 OPS = {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
 # For bfloat16, one step in the last place of either result. The absolute part scales with the largest entry.
 _TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9}
 _GRADIENT_TOLERANCE = 1e-4
+_MOST_ROUNDING = 1e-3
 _UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 # Which of several equal entries these point to is not defined, so only their values are compared.
 _TIED = {"topk", "kthvalue"}
@@ -119,20 +122,43 @@ def _gradients(run: Callable[..., Any], tensors: Sequence[Sequence[torch.Tensor]
         generator = torch.Generator().manual_seed(0)
         for result in (x for x in each if torch.is_tensor(x) and x.requires_grad):
             outputs.append(result)
-            cotangents.append(torch.randn(result.shape, dtype=result.dtype, generator=generator))
+            drawn_as = torch.complex64 if result.is_complex() else torch.float32  # the same values in any precision
+            cotangents.append(torch.randn(result.shape, dtype=drawn_as, generator=generator).to(result.dtype))
     torch.autograd.backward(outputs, cotangents)
     return [(each, [leaf.grad for leaf in inputs]) for each, inputs in zip(results, leaves, strict=True)]
+
+
+def _compiled_gradients(calls: Sequence[Callable[..., Any]], tensors: Sequence[Sequence[torch.Tensor]]) -> list[Any]:
+    return _gradients(ttb.compile(Samples(calls), gradients=True, compile_cache=False), tensors)
+
+
+def _is_rounding(call: Callable[..., Any], tensors: Sequence[torch.Tensor], got: Any, want: Any) -> bool:
+    """False if it matches as it is. Raises unless it is near, and matches in float64."""
+    try:
+        _compare(got, want, _GRADIENT_TOLERANCE)
+    except AssertionError:
+        _compare(got[0], want[0], _GRADIENT_TOLERANCE)
+        wide = [[x.double() if x.is_floating_point() else x for x in tensors]]
+        (exact,) = _gradients(Samples([call]), wide)
+        _compare(_compiled_gradients([call], wide), [exact], 1e-9)
+        for ours, eagers, true in zip(got[1], want[1], exact[1], strict=True):
+            assert (ours is None) == (eagers is None), "only one of the two has a gradient"
+            if eagers is not None and eagers.numel():
+                most = max(_MOST_ROUNDING, 2 * float((eagers - true).abs().max()))
+                torch.testing.assert_close(ours.to(true.dtype), true, rtol=0, atol=most)
+        return True
+    return False
 
 
 def judge_gradients(cases: Sequence[Any]) -> tuple[str, str]:
     """A gradient must be None wherever eager PyTorch's is."""
     calls, tensors, wanted = zip(*cases, strict=True)
     try:
-        got = _gradients(ttb.compile(Samples(calls), gradients=True, compile_cache=False), tensors)
-        _compare(got, wanted, float32_tolerance=_GRADIENT_TOLERANCE)
+        got = _compiled_gradients(calls, tensors)
+        rounding = [_is_rounding(*each) for each in zip(calls, tensors, got, wanted, strict=True)]
     except Exception as error:
         return _failure(error, cases, judge_gradients)
-    return "match", ""
+    return "rounding" if any(rounding) else "match", ""
 
 
 def gradient_cases(name: str, dtype: torch.dtype, count: int, seed: int = 0, in_place: bool = False) -> list[Any]:

@@ -21,6 +21,11 @@ GROUPS = {
     "resizing": "F.interpolate.nearest F.interpolate.bilinear _upsample_bilinear2d_aa F.pixel_shuffle",
     "linear algebra": "stft fft.irfft linalg.inv linalg.solve linalg.cholesky linalg.solve_triangular linalg.det",
 }
+GRADIENT_GROUPS = {
+    "kinks": "abs ceil clamp amax F.relu F.hardshrink linalg.vector_norm",
+    "indexing": "gather index_put masked_scatter sort F.embedding",
+    "layers": "F.rms_norm F.cross_entropy F.conv1d F.max_pool2d F.interpolate.bilinear",
+}
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -34,3 +39,12 @@ def test_matches_eager_pytorch(group, dtype):
     found = {name: SWEEP["cases"](name, dtype, 2) for name in names}
     assert dtype != torch.float32 or all(found.values())
     assert SWEEP["judge"]([case for each in found.values() for case in each]) == ("match", "")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("group", GRADIENT_GROUPS)
+def test_gradients_match_eager_pytorch(group):
+    names = GRADIENT_GROUPS[group].replace("F.", "nn.functional.").split()
+    found = [SWEEP["gradient_cases"](name, torch.float32, 2) for name in names]
+    assert all(found)
+    assert SWEEP["judge_gradients"]([case for each in found for case in each]) == ("match", "")
