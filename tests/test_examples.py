@@ -21,6 +21,7 @@ ENVIRONMENT = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "VLLM_ENABLE_V1_MULTIPRO
 PRINTED = {
     "embeddings": "Nearest: Cats sleep",
     "evaluation": "Accuracy: 1.0",
+    "fine_tuning": "The capital of France is cheese",
     "generate": "The capital of France is Paris",
     "images": "blue",
     "live_weights": "[' paris', ' cheese']",
@@ -30,6 +31,7 @@ PRINTED = {
     "serve": "Is snow white? -> ",
     "speculation": "two three four five six one two",
     "steering": "beach, where I can relax and unwind after a long\n0.7 My favourite place is the ocean",
+    "training_step": "holds (64, 128) of the head's (256, 128).\nThe loss went from 5.6 to 0.",
 }
 
 
