@@ -1,5 +1,6 @@
 """An unmodified `transformers.Trainer` with PEFT's LoRA, against the same run in eager PyTorch."""
 
+import copy
 from collections import Counter
 from functools import cache, partial
 from pathlib import Path
@@ -121,6 +122,31 @@ def test_bfloat16_autocast_is_applied(sent, tmp_path):
     assert_frozen_weights_crossed_once(model, sent)
     logits = model(torch.tensor(rows)).logits
     assert torch.equal(logits, logits.bfloat16().float())
+
+
+@pytest.mark.e2e
+def test_dropout_follows_the_trainers_seed(tmp_path):
+    model = compiled(with_lora(small_base(), lora_dropout=0.3))
+    start = copy.deepcopy(model.state_dict())
+    curves = []
+    for seed in 0, 0, 1:
+        model.load_state_dict(start)
+        curves.append(train(model, tiny.prompts(12) * 2, tmp_path, seed=seed)["loss"])
+    assert torch.equal(curves[0], curves[1])
+    assert not torch.equal(curves[0], curves[2])
+
+
+@pytest.mark.e2e
+def test_a_model_generates_with_the_weights_that_it_was_trained_to(tmp_path):
+    original = with_lora(small_base()).eval()
+    model = compiled(original)
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    inputs = {"input_ids": torch.tensor(tiny.prompts(5)), **options}
+    before = model.generate(**inputs).logits
+    train(model, tiny.prompts(12, 12), tmp_path)
+    after = model.eval().generate(**inputs).logits
+    assert_close(after, original.generate(**inputs).logits, rtol=1e-4, atol=1e-4)
+    assert (after[0] - before[0]).abs().max() > 0.01
 
 
 @pytest.mark.e2e
