@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import make_zoo
+import model_gradients
 import published
 import pytest
 import torch
@@ -61,6 +62,21 @@ def test_a_model_that_would_run_and_be_wrong_is_refused(family, changes, cause, 
     _, result, reason = zoo.verdict(tmp_path, devices=1)
     assert result == "refused"
     assert cause in reason
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "devices"),
+    [
+        ("qwen3_moe", {"num_hidden_layers": 1}, 2),
+        pytest.param("mixtral", {"num_hidden_layers": 1}, 1, marks=pytest.mark.long),
+        pytest.param("deepseek_v3", {"num_hidden_layers": 2}, 1, marks=pytest.mark.long),
+        pytest.param("t5", {"num_layers": 1, "num_decoder_layers": 1}, 1, marks=pytest.mark.e2e),
+        pytest.param("resnet", {}, 1, marks=pytest.mark.e2e),
+        pytest.param("lfm2", {}, 2, marks=pytest.mark.long),
+    ],
+)
+def test_the_loss_and_all_gradients_match_eager(family, changes, devices):
+    assert model_gradients.verdict(family, changes, tensor_parallel=devices) == ("match", "")
 
 
 @pytest.mark.parametrize(("family", "reason"), make_zoo.NOT_TEXT_GENERATORS.items(), ids=make_zoo.NOT_TEXT_GENERATORS)
