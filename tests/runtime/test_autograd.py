@@ -80,6 +80,19 @@ class AuxiliaryLoss(torch.autograd.Function):
         return grad, torch.ones(())
 
 
+class Decay(torch.autograd.Function):
+    """Its `backward` does not read the gradient that it is given."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.saved_tensors[0] / 2
+
+
 def without_gradients(m, x):
     with torch.no_grad():
         scale = m.b(x)
@@ -108,6 +121,9 @@ CODE = {
     "detach and data": lambda m, x: m.a(x) * m.b(x).detach() + m.b.bias.data + torch.tensor([x[0, 0]] * 4),
     "no_grad": without_gradients,
     "custom Function": lambda m, x: m.b(StraightThrough.apply(m.a(x))),
+    "a backward that ignores its gradient": lambda m, x: Decay.apply(m.a(x).tanh()),
+    "a gradient of zero": lambda m, x: m.a(x).floor(),
+    "an empty result": lambda m, x: m.a(x)[:0],
     "kinks": lambda m, x: (z := m.a(x) - m.a(x).detach()).abs() + z.clamp(0, 1) + z.amax() + z.norm() + z.relu(),
     "writes through views": written_through_views,
     "tensor hook": with_tensor_hook,
@@ -219,6 +235,19 @@ def test_forward_and_backward_hooks_run_at_every_call():
         for scale in 1, 2:
             module(scale * x).sum().backward()
         return seen, seen[0].grad
+
+    assert_as_eager(mlp(), step)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("call", ["__call__", "forward"])
+def test_a_wrapper_set_around_forward_applies_once(call, hooked):
+    def step(module, x):
+        inner = module.forward
+        module.forward = lambda x: 2 * inner(x)
+        if hooked:
+            module.a.register_forward_hook(lambda _, args, output: output + 1)
+        getattr(module, call)(x).sin().sum().backward()
 
     assert_as_eager(mlp(), step)
 
