@@ -24,6 +24,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interprete
 from jax.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh
 
+from torch_tpu_bridge.chips import CHIPS
 from torch_tpu_bridge.kernels.arrays import LANES, round_up
 from torch_tpu_bridge.kernels.grouped_matmul import expert_mlp
 from torch_tpu_bridge.kernels.matmul.columns import Matrices
@@ -33,7 +34,6 @@ from torch_tpu_bridge.parallel.layout import even
 from torch_tpu_bridge.parallel.mesh import make_mesh
 from torch_tpu_bridge.parallel.placement import Placement
 from torch_tpu_bridge.tools.bench.matrices import swiglu
-from torch_tpu_bridge.tools.slices import CHIPS
 from torch_tpu_bridge.weights.quantization.formats import FP8, MXFP4
 from torch_tpu_bridge.weights.quantization.host import Encoding
 from torch_tpu_bridge.weights.quantization.placement import QuantizedPlacement

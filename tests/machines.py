@@ -58,6 +58,7 @@ class Host:
     has_libtpu: bool = True
     variables: dict = field(default_factory=dict)
     locks: set = field(default_factory=set)
+    behind_proxy: "Host | None" = None  # a host of the slice that Pathways shows to this one
 
     @property
     def chips(self):
@@ -102,6 +103,11 @@ def tpu(name, **options):
     return [Host(generation, topology, hosts, worker, **options) for worker in range(hosts)]
 
 
+def pathways(name):
+    """A machine with no chips, whose JAX is a client of Pathways for a slice."""
+    return Host(has_libtpu=False, variables={"JAX_PLATFORMS": "proxy"}, behind_proxy=tpu(name)[0])
+
+
 class Libtpu:
     """One process's TPU runtime, and its `jax.distributed`. `running` hosts of the slice run the same program."""
 
@@ -135,6 +141,8 @@ class Libtpu:
 
     def _start(self):
         host = self.host
+        if host.behind_proxy:
+            return Libtpu(host.behind_proxy, 1)._devices_of(host.behind_proxy.topology, 1)
         assert host.chips, "JAX has started on a machine with no chips."
         if "TPU_SKIP_MDS_QUERY" in os.environ and "TPU_WORKER_HOSTNAMES" not in os.environ:
             raise RuntimeError("The TPU's topology is neither in the environment nor read from the metadata.")

@@ -18,8 +18,8 @@ from jax.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh
 from jaxlib.mlir import ir
 
+from torch_tpu_bridge.chips import CHIPS
 from torch_tpu_bridge.kernels.arrays import LANES, round_up
-from torch_tpu_bridge.tools.slices import CHIPS
 
 DEFAULT_VMEM_LIMIT = 16 * 2**20  # for a kernel that asks for none, on the chips that give the least
 OLD_IR_VERSION = 9  # the newest that jaxlib 0.8.1 reads

@@ -7,7 +7,7 @@ import jax
 import pytest
 import tiny
 import torch
-from machines import KINDS, AbortedError, Host, WaitsForEverError, mesh_of, process_on, tpu
+from machines import KINDS, AbortedError, Host, WaitsForEverError, mesh_of, pathways, process_on, tpu
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.machine import Machine
@@ -136,3 +136,12 @@ def test_doctor_examines_one_host_of_a_slice():
         rows = doctor._devices(problems)
     assert (rows["TPU chips"], rows["JAX's devices"], problems) == ("4 x v6e", f"4 x {KINDS['v6e']}", [])
     assert rows["Hosts in the slice"].startswith("4,")
+
+
+def test_load_takes_the_whole_slice_behind_pathways(load):
+    with process_on(pathways("v6e-16")) as libtpu:
+        mesh = load()
+        assert (mesh.size, choose_attention("auto", mesh), libtpu.joined) == (16, "pallas", None)
+        with mock.patch.object(jax, "devices", side_effect=RuntimeError("No answer")):
+            with pytest.raises(ttb.BridgeError, match=r"JAX_BACKEND_TARGET.*No answer"):
+                load()

@@ -21,6 +21,7 @@ _TARGET_TPU = ContextVar[str | None]("target_tpu", default=None)
 _ONE_PROCESS = "1,1,1"
 _HOST_BOUNDS = {4: "2,2,1", 8: "2,4,1"}  # how a whole host's chips are wired
 _FIRST_PORT = 8476  # libtpu's own
+_PROXY_ADVICE = "JAX_BACKEND_TARGET must be the address of a running Pathways proxy, as in grpc://HOST:29000."
 _left_slice = False
 
 
@@ -59,9 +60,15 @@ class Machine:
         return self.chips > 0 and (self.platforms or "tpu").startswith("tpu")
 
     @property
+    def is_proxied(self) -> bool:
+        """Whether JAX is to reach its devices through an IFRT proxy, as on Pathways. They are taken to be a TPU's."""
+        return (self.platforms or "").startswith("proxy")
+
+    @property
     def simulates(self) -> bool:
         """Whether the user has asked for CPU devices in place of a TPU's."""
-        return not self.expects_tpu and (self.cpu_devices is not None or (self.platforms or "").startswith("cpu"))
+        asks_for_cpu = self.cpu_devices is not None or (self.platforms or "").startswith("cpu")
+        return asks_for_cpu and not (self.expects_tpu or self.is_proxied)
 
     @property
     def devices_per_chip(self) -> int:
@@ -135,7 +142,7 @@ def devices() -> list[jax.Device]:
     try:
         found = jax.devices()
     except RuntimeError as error:
-        advice = obstacle() or "Run torch-tpu-bridge doctor."
+        advice = _PROXY_ADVICE if here.is_proxied else obstacle() or "Run torch-tpu-bridge doctor."
         raise BridgeError(f"JAX cannot start. {advice} JAX said: {error}") from error
     if found[0].platform != "tpu" and here.chips:
         cause = obstacle() or "JAX did not find it. Run torch-tpu-bridge doctor."
@@ -146,7 +153,7 @@ def devices() -> list[jax.Device]:
 def obstacle() -> str | None:
     """What keeps JAX from a TPU that is here, as advice for the user. None if there is no TPU or no known cause."""
     here = Machine.here()
-    if not here.chips:
+    if not here.chips or here.is_proxied:
         return None
     if not here.expects_tpu:
         return f"JAX_PLATFORMS is {here.platforms!r}. Unset it."
@@ -198,7 +205,7 @@ def expects_tpu(on_ray: bool = False) -> bool:
     if target_tpu():
         return True
     here = Machine.here()
-    return not here.simulates if on_ray else here.expects_tpu
+    return not here.simulates if on_ray else here.expects_tpu or here.is_proxied
 
 
 def jax_has_started() -> bool:

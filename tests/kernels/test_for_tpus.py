@@ -15,9 +15,9 @@ from kernel_table import FORMS, attention, delta_rule, experts, mamba2, shaped
 from tiny import long
 
 import torch_tpu_bridge
+from torch_tpu_bridge.chips import CHIPS
 from torch_tpu_bridge.errors import InputError
 from torch_tpu_bridge.kernels.attention.paged import UNLIMITED_WINDOW
-from torch_tpu_bridge.tools.slices import CHIPS
 
 IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
 

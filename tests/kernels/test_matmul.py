@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from kernel_table import FORMS, fused_experts, linear, quantized_experts, shaped
 from tiny import long
 
+from torch_tpu_bridge.chips import CHIPS
 from torch_tpu_bridge.kernels.matmul import columns, dense, widening
 from torch_tpu_bridge.kernels.matmul.activation import ELEMENTWISE
 from torch_tpu_bridge.kernels.matmul.chip import MatmulTarget
@@ -20,7 +21,6 @@ from torch_tpu_bridge.kernels.quantized import SCALE_BITS
 from torch_tpu_bridge.parallel.mesh import make_mesh
 from torch_tpu_bridge.tools.bench.kernels import jit_on
 from torch_tpu_bridge.tools.bench.matrices import dequantized, random_quantized
-from torch_tpu_bridge.tools.slices import CHIPS
 from torch_tpu_bridge.weights.quantization.formats import FP8, MXFP4, NVFP4
 from torch_tpu_bridge.weights.quantization.host import Encoding
 

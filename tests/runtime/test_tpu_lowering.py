@@ -7,13 +7,13 @@ import mosaic
 import pytest
 from jax._src import tpu_info
 
+from torch_tpu_bridge.chips import CHIPS
 from torch_tpu_bridge.compile_cache.jit import XlaCompiler
 from torch_tpu_bridge.parallel.mesh import make_mesh
 from torch_tpu_bridge.runtime.batch import BatchLimits
 from torch_tpu_bridge.runtime.config import EngineConfig
 from torch_tpu_bridge.runtime.routes import make_step
 from torch_tpu_bridge.tools.serving import vllm_class_if_installed
-from torch_tpu_bridge.tools.slices import CHIPS
 from torch_tpu_bridge.weights.source import Source
 from torch_tpu_bridge.wrappers.options import CompileOptions
 

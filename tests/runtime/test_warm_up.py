@@ -8,7 +8,7 @@ import tiny
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.compile_cache.jit import Jitted
 from torch_tpu_bridge.compile_cache.store import DiskCache
-from torch_tpu_bridge.runtime.cache import DeviceMemory, bytes_on_each_device
+from torch_tpu_bridge.runtime.memory import DeviceMemory, bytes_on_each_device
 from torch_tpu_bridge.runtime.warm_up import first_guess, pages_beside_temporaries
 from torch_tpu_bridge.vllm_plugin.worker import BridgeWorker
 

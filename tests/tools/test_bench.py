@@ -19,13 +19,14 @@ from jax._src import tpu_info
 from jax.sharding import NamedSharding, PartitionSpec
 
 import torch_tpu_bridge as ttb
+from torch_tpu_bridge.chips import CHIPS
 from torch_tpu_bridge.kernels.attention.paged import AttentionConfig
 from torch_tpu_bridge.parallel.mesh import make_mesh
 from torch_tpu_bridge.tools.bench import kernels, models, speeds, suite
 from torch_tpu_bridge.tools.bench.records import BenchSettings, Hardware, Status
 from torch_tpu_bridge.tools.bench.redaction import private_words, redact
 from torch_tpu_bridge.tools.bench.run import run
-from torch_tpu_bridge.tools.slices import CHIPS, Slice
+from torch_tpu_bridge.tools.slices import Slice
 
 CPU = Hardware("cpu", "cpu", 2, 1, None)
 TPU = Hardware("tpu", "TPU v6 lite", 4, 1, 2**35)

@@ -21,7 +21,7 @@ from torch_tpu_bridge.compile_cache import jit
 from torch_tpu_bridge.compile_cache.jit import Call, Jitted, XlaCompiler
 from torch_tpu_bridge.compile_cache.store import DiskCache
 from torch_tpu_bridge.runtime.batch import BatchLimits
-from torch_tpu_bridge.runtime.cache import DeviceMemory, bytes_on_each_device
+from torch_tpu_bridge.runtime.memory import DeviceMemory, bytes_on_each_device
 from torch_tpu_bridge.runtime.step import Step
 from torch_tpu_bridge.vllm_plugin import background
 from torch_tpu_bridge.vllm_plugin.background import ServingPrograms

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import serving
 import tiny
-from machines import Host, mesh_of, process_on, tpu
+from machines import Host, mesh_of, pathways, process_on, tpu
 from vllm.usage.usage_lib import UsageContext
 
 import torch_tpu_bridge as ttb
@@ -80,6 +80,34 @@ def test_each_replica_on_a_host_has_chips_and_a_port_of_its_own(host, tp, chips,
     assert len({worker.environment["TPU_PROCESS_PORT"] for worker in workers}) == len(chips)
     with pytest.raises(ttb.InputError, match=f"Replica {len(chips)} cannot have"):
         start_worker(config, host, replica=len(chips))
+
+
+@pytest.mark.parametrize(
+    ("name", "ids", "replicas", "chips", "cores"),
+    [("v6e-8", [6, 7], 1, [[6, 7]], [0, 0]), ("v6e-8", [5, 2], 2, [[5], [2]], [0]), ("tpu7x-8", [5], 1, [[2]], [1])],
+)
+def test_device_ids_choose_the_chips_and_leave_the_rest_free(name, ids, replicas, chips, cores, configure):
+    host = tpu(name)[0]
+    config = configure(host, len(ids) // replicas, data_parallel_size=replicas, device_ids=ids)
+    workers = [start_worker(config, host, replica=replica) for replica in range(replicas)]
+    assert [worker.chips for worker in workers] == chips
+    assert [device.core_on_chip for device in workers[0].mesh.devices.flat] == cores
+    assert host.locks == {chip for each in chips for chip in each}
+
+
+@pytest.mark.parametrize(("tp", "ids"), [(16, None), (4, [4, 5, 6, 7])])
+def test_on_pathways_one_worker_drives_the_slice_with_a_tpus_defaults(tp, ids, configure):
+    host = pathways("v6e-16")
+    config = configure(host, tp, device_ids=ids)
+    worker = start_worker(config, host)
+    assert (defaults(config), worker.joined) == (TPU_DEFAULTS, None)
+    assert sorted(device.id for device in worker.mesh.devices.flat) == (ids or [*range(16)])
+
+
+@pytest.mark.parametrize("options", [{"data_parallel_size": 2}, {"distributed_executor_backend": "ray"}])
+def test_on_pathways_a_second_process_is_refused(options, configure):
+    with pytest.raises(ttb.UnsupportedError, match="not supported on Pathways"):
+        configure(pathways("v6e-16"), 4, **options)
 
 
 @on_vms_and_gke

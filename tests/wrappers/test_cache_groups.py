@@ -11,7 +11,8 @@ from transformers import Gemma3TextConfig
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.compiler.passes.kv_cache import AttentionLayerSpec, CacheArraySpec
 from torch_tpu_bridge.runtime.batch import Chunk
-from torch_tpu_bridge.runtime.cache import bytes_on_each_device, make_cache
+from torch_tpu_bridge.runtime.cache import make_cache
+from torch_tpu_bridge.runtime.memory import bytes_on_each_device
 from torch_tpu_bridge.wrappers.cache_groups import FullAttentionGroup, SlidingWindowGroup, WindowLimits, plan_cache
 
 PATTERN = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2}

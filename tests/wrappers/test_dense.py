@@ -13,7 +13,7 @@ from torch_tpu_bridge.compile_cache.jit import XlaCompiler
 from torch_tpu_bridge.parallel.mesh import make_mesh
 from torch_tpu_bridge.runtime import dense_step
 from torch_tpu_bridge.runtime.batch import BatchLimits, Chunk
-from torch_tpu_bridge.runtime.cache import bytes_on_each_device
+from torch_tpu_bridge.runtime.memory import bytes_on_each_device
 from torch_tpu_bridge.runtime.routes import make_step, wrap
 from torch_tpu_bridge.wrappers.options import CompileOptions
 from torch_tpu_bridge.wrappers.transformers import build_module

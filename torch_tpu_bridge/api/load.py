@@ -14,9 +14,10 @@ from ..errors import CheckpointError, InputError, UnsupportedError
 from ..parallel.hosts import from_each
 from ..parallel.joining import join
 from ..parallel.mesh import make_mesh, replica_meshes
-from ..runtime.cache import check_fit, device_memory
+from ..runtime.cache import check_fit
 from ..runtime.config import EngineConfig
 from ..runtime.images import ImageInputs
+from ..runtime.memory import device_memory
 from ..runtime.routes import make_step
 from ..runtime.vision_encoder import VisionEncoder
 from ..tracing.hooks import has_user_hooks

@@ -16,7 +16,8 @@ from ..errors import UnsupportedError, cause_of
 from ..parallel.hosts import from_each
 from ..parallel.mesh import DATA
 from ..runtime.batch import BatchLimits
-from ..runtime.cache import bytes_on_each_device, device_memory, sequence_pages
+from ..runtime.cache import sequence_pages
+from ..runtime.memory import bytes_on_each_device, device_memory
 from ..runtime.module_executor import ModuleExecutor
 from ..runtime.step import PagedStep
 from ..tracing.attributes import settings

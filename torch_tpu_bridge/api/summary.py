@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from ..parallel.mesh import AXIS, stages_of
 from ..parallel.placement import Placement
-from ..runtime.cache import bytes_on_each_device, token_capacity, weight_bytes
+from ..runtime.cache import token_capacity, weight_bytes
+from ..runtime.memory import bytes_on_each_device
 from ..table import Table, in_units
 from ..weights.quantization.placement import QuantizedPlacement
 from ..wrappers.base import CausalModel

@@ -46,6 +46,8 @@ class XlaCompiler:
         ]
         platform = mesh.devices.flat[0].platform
         host = np._core._multiarray_umath.__cpu_features__ if platform == "cpu" else None  # type: ignore[attr-defined]
+        if (jax.config.values["jax_platforms"] or "").startswith("proxy"):  # the compiler is the server's
+            host = mesh.devices.flat[0].client.platform_version
         flags = flags_in_force(platform)
         settings = [jax.config.values[f"jax_{name}"] for name in _SETTINGS.split()]
         return XlaCompiler(mesh, store.within(devices, mesh.axis_sizes, host, flags, settings), absent)
@@ -101,6 +103,9 @@ class ProgramMemory(NamedTuple):
     @staticmethod
     def of(compiled: jax.stages.Compiled) -> "ProgramMemory":
         report: Any = compiled.memory_analysis()
+        if report is None:  # a remote back end may give none
+            warnings.warn("The compiler reports no memory for programs, so their needs are guessed.", stacklevel=1)
+            return ProgramMemory(0, 0)
         results = max(report.output_size_in_bytes - report.alias_size_in_bytes, 0)
         return ProgramMemory(report.generated_code_size_in_bytes, report.temp_size_in_bytes + results)
 
@@ -164,8 +169,7 @@ class Jitted:
             self.executables[key] = compiled = self._compiler.compile(lowered)
             self.memory[key] = ProgramMemory.of(compiled)
             if entry.folder:
-                with suppress(AttributeError, PicklingError):  # it calls back into Python, as Pallas's interpreter does
-                    entry.write((serialize_executable.serialize(compiled), self.memory[key]))
+                _keep(entry, compiled, self.memory[key])
 
         return finish
 
@@ -248,6 +252,14 @@ def compile_all(calls: Iterable[Call], later: Iterable[Call] = ()) -> int:
         raise
     pool.shutdown(wait=False)
     return len(pending)
+
+
+def _keep(entry: DiskCache, compiled: jax.stages.Compiled, memory: ProgramMemory) -> None:
+    try:
+        with suppress(AttributeError, PicklingError):  # it calls back into Python, as Pallas's interpreter does
+            entry.write((serialize_executable.serialize(compiled), memory))
+    except jax.errors.JaxRuntimeError as error:  # a remote back end may not hand its executables over
+        warnings.warn(f"Programs cannot be kept, so the next start compiles them again: {error}", CacheWarning, 1)
 
 
 def _content_hash(lowered: Any) -> str:

@@ -1,12 +1,8 @@
 """Sizes and makes the KV cache."""
 
-import math
 from bisect import bisect_right
-from typing import Any, NamedTuple
 
 import jax
-import psutil
-from jax.sharding import Mesh
 
 from ..compile_cache.jit import Call
 from ..errors import InputError
@@ -14,33 +10,13 @@ from ..table import in_units
 from ..wrappers.base import CausalModel
 from ..wrappers.cache_groups import CacheGroup
 from .batch import BatchLimits
+from .memory import bytes_on_each_device
 
 _CPU_TOKENS = 8192
 _NEAR = 0.9
 # How many arrays the size of a step's logits may be alive at once: the step's, one in the making, the sampler's
 # copy and the token counts.
 _LOGITS_COPIES = 4
-
-
-class DeviceMemory(NamedTuple):
-    """The memory of one device, in bytes."""
-
-    total: int
-    free: int
-
-
-def device_memory(mesh: Mesh) -> DeviceMemory:
-    """That of the fullest device. CPU devices share the host's."""
-    if mesh.devices.flat[0].platform == "cpu":
-        host = psutil.virtual_memory()
-        return DeviceMemory(host.total // mesh.size, host.available // mesh.size)
-    stats = [device.memory_stats() for device in mesh.local_devices]
-    return DeviceMemory(min(s["bytes_limit"] for s in stats), min(s["bytes_limit"] - s["bytes_in_use"] for s in stats))
-
-
-def bytes_on_each_device(arrays: Any) -> int:
-    leaves = jax.tree.leaves(arrays)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * jax.dtypes.itemsize_bits(x.dtype) for x in leaves) // 8
 
 
 def weight_bytes(model: CausalModel) -> int:

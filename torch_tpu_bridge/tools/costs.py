@@ -9,15 +9,16 @@ from typing import NamedTuple
 import jax
 from jax.extend import core
 
+from ..chips import Chip
 from ..compiler.matmuls import head_matmuls, is_matmul
 from ..compiler.primitives.record import PagedMixer, record_of, token_mixers
 from ..compiler.primitives.sparse_attention import Indexer
 from ..kernels.arrays import ceil_div
 from ..parallel.mesh import AXIS, stages_of
-from ..runtime.cache import bytes_on_each_device, page_bytes, state_bytes
+from ..runtime.cache import page_bytes, state_bytes
+from ..runtime.memory import bytes_on_each_device
 from ..wrappers.base import CausalModel
 from ..wrappers.paged import PagedModel
-from .slices import Chip
 
 _COLLECTIVE = re.compile(
     r" (all-[a-z-]+?|collective-permute|reduce-scatter)(?:-start)?\(.*?(?:op_name=\"(.*?)\"|$)", re.M

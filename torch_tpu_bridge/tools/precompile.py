@@ -4,8 +4,9 @@ from ..compile_cache.jit import XlaCompiler, compile_all
 from ..compile_cache.store import DiskCache
 from ..errors import InputError
 from ..parallel.mesh import make_mesh
-from ..runtime.cache import DeviceMemory, cache_calls, check_fit, device_memory, weight_bytes
+from ..runtime.cache import cache_calls, check_fit, weight_bytes
 from ..runtime.config import EngineConfig
+from ..runtime.memory import DeviceMemory, device_memory
 from ..runtime.routes import make_step
 from ..wrappers.options import CompileOptions
 from .slices import Slice

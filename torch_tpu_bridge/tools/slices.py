@@ -6,17 +6,15 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.experimental import topologies
 
 from .. import machine
+from ..chips import CHIPS, SINGLE_HOST, Chip
 from ..errors import InputError, UnsupportedError, extra
 
-_SINGLE_HOST = "1x1", "2x2", "2x4"
-_TOPOLOGIES_2D = *_SINGLE_HOST, "4x4", "4x8", "8x8", "8x16", "16x16"
-_TOPOLOGIES_3D = "2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8"
 _CHIPS_PER_HOST = 4  # in every other topology
 # libtpu's environment where no TPU is used. Without it, libtpu asks a metadata server what it is running on, and
 # takes a lock that only one process may hold.
@@ -27,31 +25,6 @@ ABSENT = {
     "TPU_NAME": "local",
     "TPU_ACCELERATOR_TYPE": "v6e-4",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-}
-
-
-class Chip(NamedTuple):
-    """A TPU generation: Google's peak figures for one JAX device, and the topologies that it comes in.
-
-    On 7x a device is half a chip. A slice's name counts `cores`, of which each chip has so many. `gibibytes` is the HBM
-    that programs may use, as the compiler's out-of-memory errors give it: the runtime keeps the rest.
-    """
-
-    kind: str
-    bytes_per_second: float
-    flops: float
-    gibibytes: float
-    cores: int
-    topologies: tuple[str, ...]
-    megacore: bool = False
-
-
-CHIPS = {
-    "v4": Chip("TPU v4", 1200e9, 275e12, 30.75, 2, _TOPOLOGIES_3D, megacore=True),
-    "v5e": Chip("TPU v5 lite", 819e9, 197e12, 15.75, 1, _TOPOLOGIES_2D),
-    "v5p": Chip("TPU v5", 2765e9, 459e12, 95.74, 2, _TOPOLOGIES_3D, megacore=True),
-    "v6e": Chip("TPU v6 lite", 1638e9, 918e12, 31.25, 1, _TOPOLOGIES_2D),
-    "tpu7x": Chip("TPU7x", 7380e9 / 2, 2307e12 / 2, 94.75, 2, _TOPOLOGIES_3D),
 }
 
 
@@ -146,7 +119,7 @@ class Slice:
 
     @property
     def hosts(self) -> int:
-        return 1 if self.topology in _SINGLE_HOST else self.chips // _CHIPS_PER_HOST
+        return 1 if self.topology in SINGLE_HOST else self.chips // _CHIPS_PER_HOST
 
     @property
     def device_count(self) -> int:
@@ -179,6 +152,6 @@ class Slice:
         options: dict[str, Any] = {}
         if self.chip.megacore:
             options["chip_config_name"] = "megacore"
-        if self.topology in _SINGLE_HOST:
+        if self.topology in SINGLE_HOST:
             options["chips_per_host_bounds"] = (*self.shape, 1)
         return topologies.get_topology_desc(f"{self.generation}:{self.topology}", "tpu", **options).devices

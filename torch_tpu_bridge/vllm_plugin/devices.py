@@ -22,6 +22,8 @@ def worker_mesh(parallel: ParallelConfig, rank: int, replica: int) -> Mesh:
     devices = None
     if parallel.hosts > 1:
         join(parallel.coordinator, parallel.hosts, rank)
+    elif parallel.device_ids:
+        devices = _devices_named(parallel.device_ids[replica * parallel.devices :][: parallel.devices], here)
     elif shares_host and here.expects_tpu and not machine.jax_has_started():
         here.claim(_chips_of(replica, here, parallel))
     elif shares_host:
@@ -29,6 +31,23 @@ def worker_mesh(parallel: ParallelConfig, rank: int, replica: int) -> Mesh:
         if len(devices) < parallel.devices and jax.default_backend() == "cpu":
             devices = None  # each process simulates its own
     return make_mesh(parallel.tensor_parallel, devices, parallel.stages)
+
+
+def _devices_named(ids: list[int], here: machine.Machine) -> list[jax.Device]:
+    """The devices at these places among all that the process could have. It leaves the other chips free."""
+    claims = here.expects_tpu and not machine.jax_has_started()
+    count = here.tpu_devices if claims else len(machine.devices())
+    if not all(0 <= each < count for each in ids):
+        raise InputError(f"--device-ids has {ids}, but the devices here are numbered from 0 to {count - 1}.")
+    if claims:
+        per_chip = here.devices_per_chip
+        chips = sorted({each // per_chip for each in ids})
+        if len(chips) not in (*_REPLICA_CHIPS, len(here.visible_chips)):
+            raise InputError(f"--device-ids {ids} are on {len(chips)} chips, but a process takes 1, 2 or 4, or all.")
+        here.claim([here.visible_chips[chip] for chip in chips])
+        ids = [chips.index(each // per_chip) * per_chip + each % per_chip for each in ids]
+    found = machine.devices()
+    return [found[each] for each in ids]
 
 
 def _check_slice(here: machine.Machine, parallel: ParallelConfig) -> None:

@@ -24,6 +24,7 @@ class ParallelConfig(NamedTuple):
     replicas: int = 1
     hosts: int = 1
     coordinator: str | None = None
+    device_ids: list[int] | None = None  # of all the replicas on this host, in turn
 
     @staticmethod
     def of(config: "vllm.config.VllmConfig") -> "ParallelConfig":

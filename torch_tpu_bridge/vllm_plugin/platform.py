@@ -10,7 +10,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from .. import compat, machine
-from ..errors import NO_FLOAT16, extra
+from ..errors import NO_FLOAT16, InputError, extra
 from ..impl import chosen_impl
 from . import support
 from .parallel_config import KEY, ParallelConfig, additional_config, show_as_single_device
@@ -139,6 +139,11 @@ class BridgePlatform(Platform):
 
         cache = vllm_config.cache_config
         cache.enable_extensible_kv_cache = False
+        if cache.kv_offloading_size is not None and not vllm_config.kv_transfer_config:
+            from vllm.config import KVTransferConfig
+
+            # vLLM fills in the rest.
+            vllm_config.kv_transfer_config = KVTransferConfig(kv_connector_module_path=support.OFFLOADING_MODULE)
         if not cache.user_specified_block_size:
             cache.block_size = 128 if machine.expects_tpu(parallel.use_ray) else 16
         support.limit_media(vllm_config.model_config)
@@ -185,7 +190,12 @@ def _take_over_parallelism(config: "VllmConfig") -> None:
             stages=parallel.pipeline_parallel_size,
             expert_parallel=parallel.enable_expert_parallel,
             replicas=parallel.data_parallel_size,
+            device_ids=parallel.assigned_physical_gpu_ids,
         )
+        replicas_here = parallel.data_parallel_size_local
+        if sizes.device_ids and len(sizes.device_ids) != sizes.devices * replicas_here:
+            needed = f"the parallel sizes call for {sizes.devices * replicas_here}"
+            raise InputError(f"--device-ids names {len(sizes.device_ids)} device(s), but {needed}.")
         sizes.keep_in(config)
     show_as_single_device(parallel)
     if parallel.data_parallel_size > 1:

@@ -14,7 +14,8 @@ from .. import machine
 from ..compile_cache.jit import XlaCompiler
 from ..compile_cache.store import DiskCache
 from ..errors import InputError
-from ..runtime.cache import DeviceMemory, weight_bytes
+from ..runtime.cache import weight_bytes
+from ..runtime.memory import DeviceMemory
 from ..tools.precompile import target_devices
 from ..tools.slices import Slice, require_libtpu
 from .parallel_config import ParallelConfig

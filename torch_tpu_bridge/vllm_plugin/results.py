@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import torch
 from jax import Array
-from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from ..runtime.sampler import top_bucket
 from ..runtime.sampling import Logprobs
@@ -47,6 +47,7 @@ class AsyncStepResult(AsyncModelRunnerOutput):
     logprobs: Logprobs | None
     prompt_logprobs: dict[str, Any]
     failures: dict[str, Failure]
+    kv_connector_output: KVConnectorOutput | None = None
     _lock: Any = field(default_factory=threading.Lock, init=False)  # a worker on Ray collects in a thread
     _output: ModelRunnerOutput | None = field(default=None, init=False)
 
@@ -71,10 +72,12 @@ class AsyncStepResult(AsyncModelRunnerOutput):
             sequence.tokens += sampled[row]
         self.watched = {}
         lists = None if report is None else LogprobsLists(report.token_ids, report.logprobs, report.ranks)
-        return StepResult(self.scheduled.names, sampled, lists, self.prompt_logprobs, failures=self.failures)
+        result = StepResult(self.scheduled.names, sampled, lists, self.prompt_logprobs, failures=self.failures)
+        result.kv_connector_output = self.kv_connector_output
+        return result
 
-    def get_kv_connector_output(self) -> None:
-        return None
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self.kv_connector_output
 
 
 def logprobs_wanted(sequences: Mapping[int, RequestState]) -> dict[int, int]:

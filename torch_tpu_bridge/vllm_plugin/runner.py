@@ -69,6 +69,8 @@ class Runner:
     def execute(self, schedule: SchedulerOutput) -> ModelRunnerOutput | None:
         """Start the step. vLLM then calls `sample`, unless this returns a result."""
         self._collect(leave=1)
+        for feature in self.features:
+            self._cache = feature.move_pages(schedule, self._cache)
         self._update(schedule)
         if not schedule.num_scheduled_tokens:
             return ModelRunnerOutput([])

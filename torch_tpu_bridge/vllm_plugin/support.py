@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from pydantic import ValidationError
+from vllm import envs
 
 from .. import machine
 from ..errors import InputError, UnsupportedError, cause_of
+from .parallel_config import KEY, additional_config
 
 if TYPE_CHECKING:
     from vllm import PoolingParams, SamplingParams
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
     from ..weights.quantization.scheme import Quantization
 
+OFFLOADING_MODULE = f"{__package__}.offloading"
 _UNSUPPORTED_SPECULATIVE_OPTIONS = """
     parallel_drafting quantization kv_cache_dtype draft_lm_head_quantization num_speculative_tokens_per_batch_size
     enable_adaptive_verification draft_load_config subfolder
@@ -39,7 +42,6 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--enable-mm-embeds", "model_config.multimodal_config.enable_mm_embeds", (None, False)),
     ("--mm-processor-cache-type", "model_config.multimodal_config.mm_processor_cache_type", (None, "lru")),
     ("--mm-encoder-only", "model_config.multimodal_config.mm_encoder_only", (None, False)),
-    ("--kv-transfer-config", "kv_transfer_config", (None,)),
     ("--ec-transfer-config", "ec_transfer_config", (None,)),
     ("--weight-transfer-config", "weight_transfer_config", (None,)),
     ("--watermark-config", "watermark_config", (None,)),
@@ -61,8 +63,7 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--enable-sleep-mode", "model_config.enable_sleep_mode", (False,)),
     ("--kv-cache-dtype-skip-layers", "cache_config.kv_cache_dtype_skip_layers", ([],)),
     ("--mamba-cache-dtype", "cache_config.mamba_cache_dtype", ("auto",)),
-    ("--device-ids", "parallel_config.assigned_physical_gpu_ids", (None,)),
-    ("--kv-offloading-size", "cache_config.kv_offloading_size", (None,)),
+    ("--kv-offloading-backend", "cache_config.kv_offloading_backend", ("native",)),
     ("--prefix-match-unit", "cache_config.prefix_match_unit", (None,)),
     ("--data-parallel-backend", "parallel_config.data_parallel_backend", ("mp",)),
     ("--prefill-context-parallel-size", "parallel_config.prefill_context_parallel_size", (1,)),
@@ -89,6 +90,7 @@ def check_config(config: "VllmConfig") -> None:
     _check_load_format(config)
     _check_executor(config)
     _check_features(config)
+    _check_offloading(config)
     _check_block_size(config)
 
 
@@ -121,6 +123,12 @@ def _check_executor(config: "VllmConfig") -> None:
     is_ours = getattr(backend, "__module__", "").startswith(str(__package__))
     if backend not in _EXECUTOR_BACKENDS and not is_ours:
         raise UnsupportedError(f"--distributed-executor-backend ({backend}) is not supported by torch-tpu-bridge.")
+    parallel = config.parallel_config
+    if parallel.use_ray and parallel.assigned_physical_gpu_ids and KEY not in additional_config(config):
+        raise UnsupportedError("--device-ids is not supported with Ray, which gives each worker a whole host.")
+    if machine.Machine.here().is_proxied and (parallel.use_ray or parallel.data_parallel_size > 1):
+        flag = "--distributed-executor-backend ray" if parallel.use_ray else "--data-parallel-size"
+        raise UnsupportedError(f"{flag} is not supported on Pathways, where one process drives all the devices.")
 
 
 def _check_features(config: "VllmConfig") -> None:
@@ -130,6 +138,25 @@ def _check_features(config: "VllmConfig") -> None:
     if config.model_config.runner_type == "pooling" and (lora or config.speculative_config):
         flag = "--enable-lora" if lora else "--speculative-config"
         raise UnsupportedError(f"{flag} is not supported with a pooling model (--runner pooling).")
+
+
+def _check_offloading(config: "VllmConfig") -> None:
+    transfer = config.kv_transfer_config
+    if transfer and transfer.kv_connector_module_path != OFFLOADING_MODULE:
+        raise UnsupportedError("--kv-transfer-config is not supported by torch-tpu-bridge.")
+    if (size := config.cache_config.kv_offloading_size) is None:
+        return
+    if not 0 < size < math.inf:
+        raise InputError(f"--kv-offloading-size is {size}, but it must be a number of GiB above 0.")
+    speculative = config.speculative_config
+    others = {
+        "a pooling model (--runner pooling)": config.model_config.runner_type == "pooling",
+        "EAGLE-3": speculative and speculative.method == "eagle3",
+        "--no-enable-prefix-caching": not config.cache_config.enable_prefix_caching,
+        "VLLM_USE_SIMPLE_KV_OFFLOAD": envs.VLLM_USE_SIMPLE_KV_OFFLOAD,
+    }
+    for other in filter(others.get, others):
+        raise UnsupportedError(f"--kv-offloading-size is not supported with {other}.")
 
 
 def _check_block_size(config: "VllmConfig") -> None:

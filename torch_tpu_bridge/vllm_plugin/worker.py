@@ -31,10 +31,8 @@ from ..errors import InputError
 from ..parallel.hosts import from_each
 from ..runtime.batch import BatchLimits
 from ..runtime.cache import (
-    DeviceMemory,
     cache_calls,
     check_cache_fit,
-    device_memory,
     logits_bytes,
     page_bytes,
     paged_groups,
@@ -42,6 +40,7 @@ from ..runtime.cache import (
     serving_pages,
     state_bytes,
 )
+from ..runtime.memory import DeviceMemory, device_memory
 from ..runtime.routes import make_step
 from ..runtime.step import PagedStep, Step
 from ..runtime.warm_up import first_guess, pages_beside_temporaries
@@ -149,6 +148,9 @@ class BridgeWorker(WorkerBase):
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBHNC"]
 
+    def get_kv_connector_handshake_metadata(self) -> None:
+        """The scheduler's connector needs nothing from us."""
+
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         """To vLLM, each of our cache groups is one layer with large pages."""
         spec = AttentionSpec(
@@ -215,10 +217,11 @@ class BridgeWorker(WorkerBase):
         self._profiler.step()
         if self._programs and self._programs.compiling:
             self._programs.admit(self.runner.probe, self._program_room)
-        return self.runner.execute(scheduler_output)
+        result = self.runner.execute(scheduler_output)
+        return result and self._features.with_transfers(result)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput | ModelRunnerOutput:
-        return self.runner.sample(grammar_output)
+        return self._features.with_transfers(self.runner.sample(grammar_output))
 
     def probe_forward(self) -> str | None:
         try:

@@ -13,13 +13,13 @@ from packers import PACKERS
 from tiny import long
 
 import torch_tpu_bridge as ttb
+from torch_tpu_bridge.chips import CHIPS
 from torch_tpu_bridge.compile_cache.jit import XlaCompiler
 from torch_tpu_bridge.compiler.primitives import paged_attention
 from torch_tpu_bridge.parallel.mesh import make_mesh
 from torch_tpu_bridge.runtime.batch import BatchLimits
 from torch_tpu_bridge.runtime.config import EngineConfig
 from torch_tpu_bridge.runtime.routes import make_step
-from torch_tpu_bridge.tools.slices import CHIPS
 from torch_tpu_bridge.weights.checkpoint import Checkpoint
 from torch_tpu_bridge.weights.source import Source
 from torch_tpu_bridge.wrappers.options import CompileOptions

@@ -34,11 +34,11 @@ def schedulers(scheduler: Any) -> WeakValueDictionary[int, Any]:
 
 
 def forget_computed(scheduler: Any) -> None:
-    """Clear a scheduler's prefix and encoder caches, and the computed tokens of its running requests.
+    """Clear a scheduler's prefix, encoder and offloaded caches, and the computed tokens of its running requests.
 
     Drop this with `schedulers`.
     """
-    scheduler.reset_prefix_cache(reset_running_requests=True)
+    scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
     scheduler.reset_encoder_cache()
 
 
@@ -52,6 +52,8 @@ def _fail_or_retry(scheduler: Any, request_id: str, failure: Any) -> None:
             caches.coordinator.single_type_managers, caches.get_block_ids(request_id), strict=True
         ):
             manager.block_pool.evict_blocks(set(blocks))  # recurrent state has a pool of its own
+        if scheduler.connector:
+            scheduler.reset_connector_cache()  # offloaded pages can only be dropped all at once
     if failure.retry:
         _recompute(scheduler, request)
     else:

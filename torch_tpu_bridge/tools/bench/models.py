@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ...chips import CHIPS
 from ...errors import InputError
-from ..slices import CHIPS, Slice
+from ..slices import Slice
 from .records import BenchSettings, Hardware, Outcome, Status
 
 type Load = Callable[..., Any]

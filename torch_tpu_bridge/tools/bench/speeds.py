@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from ...chips import CHIPS
 from ...compile_cache.jit import XlaCompiler
 from ...kernels.arrays import ceil_div
 from ...kernels.attention import pallas_kernel
 from ...kernels.attention.paged import AttentionConfig, Cache, RaggedMetadata, row_width
 from ...parallel.mesh import make_mesh
-from ..slices import CHIPS
 from .kernels import PAGE_SIZE, jit_on, place
 from .models import NO_LOOP, SMALL_LLAMA, Load, has_loop
 from .records import BenchSettings, Hardware, Outcome, Status

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import ModelRunnerOutput
 
 from ... import compat
 from ...wrappers.base import CausalModel
@@ -12,9 +13,11 @@ from ..failures import Failure, bad_request
 from ..isolation import isolate_requests
 from ..models.selection import logger
 from ..request_state import ScheduledRequests
+from ..results import AsyncStepResult
 from .eagle import EagleSpeculation
 from .images import Images
 from .lora import Adapters
+from .offload import Offload
 from .pooling import Pooling
 from .protocol import LoadedModel, ServingFeature
 from .recurrent_state import RecurrentState
@@ -27,6 +30,7 @@ FEATURES: tuple[type[ServingFeature], ...] = (
     NgramSpeculation,
     EagleSpeculation,
     RecurrentState,
+    Offload,
 )
 
 
@@ -65,6 +69,11 @@ class Features:
                 logger.error("Request %s has failed. %s", name, error)
                 failures[name] = bad_request(str(error))
         return failures
+
+    def with_transfers[R: ModelRunnerOutput | AsyncStepResult](self, result: R) -> R:
+        """A step's result, with what the scheduler's connector is to hear of."""
+        result.kv_connector_output = next(filter(None, (feature.transfers() for feature in self)), None)
+        return result
 
     def invalidate(self) -> None:
         """Drop all that was computed with the weights as they were."""

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import LogprobsLists
+from vllm.v1.outputs import KVConnectorOutput, LogprobsLists
 
 from ...compile_cache.jit import Call, ProgramMemory
 from ...runtime.batch import Batch, BatchLimits
@@ -76,8 +76,8 @@ class ServingFeature(Feature):
     """An optional part of the server. Each stage does nothing unless it is overridden.
 
     At start-up: `compile_options`, `applies_to`, `load`, `start`, `warm_up`, `program_memory`, `allocate` and
-    `run_once`. For a new request: `admit`, with vLLM's `NewRequestData`. In each step: `release`, `prepare`,
-    `outdated`, `edit_batch`, `feed`, `after_step` and `sample`.
+    `run_once`. For a new request: `admit`, with vLLM's `NewRequestData`. In each step: `move_pages`, `release`,
+    `prepare`, `outdated`, `edit_batch`, `feed`, `after_step`, `sample` and `transfers`.
     """
 
     # A model of its own, whose KV cache shares the target's page table, with its weights and that cache.
@@ -122,6 +122,10 @@ class ServingFeature(Feature):
     def run_once(self) -> None:
         """Run the programs of `program_memory`, now that the KV cache has its memory."""
 
+    def move_pages(self, schedule: SchedulerOutput, cache: list[Array]) -> list[Array]:
+        """Copy pages out of the KV cache or into it, and return the cache. This runs even if no token is scheduled."""
+        return cache
+
     def release(self, schedule: SchedulerOutput) -> None:
         """Drop what the scheduler has freed. This runs even if no token is scheduled."""
 
@@ -138,6 +142,10 @@ class ServingFeature(Feature):
 
     def sample(self, running: RunningStep, rows: SamplingRows) -> HostSamples | None:
         """The step's tokens, if it chooses them in place of the runner."""
+        return None
+
+    def transfers(self) -> KVConnectorOutput | None:
+        """What the scheduler's connector is to hear of this step's `move_pages`."""
         return None
 
     def forget(self) -> None:
