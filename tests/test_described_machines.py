@@ -142,6 +142,6 @@ def test_load_takes_the_whole_slice_behind_pathways(load):
     with process_on(pathways("v6e-16")) as libtpu:
         mesh = load()
         assert (mesh.size, choose_attention("auto", mesh), libtpu.joined) == (16, "pallas", None)
-        with mock.patch.object(jax, "devices", side_effect=RuntimeError("No answer")):
-            with pytest.raises(ttb.BridgeError, match=r"JAX_BACKEND_TARGET.*No answer"):
-                load()
+        unreachable = mock.patch.object(jax, "devices", side_effect=RuntimeError("No answer"))
+        with unreachable, pytest.raises(ttb.BridgeError, match=r"JAX_BACKEND_TARGET.*No answer"):
+            load()

@@ -28,7 +28,8 @@ def test_each_shard_counts_once_on_its_own_device():
 
 
 def test_pathways_has_the_chips_size_less_what_is_on_the_fullest_device():
-    with process_on(pathways("v6e-16")), mock.patch.object(memory, "live_bytes", lambda: Counter({1: 5, 2: 7, 9: 11})):
+    used = Counter({1: 5, 2: 7, 9: 11})
+    with process_on(pathways("v6e-16")), mock.patch.object(memory, "live_bytes", return_value=used):
         size = int(31.25 * 2**30)
         assert memory.device_memory(make_mesh(4)) == (size, size - 7)
         with mock.patch.dict(memory.CHIPS, clear=True), pytest.raises(ttb.UnsupportedError, match="not TPU v6 lite"):

@@ -34,6 +34,7 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
         super().__init__(config, role, kv_cache_config)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
-        """As with the prefix cache, the last token is left to compute. A load that had it would take its own step."""
-        most = request.num_tokens - 1 - num_computed_tokens
+        """As with the prefix cache, the last token's page is left out. A load that had it would take its own step."""
+        page_size = self._vllm_config.cache_config.block_size
+        most = (request.num_tokens - 1) // page_size * page_size - num_computed_tokens
         return self.scheduler.get_num_new_matched_tokens(request, num_computed_tokens, max_num_new_tokens=most)

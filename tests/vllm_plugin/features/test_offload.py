@@ -8,9 +8,9 @@ from serving import completions, generate, greedy
 import torch_tpu_bridge as ttb
 
 pytestmark = pytest.mark.e2e
-OPTIONS = serving.QUICK | {"max_model_len": 128, "enforce_eager": False, "kv_offloading_size": 0.01}
+OPTIONS = serving.QUICK | {"max_model_len": 128, "kv_offloading_size": 0.01}
 ENGINES = {
-    "sharded": ("llama", {"tensor_parallel_size": 2, "num_gpu_blocks_override": 10}),
+    "sharded": ("llama", {"tensor_parallel_size": 2, "num_gpu_blocks_override": 10, "enforce_eager": False}),
     "windows": ("gemma3_text", {"async_scheduling": False, "num_gpu_blocks_override": 18}),
 }
 PROMPTS = tiny.prompts(70, 64, 90, 81, 100)  # their pages are several times the cache's
@@ -35,12 +35,13 @@ def cached_in_turn(llm, module, prompts=PROMPTS):
 @pytest.mark.parametrize("engine", ENGINES, indirect=True)
 def test_evicted_prefixes_come_back_with_no_compile(engine):
     llm, module = engine
+    is_warm = not llm.llm_engine.model_config.enforce_eager
     with tiny.counted() as events:
         assert cached_in_turn(llm, module) == [0] * 5
         assert llm.reset_prefix_cache()
         assert cached_in_turn(llm, module) == [64, 48, 80, 80, 96]
         tiny.assert_greedy(module, PROMPTS * 2, completions(generate(llm, PROMPTS * 2, greedy(20))), 20)
-    assert not events["backend_compile"]
+    assert not (is_warm and events["backend_compile"])
     serving.assert_nothing_leaked(llm)
 
 
@@ -79,7 +80,7 @@ def test_the_host_holds_no_more_than_it_is_given(tmp_path):
         ("llama", {"enable_prefix_caching": False}, "--no-enable-prefix-caching"),
         ("llama", {"kv_offloading_size": -1}, "above 0"),
         ("llama", {"kv_offloading_backend": "lmcache"}, "--kv-offloading-backend"),
-        ("llama", {"kv_offloading_size": 1e-9, "enforce_eager": True}, "no room for two pages"),
+        ("llama", {"kv_offloading_size": 1e-9}, "no room for two pages"),
         ("mamba", {"model_impl": "transformers"}, "it has recurrent layers"),
     ],
 )

@@ -21,6 +21,8 @@ def schedulers(scheduler: Any) -> WeakValueDictionary[int, Any]:
     def initialize_and_register(self: Any, *args: Any, **kwargs: Any) -> None:
         initialize(self, *args, **kwargs)
         instances[id(self.vllm_config)] = self
+        # Our loads run in order with the steps. And while a free is deferred, the prefix cache cannot be cleared.
+        self.defer_block_free = False
 
     @wraps(update)
     def fail_and_update(self: Any, scheduler_output: Any, model_output: Any) -> Any:
