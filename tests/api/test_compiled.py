@@ -228,12 +228,13 @@ def test_a_branch_on_data_is_an_error_that_points_to_its_line():
     ("family", "options"), [("llama", {"num_beams": 2}), ("mistral", {}), ("gpt2", {"use_cache": False})]
 )
 def test_generate_does_not_compile_for_each_token(family, options, caplog):
-    """Mistral's window fills up on the way."""
+    """Asking for the cache keeps it on the general path. Mistral's window fills up on the way."""
     module, ids = tiny.make_module(family), torch.tensor(tiny.prompts(5))
     options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": 40, "min_new_tokens": 40}
+    options["return_dict_in_generate"] = True
     compiled = ttb.compile(module)
     got, count = compilations(caplog, lambda: compiled.generate(ids, **options))
-    assert_close(got, module.generate(ids, **options))
+    assert_close(got.sequences, module.generate(ids, **options).sequences)
     assert 0 < count <= (8 if family == "mistral" else 3)
     assert compilations(caplog, lambda: compiled.generate(ids, **options))[1] == 0
 

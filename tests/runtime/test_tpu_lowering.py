@@ -7,13 +7,13 @@ import mosaic
 import pytest
 from jax._src import tpu_info
 
+from torch_tpu_bridge.chips import CHIPS
 from torch_tpu_bridge.compile_cache.jit import XlaCompiler
 from torch_tpu_bridge.parallel.mesh import make_mesh
 from torch_tpu_bridge.runtime.batch import BatchLimits
 from torch_tpu_bridge.runtime.config import EngineConfig
 from torch_tpu_bridge.runtime.routes import make_step
 from torch_tpu_bridge.tools.serving import vllm_class_if_installed
-from torch_tpu_bridge.tools.slices import CHIPS
 from torch_tpu_bridge.weights.source import Source
 from torch_tpu_bridge.wrappers.options import CompileOptions
 
@@ -41,13 +41,16 @@ def step_for(config, devices=4, attention="pallas", vllm_class=None, **options):
 
 
 def check_lowering(step, kernels, layers):
-    """Its kernels fit the chip, and its cache is donated. `layers` are those in a round of the loop or outside it."""
+    """Its kernels fit the chip, and its cache and logits are donated.
+
+    `layers` are those in a round of the loop or outside it.
+    """
     function, args = step.call_for(64, 256)
     with mosaic.recorded_kernels() as recorded:
         text = function._jitted.trace(*function._abstract(args)).lower(lowering_platforms=("tpu",)).as_text()
     assert text.count("@tpu_custom_call") == len(recorded) == kernels
     assert text.count("stablehlo.all_reduce") == 2 * layers + 1  # and one for the embeddings
-    assert text.count("tf.aliasing_output") + text.count("jax.buffer_donor") == len(args[1]) > 0
+    assert text.count("tf.aliasing_output") + text.count("jax.buffer_donor") == len(args[1]) + 1 > 1
     for kernel in recorded:
         mosaic.check_memory(kernel)
 
@@ -103,5 +106,6 @@ def test_the_cpus_compiler_keeps_no_widened_copy_of_the_weights_or_the_cache(con
     memory, settings = step.lower(64, 256).compile().memory_analysis(), step.model.module.config
     cache = 256 * 128 * settings.num_hidden_layers * settings.num_key_value_heads * 2 * 128
     embeddings = 2 * 2 * settings.vocab_size * settings.hidden_size
-    assert memory.argument_size_in_bytes == pytest.approx((layers_bytes + embeddings + cache) / 4, rel=0.01)
+    logits = 256 * settings.vocab_size * 4
+    assert memory.argument_size_in_bytes == pytest.approx((layers_bytes + embeddings + cache) / 4 + logits, rel=0.01)
     assert memory.temp_size_in_bytes < 2**28

@@ -68,7 +68,10 @@ def test_a_compiler_finds_the_collectives_that_the_estimate_counts(family, optio
     memory = step.compiled.memory_analysis()
     assert (found.evidence, found.fits) == ("compiler", True)
     assert "estimate" not in str(found).removeprefix(str(tmp_path))
-    assert (step.temporary_bytes, found.cache_bytes) == (memory.temp_size_in_bytes, memory.alias_size_in_bytes)
+    # The paged route's step also writes its logits in place.
+    logits = 16 * tiny.VOCAB * 4 * (found.route == "paged")
+    assert step.temporary_bytes == memory.temp_size_in_bytes
+    assert found.cache_bytes + logits == memory.alias_size_in_bytes
     assert estimated.collectives_per_layer == step.collectives_per_layer != {}
     assert estimated.other_collectives == step.other_collectives != {}
 

@@ -17,7 +17,8 @@ from ..errors import UnsupportedError, cause_of
 from ..parallel.hosts import from_each
 from ..parallel.mesh import DATA
 from ..runtime.batch import BatchLimits
-from ..runtime.cache import bytes_on_each_device, device_memory, sequence_pages
+from ..runtime.cache import sequence_pages
+from ..runtime.memory import bytes_on_each_device, device_memory
 from ..runtime.module_executor import ModuleExecutor
 from ..runtime.step import PagedStep
 from ..tracing.attributes import settings
@@ -31,7 +32,7 @@ from ..wrappers.calling import check_predicts_next_token, numbers_its_own_positi
 from ..wrappers.options import CompileOptions
 from ..wrappers.transformers import TransformersForCausalLM, with_our_hooks
 from .lockstep import LockstepEngine
-from .token_choice import Progress, next_tokens
+from .token_choice import TokensSoFar, next_tokens
 
 _logger = logging.getLogger("torch_tpu_bridge")
 
@@ -219,7 +220,7 @@ def _decode(
     """Extend `input_ids` until every sequence has stopped. If there is an end token, one that has stopped is padded."""
     pads = any(hasattr(each, "eos_token_id") for each in criteria)
     stopped = torch.zeros(len(input_ids), dtype=torch.bool)
-    progress = Progress(input_ids, [*range(len(input_ids))])
+    progress = TokensSoFar(input_ids, [*range(len(input_ids))])
     with closing(next_tokens(engine, progress, processors, bool(config.do_sample), criteria.max_length)) as source:
         tokens = next(source)
         while True:
@@ -231,7 +232,9 @@ def _decode(
                 streamer.put(tokens)
             if stopped.all():
                 break
-            tokens = source.send(Progress(input_ids, (~stopped).nonzero()[:, 0].tolist() if pads else progress.wanted))
+            tokens = source.send(
+                TokensSoFar(input_ids, (~stopped).nonzero()[:, 0].tolist() if pads else progress.wanted)
+            )
     if streamer is not None:
         streamer.end()
     return input_ids

@@ -27,7 +27,7 @@ _ON_DEVICES = [
 _PLAIN_SETTINGS = {"filter_value": -math.inf, "min_tokens_to_keep": 1, "prompt_ignore_length": None}
 
 
-class Progress(NamedTuple):
+class TokensSoFar(NamedTuple):
     """The tokens so far, with their padding, and the sequences whose next token is still wanted."""
 
     input_ids: torch.Tensor
@@ -35,11 +35,11 @@ class Progress(NamedTuple):
 
 
 # It is sent the progress after each token, and yields the next token of every sequence.
-type TokenSource = Generator[torch.Tensor, Progress]
+type TokenSource = Generator[torch.Tensor, TokensSoFar]
 
 
 def next_tokens(
-    engine: LockstepEngine, progress: Progress, processors: Any, do_sample: bool, max_length: int
+    engine: LockstepEngine, progress: TokensSoFar, processors: Any, do_sample: bool, max_length: int
 ) -> TokenSource:
     """The tokens that Transformers would choose, with the same draws from PyTorch's generator."""
     kinds = [type(each) for each in processors]
@@ -54,7 +54,7 @@ def next_tokens(
     return _on_devices(engine, progress, processors, do_sample, max_length)
 
 
-def _on_host(engine: LockstepEngine, progress: Progress, processors: Any, do_sample: bool) -> TokenSource:
+def _on_host(engine: LockstepEngine, progress: TokensSoFar, processors: Any, do_sample: bool) -> TokenSource:
     """Each step's logits come to the host, for Transformers' own processors."""
     batch = len(progress.input_ids)
     while True:
@@ -64,7 +64,7 @@ def _on_host(engine: LockstepEngine, progress: Progress, processors: Any, do_sam
 
 
 def _on_devices(
-    engine: LockstepEngine, progress: Progress, processors: Any, do_sample: bool, max_length: int
+    engine: LockstepEngine, progress: TokensSoFar, processors: Any, do_sample: bool, max_length: int
 ) -> TokenSource:
     """The devices run a step ahead of the host. If that step is one too many, its random numbers are put back."""
     batch, length = progress.input_ids.shape

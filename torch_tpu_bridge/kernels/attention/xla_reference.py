@@ -72,13 +72,15 @@ def ragged_paged_attention(
     cache = cache.at[layer, token_pages, :, tokens.position % page_size].set(new_rows, mode="drop")
 
     sinks, slopes = (x if x is None else x.reshape(kv_heads, 1, -1, 1) for x in (sinks, slopes))
-    attention = _Attention(attention_config, metadata, cache, layer, logical_cache.dtype, v.shape[2], sinks, slopes)
+    attention = _BlockwiseAttention(
+        attention_config, metadata, cache, layer, logical_cache.dtype, v.shape[2], sinks, slopes
+    )
     out = attention(q.reshape(count, kv_heads, heads // kv_heads, key_size))
     return undo_value_scale(out.reshape(count, heads, -1), scales).astype(q.dtype), cache
 
 
 @dataclass(frozen=True)
-class _Attention:
+class _BlockwiseAttention:
     """Attention over one layer of a cache that has the batch's own keys and values already, as numbers of `dtype`."""
 
     config: AttentionConfig
