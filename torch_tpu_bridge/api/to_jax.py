@@ -65,7 +65,7 @@ class _PureModule:
         self._calls: dict[Any, PureCall] = {}
 
     def __call__(self, params: Mapping[str, Array], args: Any, kwargs: Any, key: Array | None) -> Any:
-        inputs: dict[Source, Any] = {**self._constants, **self._checked(params)}
+        inputs: dict[Source, Any] = dict([*self._constants.items(), *self._checked(params).items()])
         register_classes(Objects().describe((args, kwargs)))
         objects = Objects()
         arrays: dict[int, Array] = {}

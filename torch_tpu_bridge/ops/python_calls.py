@@ -53,7 +53,11 @@ class _PythonCallMode(TorchFunctionMode):
             return None
         if name in ("__getitem__", "__setitem__"):
             is_recorded = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
-            narrow = _narrow if not is_recorded else _copy_entry if name == "__getitem__" else _refuse_write
+            narrow: Callable[..., torch.Tensor] = _narrow
+            if is_recorded and name == "__getitem__":
+                narrow = _copy_entry
+            elif is_recorded:
+                narrow = _refuse_write
             tensor, index = _narrow_by_tensors(args[0], args[1], narrow)
             return function(tensor, index, *args[2:], **kwargs)
         data_at = _CONSTRUCTORS.get(function)

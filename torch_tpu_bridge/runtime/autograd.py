@@ -47,7 +47,7 @@ class AutogradExecutor(ModuleExecutor):
         objects = Objects()
         weights = NamedWeights(module, {})
         given = objects.describe((args, dict(kwargs)))
-        tensors: dict[Source, torch.Tensor] = {**weights.tensors}
+        tensors: dict[Source, torch.Tensor] = dict(weights.tensors.items())
         tensors |= {leaf.number: objects.known[leaf.number] for leaf in leaves(given)}
         sources = _sources(tensors)
         mode = module, *(part.training for part in module.modules())
@@ -176,7 +176,7 @@ class _PendingBackward:
             arrays = self._executables.backward(self._numbers, self._kept, frozenset(present), cotangents)
             for index, array in arrays.items():
                 found[index] = DeviceValue(array).fetch(*self._kinds[index])
-        if self._kept and not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+        if self._kept and not torch._C._autograd._get_current_graph_task_keep_graph():
             self._kept = None
         return found
 

@@ -71,7 +71,7 @@ def _run(
     scans = zip(initial_states, batched(weights, len(weights) // layers // directions), strict=True)
     if batch_first:
         x = x.transpose(0, 1)
-    final_states = []
+    final_states: list[Any] = []
     for layer in batched(scans, directions):
         if final_states:
             x = F.dropout(x, dropout, train)
