@@ -79,6 +79,12 @@ def test_has_the_kernel_two_all_reduces_a_layer_and_a_bound_that_counts_the_cach
     assert plan.decode_bound == pytest.approx(bandwidth / read, rel=0.1)
 
 
+def donated_bytes(plan):
+    """The cache, and the float32 logits, whose rows a TPU pads to whole lanes."""
+    rows, vocab_size = plan.steps[0].lowered.out_info[0].logits.shape
+    return plan.cache_bytes + rows * -(-vocab_size // 128) * 128 * 4
+
+
 @pytest.mark.tpu_compiler
 @each_model
 def test_compiles_with_no_copy_of_weights_or_cache(config, tpu, devices):
@@ -87,8 +93,8 @@ def test_compiles_with_no_copy_of_weights_or_cache(config, tpu, devices):
     text, memory = step.compiled.as_text(), step.compiled.memory_analysis()
     assert plan.evidence == "compiler"
     assert re.search(r"ragged_paged_attention[.\d]* = .*tpu_custom_call", text)
-    assert memory.alias_size_in_bytes == plan.cache_bytes
-    assert memory.argument_size_in_bytes == pytest.approx(plan.weight_bytes + plan.cache_bytes, rel=0.002)
+    assert memory.alias_size_in_bytes == donated_bytes(plan)
+    assert memory.argument_size_in_bytes == pytest.approx(plan.weight_bytes + donated_bytes(plan), rel=0.002)
     assert step.temporary_bytes == memory.temp_size_in_bytes
     copied = [[*map(int, shape.split(","))] for shape in re.findall(r"\[([\d,]+)\]\S* (?:copy|transpose)\(", text)]
     assert copied
@@ -136,7 +142,7 @@ def test_int8_fits(config, tpu, gibibytes):
 def test_no_widened_copy_of_int8_weights_is_made(config, tpu, gibibytes):
     plan = planned(config, tpu, quantization="int8")
     memory = plan.steps[0].compiled.memory_analysis()
-    assert memory.argument_size_in_bytes == pytest.approx(plan.weight_bytes + plan.cache_bytes, rel=0.01)
+    assert memory.argument_size_in_bytes == pytest.approx(plan.weight_bytes + donated_bytes(plan), rel=0.01)
     assert memory.temp_size_in_bytes < 2**28
 
 
@@ -154,7 +160,7 @@ def test_an_fp8_cache_holds_twice_the_tokens_and_the_override_has_the_same_colle
 @pytest.mark.tpu_compiler
 def test_an_fp8_cache_is_not_copied_and_the_override_is_no_leaner():
     plain, narrow, override = three_forms()
-    assert narrow.steps[0].compiled.memory_analysis().alias_size_in_bytes == narrow.cache_bytes
+    assert narrow.steps[0].compiled.memory_analysis().alias_size_in_bytes == donated_bytes(narrow)
     ours, theirs = (each.steps[0].compiled.cost_analysis()["bytes accessed"] for each in (plain, override))
     assert ours <= 1.01 * theirs
 

@@ -31,8 +31,13 @@ class Replicas:
 
     def update(self, weights: Callable[[], Iterable[Named]]) -> None:
         """Replace the weights of every engine. An interrupt reaches only the main thread, which waits for that."""
+
+        def update_all() -> None:
+            for engine in self.engines:
+                engine.update(weights)
+
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(lambda: [engine.update(weights) for engine in self.engines]).result()
+            pool.submit(update_all).result()
 
     def _share_out(self, requests: Sequence[Request]) -> dict[Engine, list[Request]]:
         """Each request goes to the engine that has the fewest tokens so far."""

@@ -84,7 +84,8 @@ class _Interop:
         @delegates
         def call(*of_sources: Array) -> Any:
             changed = dict(zip(sources, of_sources, strict=True))
-            args, kwargs = structure.unflatten(_narrowed(changed.get(index, x)) for index, x in enumerate(values))
+            leaves = [_narrowed(changed.get(index, x)) for index, x in enumerate(values)]
+            args, kwargs = jax.tree.unflatten(structure, leaves)
             return function(*args, **kwargs)
 
         primals = [values[index] for index in sources]
@@ -92,7 +93,7 @@ class _Interop:
             result = call(*primals)
         results, result_structure = jax.tree.flatten(jax.tree.map(self.torch_view, result))
         if not sources:
-            return result_structure.unflatten(results)
+            return jax.tree.unflatten(result_structure, results)
 
         def pull_back(gradients: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             cotangents = list(map(self.array_of, gradients))
@@ -105,7 +106,7 @@ class _Interop:
         recorded = _JaxCall.apply(pull_back, [results[index] for index in inexact], *inputs)
         for index, tensor in zip(inexact, recorded, strict=True):
             results[index] = tensor
-        return result_structure.unflatten(results)
+        return jax.tree.unflatten(result_structure, results)
 
     @delegates
     def call_torch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -52,7 +52,7 @@ class DeviceTensor(torch.Tensor):
     @staticmethod
     def __new__(cls: type[Self], value: DeviceValue, shape: Sequence[int], dtype: torch.dtype) -> Self:
         with _plain_pytorch():
-            self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+            self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         self.on_devices = value
         self.on_host = None
         return self

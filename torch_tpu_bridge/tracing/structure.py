@@ -72,7 +72,7 @@ class Objects:
             number = numbers[id(x)]
             self.known[number] = x
             if isinstance(x, torch.Tensor | jax.Array):
-                return Leaf(number, tuple(x.shape), x.dtype)
+                return Leaf(number, tuple(x.shape), x.dtype)  # type: ignore[arg-type]
             if number in visited:
                 return Branch(number)
             visited.add(number)

@@ -57,7 +57,7 @@ class PaddedProgram:
             if not _can_pad(node):
                 raise UnsupportedError(f"Its {node.name} cannot be padded ({node.place})")
 
-        axes = {size for value in values_of(symbolic) for size in value.shape if isinstance(size, Slot)}
+        axes: set[Slot] = {x for value in values_of(symbolic) for x in value.shape if isinstance(x, Slot)}
         self._axes = [slot.index for slot in axes]
         self.capacities = _capacities(symbolic, [tuple(column) for column in columns.tolist()], axes, room)
         merged = _merged_axes(symbolic)
