@@ -162,21 +162,21 @@ def test_only_a_server_does_so_unasked(context, given, expected, tmp_path):
 @pytest.mark.e2e
 @pytest.mark.parametrize(("save", "family"), [(tiny.save, "qwen3"), (hybrids.save, "qwen3_next")])
 def test_answers_are_right_while_buckets_arrive_in_their_midst(save, family, gates, tmp_path, monkeypatch):
-    def run(cache, batch):
+    def run(params, cache, batch, *rest):
         steps.append((len(batch.token_ids), int(batch.sequences.query_starts[-1])))
         if len(steps) == 3:
             gates.open(1)
         if len(steps) == 6:
             gates.open(0)
-        return real_run(cache, batch)
+        return real_run(params, cache, batch, *rest)
 
     module, batch, steps = save(tmp_path, family), tiny.prompts(5, 20), []
     with serving.serve(
         tmp_path, additional_config={"background_compile": True, "compile_cache": False}, **EARLY
     ) as llm:
-        model = serving.runner(llm)._model
-        real_run = model.run
-        monkeypatch.setattr(model, "run", run)
+        step = serving.runner(llm).step
+        real_run = step.run
+        monkeypatch.setattr(step, "run", run)
         with tiny.counted() as events:
             results = serving.generate(llm, batch, serving.greedy(8))
     tiny.assert_greedy(module, batch, serving.completions(results), 8)
