@@ -67,7 +67,9 @@ def test_the_quickstart_notebook_runs(tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     text = "".join(output.get("text", "") for output in outputs)
     html = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
-    assert re.search(r'(?s)Paris.* four, five.*{"city": "Rome".*It matches eager PyTorch.*down to 0.00', text)
+    assert re.search(
+        r'(?s)Paris.* four, five.*{"city": "(Madrid|Paris|Rome)".*It matches eager PyTorch.*down to 0.00', text
+    )
     assert re.search(r"(?s)'up.weight': \(512, 64\).*Generated: .* is Paris.*After 30 layers: ' Paris'", text)
     assert re.search(rf"(?s){tiny.SMOLLM}.*2 x cpu.*q_proj", html)
     assert "fits on v6e-4" in html

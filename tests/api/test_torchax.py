@@ -52,4 +52,4 @@ def test_a_custom_device_that_is_taken_is_named(monkeypatch):
 def test_the_manuals_code_runs():
     blocks = re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/jax.md").read_text())
     run = python("-c", "\n".join(blocks))
-    assert run.stdout.endswith("(1, 384)\njax:0\ntorch.Size([8, 128])\n"), run.stdout
+    assert re.search(r"(?s)\(1, 384\)\n.*\[3. 3.\]\n.*jax:0\n.*torch.Size\(\[8, 128\]\)\n$", run.stdout), run.stdout

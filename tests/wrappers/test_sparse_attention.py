@@ -129,4 +129,4 @@ def test_full_size_layers_lower_for_a_tpu_in_a_loop_that_writes_the_cache_in_pla
         names = re.findall(r'kernel_name = "(\w+)"', text)
         assert names.count("paged_decode") == 1
         assert names.count("paged_cache_write") == 3
-        assert text.count("tf.aliasing_output") + text.count("jax.buffer_donor") == 2
+        assert text.count("tf.aliasing_output") + text.count("jax.buffer_donor") == 3  # the logits too

@@ -12,7 +12,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-_LIBRARIES = {*sys.stdlib_module_names, "kernels", "peft", "torch", "torch_tpu_bridge", "transformers"} - {"__main__"}
+# vLLM wraps the `__call__` of those of Transformers' classes that it has run.
+_LIBRARIES = {*sys.stdlib_module_names, "kernels", "peft", "torch", "torch_tpu_bridge", "transformers", "vllm"}
 _EAGER_ATTENTION = "eager_attention_forward", "repeat_kv"  # in each of Transformers' modeling files
 _ATTENTION_TABLES = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS
 

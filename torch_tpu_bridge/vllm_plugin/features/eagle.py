@@ -105,8 +105,10 @@ class EagleSpeculation(Speculation):
         output, self.draft_cache = self._draft_runner.run(self.draft_cache, batch, token_inputs)
         rows = np.arange(len(batch.sequences.page_table))
         greedy = RowsToSample(rows, np.asarray(batch.state_slots)[rows], np.ones_like(rows))
-        tokens = self._draft_runner.sample(output, greedy, {}, keep_logits=False).tokens
-        return output, self._draft_step.take(self._target_ids, tokens)
+        sampled = self._draft_runner.sample(output, greedy, {}, keep_logits=False)
+        # The draft's embedding goes by the target's ids too.
+        self._draft_step.sampler.newest = self._draft_step.take(self._target_ids, sampled.newest)
+        return output, self._draft_step.take(self._target_ids, sampled.tokens)
 
 
 def _aux_layers(config: Any) -> tuple[int, ...]:
