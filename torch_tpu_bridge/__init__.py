@@ -6,7 +6,6 @@ model = ttb.load("HuggingFaceTB/SmolLM2-135M-Instruct")
 model.generate("The capital of France is", max_new_tokens=16, temperature=0)[0].text
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -66,8 +65,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if "torchax.tensor" not in sys.modules:
-        return getattr(import_module(_HOMES[name], __name__), name)
     from .compat import without_torchax_modes
 
     with without_torchax_modes():  # torchvision, which Transformers imports, cannot be imported under them

@@ -22,6 +22,10 @@ class Chip(NamedTuple):
     topologies: tuple[str, ...]
     megacore: bool = False
 
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.gibibytes * 2**30)
+
 
 CHIPS = {
     "v4": Chip("TPU v4", 1200e9, 275e12, 30.75, 2, _TOPOLOGIES_3D, megacore=True),

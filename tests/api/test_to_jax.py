@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from custom_functions import Decay
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from torch import nn
 
@@ -74,16 +75,6 @@ def test_gradients_are_pytorchs(subtle):
 
 
 def test_a_backward_that_ignores_its_gradient_is_run():
-    class Decay(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, grad):
-            return ctx.saved_tensors[0] / 2
-
     module = nn.Linear(3, 2)
     module.register_forward_hook(lambda _, args, output: Decay.apply(output.tanh()))
     module(torch.ones(3)).sum().backward()

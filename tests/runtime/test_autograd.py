@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import tiny
 import torch
+from custom_functions import Decay
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
@@ -78,19 +79,6 @@ class AuxiliaryLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad, torch.ones(())
-
-
-class Decay(torch.autograd.Function):
-    """Its `backward` does not read the gradient that it is given."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return ctx.saved_tensors[0] / 2
 
 
 def without_gradients(m, x):

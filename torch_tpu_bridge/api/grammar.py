@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError, UnsupportedError
+from ..kernels.arrays import ceil_div
 
 # Where any whitespace is allowed, a model may write nothing else.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -24,7 +25,7 @@ class JsonGrammar:
     ) -> None:
         vocabulary = _vocabulary(tokenizer, max(vocab_size, len(tokenizer)), tuple(sorted(end_tokens)))
         self._matcher = LLMatcher(vocabulary, _grammar(schema), log_level=0)
-        self._mask_bytes = -(-vocab_size // 8)
+        self._mask_bytes = ceil_div(vocab_size, 8)
         self.check()
 
     @property

@@ -20,6 +20,7 @@ from ..runtime.batch import BatchLimits
 from ..runtime.cache import sequence_pages
 from ..runtime.memory import bytes_on_each_device, device_memory
 from ..runtime.module_executor import ModuleExecutor
+from ..runtime.program_table import keep_newest
 from ..runtime.step import PagedStep
 from ..tracing.attributes import settings
 from ..tracing.hooks import has_user_hooks
@@ -118,7 +119,7 @@ class PagedGenerate:
                     found = _PagedVariant(self._module, self._executor)
             except UnsupportedError as error:
                 found = cause_of(error)
-        self._variants = dict([*self._variants.items(), (key, found)][-_MOST_VARIANTS:])
+        keep_newest(self._variants, key, found, _MOST_VARIANTS)
         if isinstance(found, str):
             raise UnsupportedError(found)
         return found

@@ -18,6 +18,7 @@ from jax.experimental import serialize_executable
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..compat import compile_afresh
+from ..machine import Machine
 from ..progress import counted, waiting
 from .eviction import CacheWarning
 from .store import DiskCache
@@ -46,7 +47,7 @@ class XlaCompiler:
         ]
         platform = mesh.devices.flat[0].platform
         host = np._core._multiarray_umath.__cpu_features__ if platform == "cpu" else None  # type: ignore[attr-defined]
-        if (jax.config.values["jax_platforms"] or "").startswith("proxy"):  # the compiler is the server's
+        if Machine.here().is_proxied:  # the compiler is the server's
             host = mesh.devices.flat[0].client.platform_version
         flags = flags_in_force(platform)
         settings = [jax.config.values[f"jax_{name}"] for name in _SETTINGS.split()]

@@ -52,7 +52,7 @@ def live_bytes() -> Counter[int]:
 
 
 def _published_bytes(kind: str) -> int:
-    sizes = {chip.kind: int(chip.gibibytes * 2**30) for chip in CHIPS.values()}
+    sizes = {chip.kind: chip.memory_bytes for chip in CHIPS.values()}
     if kind not in sizes:
         raise UnsupportedError(f"Pathways reports no memory, and we know that of {', '.join(sizes)}, but not {kind}.")
     return sizes[kind]

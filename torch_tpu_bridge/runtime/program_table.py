@@ -53,7 +53,7 @@ class ProgramTable:
         constants = [(settings(other), *map(stamp, NamedWeights(other, {}).tensors.values())) for other in others]
         key = alone, settings(module, root_hooks=not alone), torch.get_default_dtype(), *constants
         calls = self._calls[module].pop(key, None) or _Calls()
-        _keep(self._calls[module], key, calls, _CONFIGURATIONS_KEPT)
+        keep_newest(self._calls[module], key, calls, _CONFIGURATIONS_KEPT)
         if module not in self._sharings:
             self._sharings[module] = ProgramSharing(type(module).__name__, self._compiler)
         sharing = self._sharings[module]
@@ -73,7 +73,7 @@ class ProgramTable:
                     return predicted
             call = sharing.shared(trace, given) if self._pads else sharing.exact(trace(given))
         call = sharing.tightened(trace, given, call)
-        _keep(calls.traced, given, call, _CALLS_KEPT)
+        keep_newest(calls.traced, given, call, _CALLS_KEPT)
         return call
 
     def program_memory(self) -> list[ProgramMemory]:
@@ -82,7 +82,7 @@ class ProgramTable:
         return [memory for family in families for memory in family.jitted.memory.values()]
 
 
-def _keep[K, V](table: dict[K, V], key: K, value: V, most: int) -> None:
+def keep_newest[K, V](table: dict[K, V], key: K, value: V, most: int) -> None:
     """Add an entry as the newest, and drop the oldest if there are too many."""
     table[key] = value
     if len(table) > most:

@@ -128,7 +128,7 @@ class Slice:
     @property
     def memory(self) -> int:
         """The bytes that programs may use on each device."""
-        return self.devices[0].device_memory_bytes_limit if has_libtpu() else int(self.chip.gibibytes * 2**30)
+        return self.devices[0].device_memory_bytes_limit if has_libtpu() else self.chip.memory_bytes
 
     @property
     def lowering_devices(self) -> list[Any]:

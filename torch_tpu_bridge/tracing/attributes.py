@@ -30,6 +30,12 @@ def attributes(root: torch.nn.Module) -> Iterator[tuple[Address, Any]]:
                     yield (module, name), value
 
 
+def configs(root: torch.nn.Module) -> list[PreTrainedConfig]:
+    """The distinct `config` attributes of `root` and its submodules."""
+    found = (vars(module).get("config") for module in root.modules())
+    return [*{id(x): x for x in found if isinstance(x, PreTrainedConfig)}.values()]
+
+
 def within(value: object, holder: object = None, depth: int = _MAX_DEPTH) -> Iterator[tuple[object, object]]:
     """`(container, item)` for `value` and for everything nested in it, depth first."""
     yield holder, value

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from .attributes import configs
 
 # vLLM wraps the `__call__` of those of Transformers' classes that it has run.
 _LIBRARIES = {*sys.stdlib_module_names, "kernels", "peft", "torch", "torch_tpu_bridge", "transformers", "vllm"}
@@ -21,7 +22,7 @@ _ATTENTION_TABLES = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS
 def user_attention_or_experts(root: torch.nn.Module) -> str | None:
     """The name of a user's function that the model would call where the paged route has primitives of its own."""
     functions: list[Any] = []
-    for config in {id(x): x for part in root.modules() if (x := _config_of(part))}.values():
+    for config in configs(root):
         functions += [table.get(config._attn_implementation) for table in _ATTENTION_TABLES]
         functions.append(ALL_EXPERTS_FUNCTIONS.get(config._experts_implementation))
     for home in {kind.__module__ for kind in _classes(root)}:
@@ -42,11 +43,6 @@ def unbound_forward(root: torch.nn.Module) -> str | None:
     """The path of a layer whose `forward` has been set to a plain function. In a copy, it would call the original."""
     patched = (path for path, part in root.named_modules() if inspect.isfunction(vars(part).get("forward")))
     return next((path or type(root).__name__ for path in patched), None)
-
-
-def _config_of(part: torch.nn.Module) -> PreTrainedConfig | None:
-    config = vars(part).get("config")
-    return config if isinstance(config, PreTrainedConfig) else None
 
 
 def _classes(root: torch.nn.Module) -> set[type]:

@@ -14,7 +14,7 @@ from ..progress import counted
 from ..tracing.hooks import has_user_hooks
 from ..tracing.user_code import unbound_forward, user_attention_or_experts
 from .conversion import Named
-from .peft_weights import MergedWeight, adapted_layers, base_layer, merged_state, pruned_names
+from .peft_weights import adapted_layers, base_layer, materialized, merged_state, pruned_names
 from .quantization.formats import quantization_settings
 
 
@@ -57,8 +57,7 @@ class InMemoryModel:
     def stream(self) -> Iterator[Named]:
         """The weights, one at a time, under the names of `empty`."""
         for name in counted(sorted(self._state), "Loading weights", "tensors"):
-            weight = self._state[name]
-            yield name, (weight() if isinstance(weight, MergedWeight) else weight).detach().cpu()
+            yield name, materialized(self._state[name]).detach().cpu()
 
 
 def _check_copyable(module: PreTrainedModel) -> None:

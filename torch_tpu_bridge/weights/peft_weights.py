@@ -15,6 +15,11 @@ class MergedWeight(partial[torch.Tensor]):
     """A weight that is merged when it is called for, so that only one layer is copied at a time."""
 
 
+def materialized(weight: Any) -> Any:
+    """The weight itself, or its values if it is a `MergedWeight`."""
+    return weight() if isinstance(weight, MergedWeight) else weight
+
+
 def adapted_layers(module: torch.nn.Module) -> dict[str, Any]:
     """The outermost layers that PEFT has wrapped, by their paths."""
     if "peft" not in sys.modules:

@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..ops.tensor import to_torch
 from .architecture import differences, layer_numbers, stack_of
 from .conversion import Conversion
-from .peft_weights import MergedWeight, adapted_layers, merged_state
+from .peft_weights import MergedWeight, adapted_layers, materialized, merged_state
 
 type NameMap = Mapping[str, str | None] | Callable[[str], str | None] | None
 _FLAX_NAMES = "kernel", "embedding", "scale"
@@ -81,7 +81,7 @@ class WeightUpdate:
         for pair in getattr(loaded, "all_tied_weights_keys", {}).items():
             arrays = [self._weights[name].array for name in pair if name in self._weights]
             if len(arrays) == 2 and any(isinstance(x, MergedWeight) for x in arrays):
-                first, second = (_materialized(x).float() for x in arrays)
+                first, second = (materialized(x).float() for x in arrays)
                 if not first.equal(second):
                     raise InputError(
                         f"The adapter makes {' and '.join(pair)} differ, but they are tied in the loaded model. Save "
@@ -99,7 +99,7 @@ class WeightUpdate:
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, (array, transposed) in self._weights.items():
-            array = _materialized(array)
+            array = materialized(array)
             if isinstance(array, torch.Tensor) and array.is_meta:
                 raise InputError(f"The new {name} is on the meta device, and so has no values.")
             if not isinstance(array, torch.Tensor):
@@ -115,10 +115,6 @@ def _renamed(name: str, mapping: NameMap) -> str | None:
     if isinstance(mapping, Mapping):
         return mapping.get(name, name)
     return mapping(name) if mapping else name
-
-
-def _materialized(array: Any) -> Any:
-    return array() if isinstance(array, MergedWeight) else array
 
 
 def _config_of(root: torch.nn.Module) -> PreTrainedConfig | None:

@@ -25,6 +25,7 @@ from ..errors import UnsupportedError, cause_of
 from ..ops.hooks import attention as attention_hook
 from ..ops.hooks import experts as experts_hook
 from ..ops.hooks.mla import watching_expansions
+from ..tracing.attributes import configs
 from ..tracing.empty import build_empty
 from ..tracing.named_weights import NamedWeights
 from .calling import call
@@ -92,10 +93,9 @@ def build_module(
 
 def with_our_hooks(module: PreTrainedModel, paged: bool = True) -> PreTrainedModel:
     """Give a module that is already built the attention and the experts that `build_module` would have."""
-    for part in module.modules():
-        if isinstance(config := vars(part).get("config"), PreTrainedConfig):
-            config._attn_implementation = attention_hook.register() if paged else "eager"
-            config._experts_implementation = experts_hook.register()
+    for config in configs(module):
+        config._attn_implementation = attention_hook.register() if paged else "eager"
+        config._experts_implementation = experts_hook.register()
     return module
 
 
