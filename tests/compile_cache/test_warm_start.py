@@ -86,6 +86,18 @@ def test_the_key_is_the_same_before_and_after_the_process_initializes_a_model(mo
     assert fingerprint(weights) == before
 
 
+def test_the_key_is_the_same_before_and_after_the_process_uses_torch_compile(monkeypatch):
+    for name in "__init__", "__setstate__":
+        monkeypatch.setattr(torch.nn.Module, name, vars(torch.nn.Module)[name])
+    monkeypatch.setattr(torch.nn.Module, "___needs_generation_tag_patch", True, raising=False)
+    weights = NamedWeights(torch.nn.Linear(2, 2), {})
+    before = fingerprint(weights)
+    constructor = torch.nn.Module.__init__
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    assert torch.nn.Module.__init__ is not constructor
+    assert fingerprint(weights) == before
+
+
 def test_a_missing_program_is_traced_when_it_is_wanted(warm):
     assert start(*warm, max_num_seqs=3)["backend_compile"]
 

@@ -21,6 +21,8 @@ _PLAIN = bool | int | float | str | bytes | enum.Enum | torch.dtype | range | No
 # Where a checkpoint lies has no effect, and nor has whatever a library keeps for its own bookkeeping.
 _UNRELATED = {"_name_or_path", "name_or_path", "_commit_hash", "generation_config", "warnings_issued"}
 _LATE = "smart_apply"  # Transformers adds this method to every module when it first initializes a model's weights
+# The first use of `torch.compile` wraps these methods of `Module`. What they do shows in a module's attributes.
+_CONSTRUCTORS = "__init__", "__setstate__"
 _DEPTH = 4
 _INSTALLED = (
     *(str(Path(str(package.__file__)).parents[1]) + os.sep for package in (torch, transformers)),
@@ -87,15 +89,17 @@ def fingerprint(weights: NamedWeights) -> Fingerprint:
         facts = {} if inspect.ismodule(value) else getattr(value, "__dict__", {})
         return name, name.endswith("Config") or [(k, x) for k, x in facts.items() if isinstance(x, int | float)]
 
-    def code_in(table: Any) -> Any:
-        return [(name, describe(value)) for name, value in sorted(table.items()) if _is_code(name, value)]
+    def code_in(owner: Any) -> Any:
+        skipped = _CONSTRUCTORS if owner is torch.nn.Module else ()
+        members = sorted(vars(owner).items())
+        return [(name, describe(value)) for name, value in members if _is_code(name, value) and name not in skipped]
 
-    code = [code_in(vars(kind)) for kind in kinds if kind is not object]
+    code = [code_in(kind) for kind in kinds if kind is not object]
     for home in filter(None, map(sys.modules.get, homes)):
         if file := getattr(home, "__file__", None):
-            code.append((_sources_hash(Path(file).parent), code_in(vars(home))))
+            code.append((_sources_hash(Path(file).parent), code_in(home)))
         else:  # a notebook
-            code.append(code_in(vars(home)))
+            code.append(code_in(home))
     parts = [(type(part).__qualname__, describe(vars(part)), list(part._modules)) for part in root.modules()]
     return Fingerprint(_hash((code, parts, list(weights.tensors))), all(file.startswith(_INSTALLED) for file in files))
 
