@@ -10,7 +10,9 @@ import time
 from contextlib import contextmanager, suppress
 from unittest import mock
 
+import fleet
 import httpx
+import hybrids
 import jax
 import loopback
 import psutil
@@ -75,6 +77,17 @@ def test_two_hosts_serve_the_real_model_and_each_holds_its_share():
     assert first[0] != second[0]
     assert first[1:3] == second[1:3] == (2, 2)
     assert first[3] == second[3] < 0.56 * 4 * module.num_parameters()  # 9 heads on 4 devices leave some copies
+
+
+def test_pages_travel_from_two_hosts_to_one_and_back(tmp_path):
+    module = hybrids.save(tmp_path, "qwen3_next")
+    both = {"kv_transfer_config": fleet.transfer_config("kv_both"), "model_impl": "transformers"}
+    hosts = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "distributed_executor_backend": "ray"}
+    with cluster([0, 1]), fleet.engines(tmp_path, both | hosts, both) as (two_hosts, one_host):
+        first, second = tiny.prompts(100, 90)
+        for prompt, pair in (first, fleet.Pair(two_hosts, one_host)), (second, fleet.Pair(one_host, two_hosts)):
+            results = pair.decode([prompt], pair.tickets([prompt]))
+            tiny.assert_greedy(module, [prompt], serving.completions(results), 4)
 
 
 def test_two_stages_of_whole_experts_take_new_weights(tmp_path):

@@ -8,7 +8,7 @@ import serving
 import torch
 import unpatched
 from transformers import AutoConfig
-from vllm.config import LoadConfig, LoRAConfig, VllmConfig
+from vllm.config import KVTransferConfig, LoadConfig, LoRAConfig, VllmConfig
 from vllm.config import model as model_config
 from vllm.config import parallel as parallel_config
 from vllm.engine import arg_utils
@@ -19,6 +19,7 @@ from vllm.model_executor.models import registry
 from vllm.platforms import Platform, current_platform
 from vllm.transformers_utils.config import get_config
 from vllm.utils import torch_utils
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import async_llm, core, input_processor, llm_engine, output_processor
 from vllm.v1.executor import ray_env_utils, ray_executor_v2, ray_utils
 from vllm.v1.outputs import ModelRunnerOutput
@@ -45,6 +46,17 @@ def test_vllm_still_checks_the_heads_before_the_platform_is_asked():
 def test_the_config_still_does_not_say_whether_it_is_a_servers():
     """Once this fails, `compat.before_engine_config` can go."""
     assert "usage_context" not in inspect.getsource(inspect.getmodule(VllmConfig))
+
+
+def test_the_transfer_config_still_has_no_kv_ip():
+    """Once this fails, `compat.accept_kv_ip` can go."""
+    with pytest.raises(ValueError, match="kv_ip"):
+        KVTransferConfig(kv_ip="127.0.0.1")
+
+
+def test_a_scheduler_still_cannot_clear_its_cache_during_a_transfer():
+    """Once this fails, `compat.let_connectors_settle` can go."""
+    assert "waiting for remote KV transfer" in inspect.getsource(inspect.unwrap(Scheduler.reset_prefix_cache))
 
 
 def test_a_platform_still_cannot_give_its_batch_defaults():

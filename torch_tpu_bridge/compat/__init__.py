@@ -19,6 +19,7 @@ from .torchax import (
 )
 from .transformers import always_read_configs_in_any_encoding, configs_in_any_encoding
 from .vllm.config import (
+    accept_kv_ip,
     allow_adapters,
     allow_any_head_count,
     before_engine_config,
@@ -38,12 +39,13 @@ from .vllm.requests import (
     survive_rejected_requests,
     survive_undecodable_requests,
 )
-from .vllm.scheduler import forget_computed, schedulers
+from .vllm.scheduler import forget_computed, let_connectors_settle, schedulers
 
 __all__ = [
     "REMOVED_OPERATORS",
     "REMOVED_OVERLOADS",
     "accept_any_causal_model",
+    "accept_kv_ip",
     "allow_adapters",
     "allow_any_head_count",
     "always_read_configs_in_any_encoding",
@@ -65,6 +67,7 @@ __all__ = [
     "keep_constants",
     "leave_quantization_to_us",
     "leave_the_cache_unquantized",
+    "let_connectors_settle",
     "load_adapters_first",
     "own_placement_group",
     "pass_on_causes",

@@ -13,6 +13,7 @@ from .. import compat, machine
 from ..errors import NO_FLOAT16, InputError, extra
 from ..impl import chosen_impl
 from . import support
+from .disaggregation.settings import CONNECTOR_MODULE, is_disaggregated
 from .parallel_config import KEY, ParallelConfig, additional_config, show_as_single_device
 
 if TYPE_CHECKING:
@@ -92,6 +93,8 @@ class BridgePlatform(Platform):
         compat.allow_adapters(ModelConfig)
         compat.always_read_configs_in_any_encoding()
         compat.inspect_models_in_process(registry)
+        if parser:
+            compat.accept_kv_ip(parser)
         if not find_spec("ray"):
             compat.say_how_to_get_ray(import_module("vllm.v1.executor.ray_utils"), extra("ray"))
         register_missing_architectures()
@@ -144,6 +147,8 @@ class BridgePlatform(Platform):
 
             # vLLM fills in the rest.
             vllm_config.kv_transfer_config = KVTransferConfig(kv_connector_module_path=support.OFFLOADING_MODULE)
+        if vllm_config.kv_transfer_config and is_disaggregated(vllm_config):
+            vllm_config.kv_transfer_config.kv_connector_module_path = CONNECTOR_MODULE
         if not cache.user_specified_block_size:
             cache.block_size = 128 if machine.expects_tpu(parallel.use_ray) else 16
         support.limit_media(vllm_config.model_config)

@@ -183,8 +183,8 @@ class Runner:
         if request.has_adjustments or wants_logprobs or self._watches_all:
             self._watched.add(request.id)
         model = self.step.model
-        is_ahead = is_continued and model.has_state_table
-        if data.num_computed_tokens and (is_ahead or model.why_prefixes_differ(self.step.limits.max_model_len)):
+        is_kept = is_continued and data.num_computed_tokens
+        if is_kept and (model.has_state_table or model.why_prefixes_differ(self.step.limits.max_model_len)):
             # A stream of inputs goes on. vLLM has kept its pages, but cannot keep or roll back its state.
             chunk = Chunk((), data.num_computed_tokens, pages.row, request.prompt_length, slot)
             self.features.prepare(ScheduledRequests([request.id], *np.array([[slot], [0], [chunk.num_computed]])), None)

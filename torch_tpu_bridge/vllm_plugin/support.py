@@ -14,6 +14,7 @@ from vllm import envs
 
 from .. import machine
 from ..errors import InputError, UnsupportedError, cause_of
+from .disaggregation.settings import CONNECTOR, CONNECTOR_MODULE, TransferSettings, is_disaggregated
 from .parallel_config import KEY, additional_config
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ def check_config(config: "VllmConfig") -> None:
     _check_load_format(config)
     _check_executor(config)
     _check_features(config)
+    _check_kv_transfer(config)
     _check_offloading(config)
     _check_block_size(config)
 
@@ -140,18 +142,36 @@ def _check_features(config: "VllmConfig") -> None:
         raise UnsupportedError(f"{flag} is not supported with a pooling model (--runner pooling).")
 
 
-def _check_offloading(config: "VllmConfig") -> None:
+def _check_kv_transfer(config: "VllmConfig") -> None:
     transfer = config.kv_transfer_config
-    if transfer and transfer.kv_connector_module_path != OFFLOADING_MODULE:
-        raise UnsupportedError("--kv-transfer-config is not supported by torch-tpu-bridge.")
+    if not transfer or transfer.kv_connector_module_path == OFFLOADING_MODULE:
+        return
+    if not is_disaggregated(config) or transfer.kv_connector_module_path not in (None, CONNECTOR_MODULE):
+        raise UnsupportedError(f"--kv-transfer-config is not supported with {transfer.kv_connector}. Use {CONNECTOR}.")
+    TransferSettings.of(config)
+    others = _without_movable_pages(config) | {
+        "--kv-offloading-size": config.cache_config.kv_offloading_size is not None,
+        "Pathways": machine.Machine.here().is_proxied,
+    }
+    for other in filter(others.get, others):
+        raise UnsupportedError(f"{CONNECTOR} is not supported with {other}.")
+
+
+def _without_movable_pages(config: "VllmConfig") -> dict[str, Any]:
+    """The settings under which a request needs more than the model's own pages, and whether each is on."""
+    speculative = config.speculative_config
+    return {
+        "a pooling model (--runner pooling)": config.model_config.runner_type == "pooling",
+        "EAGLE-3": speculative and speculative.method == "eagle3",
+    }
+
+
+def _check_offloading(config: "VllmConfig") -> None:
     if (size := config.cache_config.kv_offloading_size) is None:
         return
     if not 0 < size < math.inf:
         raise InputError(f"--kv-offloading-size is {size}, but it must be a number of GiB above 0.")
-    speculative = config.speculative_config
-    others = {
-        "a pooling model (--runner pooling)": config.model_config.runner_type == "pooling",
-        "EAGLE-3": speculative and speculative.method == "eagle3",
+    others = _without_movable_pages(config) | {
         "--no-enable-prefix-caching": not config.cache_config.enable_prefix_caching,
         "VLLM_USE_SIMPLE_KV_OFFLOAD": envs.VLLM_USE_SIMPLE_KV_OFFLOAD,
     }
@@ -251,3 +271,5 @@ def _malformed(params: "SamplingParams | PoolingParams") -> Iterator[tuple[str, 
     biases = getattr(params, "logit_bias", None) or {}
     if not all(isinstance(bias, Real) and not math.isnan(bias) for bias in biases.values()):
         yield "logit_bias", "a number for each token, and not NaN"
+    if not isinstance((getattr(params, "extra_args", None) or {}).get("kv_transfer_params"), dict | None):
+        yield "kv_transfer_params", "an object"

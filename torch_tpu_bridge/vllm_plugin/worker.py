@@ -51,8 +51,10 @@ from ..wrappers.cache_groups import SlidingWindowGroup, WindowLimits
 from ..wrappers.options import CompileOptions, choose_attention
 from .background import ServingPrograms
 from .devices import worker_mesh
+from .disaggregation.messages import WorkerLayout
 from .features.enabled import Features
 from .features.images import Images
+from .features.kv_transfer import KVTransfer
 from .features.lora import Adapters
 from .features.pooling import Pooling
 from .features.protocol import LoadedModel
@@ -119,10 +121,7 @@ class BridgeWorker(WorkerBase):
                 options = feature.compile_options(options)
             room = min(from_each(self._room()))  # every host must make the same number of state slots
             self._model, self._params = load_model(self.vllm_config, options, self._limits(), room, self._loads)
-            invalidate = self._features.invalidate
-            self._features.load(
-                lambda: LoadedModel(self._model, self._params, self._limits(), self._room(), invalidate)
-            )
+            self._features.load(self._loaded)
         kept = "float32" if self._model.has_state_table else "the type that the model's code gives it"
         if (dtype := self.cache_config.mamba_ssm_cache_dtype) not in ("auto", kept):  # vLLM may have set this too
             logger.warning("A recurrent state is kept in %s, which may not be %s.", kept, dtype)
@@ -148,8 +147,10 @@ class BridgeWorker(WorkerBase):
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBHNC"]
 
-    def get_kv_connector_handshake_metadata(self) -> None:
-        """The scheduler's connector needs nothing from us."""
+    def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], WorkerLayout] | None:
+        """By pipeline and tensor-parallel rank, as vLLM counts them."""
+        transfer = self._features.find(KVTransfer)
+        return {(0, self.rank): transfer.listen()} if transfer else None
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         """To vLLM, each of our cache groups is one layer with large pages."""
@@ -283,6 +284,16 @@ class BridgeWorker(WorkerBase):
     def _compiler(self, parallel_config: ParallelConfig, store: DiskCache) -> XlaCompiler:
         replica = self.parallel_config.data_parallel_rank_local or 0
         return XlaCompiler.of(worker_mesh(parallel_config, self.rank, replica), store)
+
+    def _loaded(self) -> LoadedModel:
+        return LoadedModel(
+            self._model,
+            self._params,
+            self._limits(),
+            free_bytes=self._room(),
+            invalidate=self._features.invalidate,
+            adapter_version=lambda request: self._adapters().version(request),
+        )
 
     def _adapters(self) -> Adapters:
         if not (adapters := self._features.find(Adapters)):

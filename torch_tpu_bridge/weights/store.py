@@ -1,6 +1,7 @@
 """The parameter store, which puts a model's weights on the mesh. Those of a layer loop share one array, a stack."""
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import NamedSharding, PartitionSpec
@@ -27,6 +29,9 @@ from .quantization.placement import QuantizedPlacement
 
 type Params = dict[str, Any]  # arrays, `Quantized` ones, and `PaddedTable`s
 type WeightPlacement = Placement | QuantizedPlacement | TablePlacement
+
+_RUNS = 16
+_RUN_LENGTH = 64
 
 
 class ParamStore:
@@ -53,6 +58,7 @@ class ParamStore:
             for like in jax.tree.leaves(self.shapes)
         }
         self._randoms: dict[NamedSharding, Jitted] = {}
+        self._checksums: dict[str, int] = {}
 
     def put(self, params: Params, name: str, weight: Tensor | HostQuantized | np.ndarray) -> None:
         """Copy a weight to the devices, and return once they have it.
@@ -60,6 +66,8 @@ class ParamStore:
         A stack is filled in place, so it takes no more memory than its weights.
         """
         placement = self.placements[name]
+        if not isinstance(weight, np.ndarray):
+            self._checksums[name] = _sampled_checksum(weight)
         if isinstance(placement, QuantizedPlacement):
             assert not isinstance(weight, np.ndarray)
             self._keep(params, name, placement.put(name, weight))
@@ -82,6 +90,11 @@ class ParamStore:
             array = array[:, : placement.plain.shape[1]]
         layout = self._plain(name).layout
         return array.take(layout.owners(), layout.axis) if layout else array.copy()
+
+    def checksums(self, names: Iterable[str]) -> list[int]:
+        """One for each of these weights, from a sample of its entries, whatever the sharding. Every host must call it."""
+        own = np.array([self._checksums.get(name, 0) for name in sorted(names)], np.uint32)
+        return (own if jax.process_count() == 1 else process_allgather(own).max(0)).tolist()
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         """A weight's shape in the PyTorch module."""
@@ -132,6 +145,16 @@ class ParamStore:
         shapes = self.shapes[key]
         stack = params[key] if key in params else jax.tree.map(lambda like: self._compiler.zeros(like)(), shapes)
         params[key] = jax.block_until_ready(jax.tree.map(write, shapes, stack, weight))
+
+
+def _sampled_checksum(weight: Tensor | HostQuantized) -> int:
+    """The entries lie in a few runs, since a mapped file is read by the page."""
+    checksum = 0
+    for part in weight.parts.values() if isinstance(weight, HostQuantized) else [weight]:
+        if count := part.numel():
+            entries = torch.arange(_RUNS)[:, None] * count // _RUNS + torch.arange(_RUN_LENGTH)
+            checksum = zlib.crc32(part.detach().take(entries % count).double().numpy(), checksum)
+    return checksum
 
 
 def _stack_of(count: int, one: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

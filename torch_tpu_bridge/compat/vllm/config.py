@@ -1,7 +1,9 @@
 """Patches to how vLLM builds and checks its config, most of it before any hook of a platform runs."""
 
 import copy
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from typing import Any
 
@@ -83,6 +85,25 @@ def read_model_configs_through(engine_args: Any, reader: Callable[[Any, Any], An
         return reader(self, create)
 
     engine_args.create_model_config = create_through_reader
+
+
+def accept_kv_ip(parser: Any) -> None:
+    """Have `--kv-transfer-config` take `kv_ip` beside `kv_port`, and keep it in `kv_connector_extra_config`.
+
+    vLLM's config has lost that field, which its connectors' command lines have long had. Drop this if it returns.
+    """
+    action = parser._option_string_actions["--kv-transfer-config"]
+    parse = action.type
+
+    @wraps(parse)
+    def move_and_parse(text: str) -> Any:
+        with suppress(AttributeError, KeyError, TypeError, ValueError):  # vLLM says what is wrong with it
+            fields = json.loads(text)
+            fields.setdefault("kv_connector_extra_config", {})["kv_ip"] = fields.pop("kv_ip")
+            text = json.dumps(fields)
+        return parse(text)
+
+    action.type = move_and_parse
 
 
 def allow_adapters(model_config: Any) -> None:

@@ -35,6 +35,38 @@ def schedulers(scheduler: Any) -> WeakValueDictionary[int, Any]:
     return instances
 
 
+@cache
+def let_connectors_settle(scheduler: Any) -> None:
+    """Have a scheduler's connector say which transfers have ended or failed, and why, and cancel them for a reset.
+
+    That is for one that has `settle` and `cancel_all`. vLLM hears of endings only from workers, gives a failure no
+    cause, and cannot clear its cache during a transfer. Drop this when a connector can do these itself.
+    """
+    update = scheduler.update_from_output
+    reset = scheduler.reset_prefix_cache
+
+    @wraps(update)
+    def settle_and_update(self: Any, scheduler_output: Any, model_output: Any) -> Any:
+        if hasattr(self.connector, "settle"):
+            model_output.kv_connector_output, errors = self.connector.settle(model_output.kv_connector_output)
+            self.grammar_compile_error_reqs |= errors
+        return update(self, scheduler_output, model_output)
+
+    @wraps(reset)
+    def cancel_and_reset(self: Any, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        if reset_running_requests and hasattr(self.connector, "cancel_all"):
+            self._update_from_kv_xfer_finished(self.connector.cancel_all())
+            for request in self.kv_holding_waiting:
+                if request.kv_transfer_params:
+                    self.kv_cache_manager.free(request)
+                    request.num_computed_tokens = 0
+                    self._refresh_queued_workload(request)
+        return reset(self, reset_running_requests, reset_connector)
+
+    scheduler.update_from_output = settle_and_update
+    scheduler.reset_prefix_cache = cancel_and_reset
+
+
 def forget_computed(scheduler: Any) -> None:
     """Clear a scheduler's prefix, encoder and offloaded caches, and the computed tokens of its running requests.
 

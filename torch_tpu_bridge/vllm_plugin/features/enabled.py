@@ -16,6 +16,7 @@ from ..request_state import ScheduledRequests
 from ..results import AsyncStepResult
 from .eagle import EagleSpeculation
 from .images import Images
+from .kv_transfer import KVTransfer
 from .lora import Adapters
 from .offload import Offload
 from .pooling import Pooling
@@ -31,6 +32,7 @@ FEATURES: tuple[type[ServingFeature], ...] = (
     EagleSpeculation,
     RecurrentState,
     Offload,
+    KVTransfer,
 )
 
 

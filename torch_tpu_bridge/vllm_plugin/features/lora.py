@@ -1,5 +1,7 @@
 """LoRA: the adapters that a server knows, and those of them that are in its slots on the devices."""
 
+import hashlib
+import uuid
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -24,7 +26,7 @@ class _HostAdapter(NamedTuple):
 
     request: LoRARequest
     matrices: dict[tuple[str, str], LoRAWeights]
-    version: int
+    version: str
 
 
 class Adapters(ServingFeature):
@@ -42,7 +44,7 @@ class Adapters(ServingFeature):
         self._most_on_host = lora.max_cpu_loras or lora.max_loras
         self.loaded: dict[int, _HostAdapter] = {}  # by id, the least recently used first
         self._pinned: set[int] = set()
-        self._versions: dict[Any, int] = {}
+        self._versions: dict[Any, str] = {}
         self._in_slots: list[_HostAdapter | None] = [None] * lora.max_loras
         # These two are by the state slots of the sequences that have an adapter.
         self._requests: dict[int, LoRARequest] = {}
@@ -103,6 +105,10 @@ class Adapters(ServingFeature):
         self._pinned.add(number)
         return True
 
+    def version(self, request: LoRARequest) -> str:
+        """A hash of the adapter's matrices. If they have never been read, it is like no other."""
+        return self._versions.get((request.lora_name, request.lora_path)) or f"unread {uuid.uuid4()}"
+
     def _current(self, request: LoRARequest) -> _HostAdapter:
         known = self.loaded.get(request.lora_int_id)
         adapter = known if known and known.request == request else self._read(request)
@@ -157,10 +163,10 @@ class Adapters(ServingFeature):
                 raise UnsupportedError(
                     f"The adapter {adapter.name} replaces {name}, so it cannot share a batch. Merge it."
                 )
-        version = hash(
-            tuple(hash(x.numpy().tobytes()) for each in matrices.values() for x in (each.lora_a, each.lora_b))
-        )
-        return _HostAdapter(request, matrices, version)
+        version = hashlib.sha256()
+        for names, each in sorted(matrices.items()):
+            version.update(names[0].encode() + each.lora_a.numpy().tobytes() + each.lora_b.numpy().tobytes())
+        return _HostAdapter(request, matrices, version.hexdigest()[:12])
 
     def _write(self, slot: int, adapter: _HostAdapter) -> None:
         """Put an adapter in a slot. Only the matrices that it or the slot's old adapter has are sent again."""

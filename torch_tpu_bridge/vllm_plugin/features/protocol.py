@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput, LogprobsLists
 
@@ -28,6 +29,7 @@ class LoadedModel(NamedTuple):
         params: Empty if only its programs are wanted.
         free_bytes: What is left on each device.
         invalidate: Drops the prefix cache, and whatever else was computed with the weights as they were.
+        adapter_version: Gives a hash of an adapter that has been added.
     """
 
     model: CausalModel
@@ -35,6 +37,7 @@ class LoadedModel(NamedTuple):
     limits: BatchLimits
     free_bytes: int
     invalidate: Callable[[], None]
+    adapter_version: Callable[[LoRARequest], str]
 
 
 class RunningStep(NamedTuple):
