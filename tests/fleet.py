@@ -102,7 +102,7 @@ def engines(folder, producer, consumer, **both):
 
 
 @contextmanager
-def pair(folder, producer={}, consumer={}, **both):
+def pair(folder, producer, consumer, **both):
     with engines(folder, producer, consumer, **both) as started:
         yield (made := Pair(*started))
         made.assert_nothing_leaked()

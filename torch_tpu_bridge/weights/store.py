@@ -92,7 +92,7 @@ class ParamStore:
         return array.take(layout.owners(), layout.axis) if layout else array.copy()
 
     def checksums(self, names: Iterable[str]) -> list[int]:
-        """One for each of these weights, from a sample of its entries, whatever the sharding. Every host must call it."""
+        """One for each of these weights, from a sample of its entries. Every host must call this."""
         own = np.array([self._checksums.get(name, 0) for name in sorted(names)], np.uint32)
         return (own if jax.process_count() == 1 else process_allgather(own).max(0)).tolist()
 

@@ -273,7 +273,7 @@ def test_recurrent_state_travels_and_no_slot_leaks(family, producer, consumer, t
 @pytest.mark.long
 def test_rotary_frequencies_that_follow_the_prompt_need_no_recomputing(tmp_path):
     tiny.save(tmp_path, **tiny.LENGTH_DEPENDENT["dynamic"])
-    with fleet.pair(tmp_path, max_model_len=64) as pair:
+    with fleet.pair(tmp_path, {}, {}, max_model_len=64) as pair:
         prompts = fresh(10, 40)
         tiny.assert_as_generate(tmp_path, prompts, serving.completions(pair.decode(prompts, pair.tickets(prompts))))
 
