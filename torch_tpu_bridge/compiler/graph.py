@@ -15,11 +15,13 @@ from ..errors import UnsupportedError
 from ..kernels.attention.paged import Cache, RaggedMetadata
 from ..parallel.layout import Layout
 from ..parallel.mesh import AXIS, STAGE, stages_of
+from ..parallel.pipeline import Microbatches
 from ..parallel.placement import Placement
 from .axes import is_lookup
 from .cpu_matmul import LARGE_MATRIX
 from .interpreter import evaluate
 from .ir import Program, Value
+from .microbatches import FlatBatch, microbatches_for
 from .passes.head import head_input
 from .passes.kv_cache import AttentionLayerSpec, CacheArraySpec, StateArraySpec, describe_kv_cache, describe_states
 from .passes.options import PassOptions
@@ -138,6 +140,10 @@ class CompiledGraph:
             bidirectional=any(mixer.is_bidirectional(node) for node, mixer in token_mixers(program)),
         )
 
+    def microbatches(self, tokens: int) -> Microbatches:
+        """How the pipeline's stages cut a bucket of `tokens`."""
+        return microbatches_for(self.body, tokens, self._mesh)
+
     def forward(
         self,
         specs: Mapping[str, Any],
@@ -152,24 +158,32 @@ class CompiledGraph:
         """Run the body. `specs` say how `params` are partitioned, and the last three arguments are as in `Context`."""
         mixers = token_mixers(self.body)
 
-        def run(params: Any, cache: list[Cache], token_inputs: Any, sequences: RaggedMetadata, state_table: Any) -> Any:
-            count = len(next(iter(token_inputs.values())))
-            batch = {
+        def context_of(params: Any, cache: list[Cache], batch: FlatBatch) -> Context:
+            token_inputs, sequences, state_table = batch
+            prepared = {
                 mixer: mixer.prepare([node for node, each in mixers if each is mixer], sequences, token_inputs)
                 for mixer in dict.fromkeys(mixer for _, mixer in mixers)
             }
-            context = Context(
-                tokens=count,
+            return Context(
+                tokens=batch.tokens,
                 live_tokens=sequences.query_starts[-1],
                 stages=self._options.stages,
                 kernel=self._options.kernel,
-                batch=batch,
+                batch=prepared,
                 cache=list(cache),
                 scales={at: params[scales_name(at)] for at in range(len(cache)) if scales_name(at) in params},
                 addresses=addresses,
                 groups=groups,
                 state_table=state_table,
             )
+
+        def run(params: Any, cache: list[Cache], token_inputs: Any, sequences: RaggedMetadata, state_table: Any) -> Any:
+            batch = FlatBatch(token_inputs, sequences, state_table)
+            count = batch.tokens
+            context = context_of(params, cache, batch)
+            if self._options.stages > 1:
+                cut = self.microbatches(count)
+                context.microbatches = cut, lambda index: context_of(params, cache, batch.microbatch(cut, index))
             inputs = {value: token_inputs[value.name] for value in self.body.arguments}
             outputs = evaluate(self.body, self._weights(params) | inputs, context)
             last, *named = (x.reshape(count, *_row(v).shape) for x, v in zip(outputs, self.body.outputs, strict=True))

@@ -8,6 +8,7 @@ length. A program with no annotations runs as it was traced.
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,16 +18,20 @@ from jax import Array, lax
 from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
+from ..kernels.arrays import ceil_div
 from ..kernels.quantized import widened
 from ..parallel.layout import Layout, local_shape, mine, move, without_copies
 from ..parallel.mesh import AXIS
-from ..parallel.pipeline import LoopCarry, in_stages
+from ..parallel.pipeline import LoopCarry, Round, in_stages
 from .affine import at
 from .binding import bind, reads_stack, resized_params
 from .cpu_matmul import prefers_row_by_row, row_by_row
 from .dynamic_shapes import run_at_capacity
 from .ir import Loop, Node, Program, Value
+from .microbatches import join, shared_by_rounds, split
 from .primitives.record import Context, Stacked, record_of, with_entries
+
+type _LoopResults = tuple[dict[Value, Array], list[Array]]  # the last round's values, and the cache
 
 
 def evaluate(program: Program, inputs: Mapping[Value, Any], context: Context | None = None) -> list[Array]:
@@ -72,24 +77,50 @@ class _Frame:
                 carried.append(value)
                 start.append(jnp.zeros(self._shape(value), value.dtype))
 
-        def one_round(index: Array, index_in_stage: Array, carry: LoopCarry) -> LoopCarry:
-            values, cache = carry
-            arrays = self.arrays | dict(zip(loop.carried, values, strict=False))
-            for value in loop.weights:
-                arrays[value] = Stacked(self.arrays[value].stack, index_in_stage)
-            for value, column in loop.constants.items():
-                arrays[value] = Stacked(jnp.asarray(np.array([x.constant for x in column], value.dtype)), index)
-            frame = replace(self, arrays=arrays, context=replace(self.context, cache=list(cache)))
-            for node in loop.body:
-                with replace(node, scope=re.sub(r"\.\d+\b", ".*", node.scope, count=1)).named():
-                    frame.run(node)
-            return [arrays[value] for value in carried], frame.context.cache
-
         with jax.named_scope(f"repeat_{len(loop.rounds)}"):  # `plan` counts collectives by their scopes
-            last, self.context.cache = in_stages(
-                len(loop.rounds), self.context.stages, one_round, (start, self.context.cache)
-            )
-        self.arrays |= {value: last[carried.index(counterpart)] for value, counterpart in loop.results.items()}
+            run = self._run_in_stages if self.context.stages > 1 else self._run_in_order
+            last, self.context.cache = run(loop, carried, start)
+        self.arrays |= {value: last[counterpart] for value, counterpart in loop.results.items()}
+
+    def _run_in_order(self, loop: Loop, carried: list[Value], start: list[Array]) -> _LoopResults:
+        def one_round(index: Array, carry: LoopCarry) -> LoopCarry:
+            return self._run_round(loop, carried, index, index, carry)
+
+        last, cache = lax.fori_loop(0, len(loop.rounds), one_round, (start, self.context.cache))
+        return dict(zip(carried, last, strict=True)), cache
+
+    def _run_in_stages(self, loop: Loop, carried: list[Value], start: list[Array]) -> _LoopResults:
+        context = self.context
+        assert context.microbatches and context.tokens and context.live_tokens is not None
+        cut, context_of = context.microbatches
+        firsts = [split(array, value, context.tokens, cut) for value, array in zip(carried, start, strict=True)]
+        shared = {value: split(self.arrays[value], value, context.tokens, cut) for value in shared_by_rounds(loop)}
+
+        def microbatch(index: Array) -> tuple[list[Array], Round]:
+            arrays = self.arrays | {value: array[index] for value, array in shared.items()}
+            frame = replace(self, arrays=arrays, context=context_of(index))
+            return [array[index] for array in firsts], partial(frame._run_round, loop, carried)
+
+        results = list(dict.fromkeys(loop.results.values()))
+        places = [carried.index(value) for value in results]
+        live = ceil_div(context.live_tokens, cut.size)
+        last, cache = in_stages(len(loop.rounds), context.stages, cut.number, live, microbatch, places, context.cache)
+        return {value: join(x, value, self._shape(value)) for value, x in zip(results, last, strict=True)}, cache
+
+    def _run_round(
+        self, loop: Loop, carried: list[Value], index: Array, index_in_stage: Array, carry: LoopCarry
+    ) -> LoopCarry:
+        values, cache = carry
+        arrays = self.arrays | dict(zip(loop.carried, values, strict=False))
+        for value in loop.weights:
+            arrays[value] = Stacked(self.arrays[value].stack, index_in_stage)
+        for value, column in loop.constants.items():
+            arrays[value] = Stacked(jnp.asarray(np.array([x.constant for x in column], value.dtype)), index)
+        frame = replace(self, arrays=arrays, context=replace(self.context, cache=list(cache)))
+        for node in loop.body:
+            with replace(node, scope=re.sub(r"\.\d+\b", ".*", node.scope, count=1)).named():
+                frame.run(node)
+        return [arrays[value] for value in carried], frame.context.cache
 
     def read(self, value: Value, layout: Layout | None) -> Any:
         """The value's array, resharded to `layout` if it lies otherwise."""

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from ...kernels.attention.paged import RaggedMetadata
 from ...kernels.quantized import Quantized
 from ...parallel.layout import Layout
+from ...parallel.pipeline import Microbatches
 from ..ir import Node, NodeSharding, Program, Subscripts, Value
 
 
@@ -94,6 +95,7 @@ class Context:
         tokens: How many tokens the inputs have, if not as many as the trace's.
         live_tokens: How many of them come before the padding, if that is known.
         stages: How many pipeline stages share each loop.
+        microbatches: How the stages cut the batch, and the function from a microbatch's index to its context.
         auto_mesh: The mesh over which XLA partitions the program. None under `shard_map`, where the IR says how.
         length: For dynamic shapes, the context length, or the value of each slot.
         capacity: For dynamic shapes, the length that the arrays have room for, or that for each slot.
@@ -109,6 +111,7 @@ class Context:
     tokens: int | None = None
     live_tokens: Array | None = None
     stages: int = 1
+    microbatches: tuple[Microbatches, Callable[[Array], "Context"]] | None = None
     auto_mesh: Mesh | None = None
     length: Any = 0
     capacity: Any = 0
