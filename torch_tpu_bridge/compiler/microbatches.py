@@ -1,8 +1,8 @@
 """Cuts a flat batch into ranges of tokens, for a pipeline's stages to overlap.
 
 To a token mixer, each microbatch is a step of chunked prefill: a stage runs them in order, so a sequence that is cut
-goes on from the pages and the state that its earlier part wrote. Of sequences that share pages, the one that writes them
-must come first in the batch, as it does in a scheduler's order.
+goes on from the pages and the state that its earlier part wrote. Of sequences that share pages, the one that writes
+them must come first in the batch, as it does in a scheduler's order.
 """
 
 import math

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from ..compiler.primitives.record import PagedMixer, record_of, token_mixers
 from ..compiler.primitives.sparse_attention import Indexer
 from ..kernels.arrays import ceil_div
 from ..parallel.mesh import AXIS, stages_of
+from ..parallel.pipeline import Microbatches
 from ..runtime.cache import page_bytes, state_bytes
 from ..runtime.memory import bytes_on_each_device
 from ..wrappers.base import CausalModel
@@ -36,7 +37,7 @@ _LOWERED_TO = {
 
 
 def collectives(hlo: str) -> tuple[Counter[str], Counter[str]]:
-    """How many of each kind a compiled step runs within its layers, and for its embeddings and its head."""
+    """How many of each kind a compiled step runs within its layers, and for its embeddings, head and pipeline."""
     return _counted(_COLLECTIVE.findall(hlo))
 
 
@@ -60,14 +61,24 @@ def _counted(kinds_and_scopes: Iterable[tuple[str, str]]) -> tuple[Counter[str],
     within = Counter[str]()
     around = Counter[str]()
     for kind, scope in kinds_and_scopes:
-        loop = re.search(r"/repeat_(\d+)/", scope)
-        count = int(loop[1]) if loop and "/next_stage/" not in scope else 1
-        (around if re.search("/(lookup|head|next_stage)/", scope) else within)[kind] += count
+        if ticks := re.search(r"/next_stage_(\d+)/", scope):
+            around[kind] += int(ticks[1])
+        elif "/last_stage/" in scope:
+            around[kind] += 1
+        else:
+            (around if re.search("/(lookup|head)/", scope) else within)[kind] += _repeats(scope)
     return within, around
 
 
+def _repeats(scope: str) -> int:
+    """How often a full step runs what is in that scope: for each round of its loop, and each microbatch."""
+    return math.prod(int(count) for count in re.findall(r"/(?:repeat|microbatches)_(\d+)(?=/)", scope))
+
+
 class Roofline(NamedTuple):
-    """What a step reads and multiplies on each device. Attention's FLOPs and the collectives are left out.
+    """What a step reads and multiplies on each device, summed over any pipeline stages.
+
+    Attention's FLOPs and the collectives are left out.
 
     Attributes:
         weights: The matrices' bytes, by the share of them that one token goes through: less than 1 for experts.
@@ -77,6 +88,9 @@ class Roofline(NamedTuple):
         state: The bytes of a sequence's recurrent state.
         body_flops: For each token.
         head_flops: For each sequence.
+        head_bytes: The part of `weights` that is the head's.
+        stages: How many pipeline stages share the layers.
+        microbatches: How they cut a step of so many tokens. None with one stage.
     """
 
     weights: Mapping[float, int]
@@ -86,6 +100,9 @@ class Roofline(NamedTuple):
     state: int
     body_flops: float
     head_flops: float
+    head_bytes: int
+    stages: int
+    microbatches: Callable[[int], Microbatches] | None
 
     @staticmethod
     def of(model: CausalModel) -> "Roofline":
@@ -94,6 +111,7 @@ class Roofline(NamedTuple):
         head = head_matmuls(program)
         names = {value: name for name, value in program.weights.items()}
         shares: dict[str, float] = {}
+        of_head = set()
         flops = {False: 0.0, True: 0.0}  # by whether they are the head's
         for node in program.nodes:
             if len(node.inputs) == 1 and node.inputs[0] in names and node.outputs[0].shape:
@@ -104,12 +122,24 @@ class Roofline(NamedTuple):
                 for name in (names[node.inputs[side]] for side in sides if node.inputs[side] in names):
                     shares[name] = record.weight_share(node) if record else 1
                     flops[node in head] += 2 * shares[name] * _local_size(model, name)
+                    if node in head:
+                        of_head.add(name)
         placements = model.param_store.placements
         weights = Counter[float]()
         for name, share in shares.items():
             weights[share] += bytes_on_each_device(placements[name].abstract)
-        state = state_bytes(model) // model.slots * stages_of(model.mesh)
-        return Roofline(weights, *_cache_reads(model), model.mesh.shape[AXIS], state, flops[False], flops[True])
+        stages = stages_of(model.mesh)
+        return Roofline(
+            weights,
+            *_cache_reads(model),
+            devices=model.mesh.shape[AXIS],
+            state=state_bytes(model) // model.slots * stages,
+            body_flops=flops[False],
+            head_flops=flops[True],
+            head_bytes=sum(bytes_on_each_device(placements[name].abstract) for name in of_head),
+            stages=stages,
+            microbatches=model.graph().microbatches if isinstance(model, PagedModel) and stages > 1 else None,
+        )
 
     def bytes_moved(self, tokens: int, sequences: int, context: int) -> float:
         """For a step in which each sequence has `context` tokens. Tokens choose experts evenly and independently."""
@@ -120,14 +150,24 @@ class Roofline(NamedTuple):
         return weights + sequences * (cache + state) + ceil_div(sequences, self.devices) * keys
 
     def tokens_per_second(self, chip: Chip, tokens: int, sequences: int, context: int) -> float:
-        flops = tokens * self.body_flops + sequences * self.head_flops
-        return tokens / max(self.bytes_moved(tokens, sequences, context) / chip.bytes_per_second, flops / chip.flops)
+        def seconds(moved: float, flops: float) -> float:
+            return max(moved / chip.bytes_per_second, flops / chip.flops)
+
+        moved = self.bytes_moved(tokens, sequences, context)
+        number, size = self.microbatches(tokens) if self.microbatches else (1, tokens)
+        if number == 1:
+            return tokens / seconds(moved, tokens * self.body_flops + sequences * self.head_flops)
+        # Each microbatch reads the layers' weights, and its share of the cache. A tick takes it through one stage.
+        cache = moved - self.bytes_moved(tokens, 0, 0)
+        weights = self.bytes_moved(size, 0, 0) - self.head_bytes
+        tick = seconds(weights + cache / number, size * self.body_flops) / self.stages
+        return tokens / ((number + self.stages - 1) * tick + seconds(self.head_bytes, sequences * self.head_flops))
 
 
 def _cache_reads(model: CausalModel) -> tuple[Mapping[int | None, int], Mapping[int, int]]:
     """The `cache` and `indexer` of a `Roofline`.
 
-    Layers that share their keys each read them. A pipeline's stages take turns, so their layers add up.
+    Layers that share their keys each read them. The layers of all a pipeline's stages are added up.
     """
     if not isinstance(model, PagedModel):
         return {None: page_bytes(model, 1)}, {}

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from ..errors import CheckpointError, InputError, UnsupportedError
 from .conversion import Conversion, Named
 from .quantization.host import HostQuantized
 from .source import Source
+from .stream import WeightStream, without_values
 
 _FILES = "adapter_model.safetensors", "adapter_model.bin"
 _LORA_KEY = re.compile(r"(.*)\.lora_(embedding_A|embedding_B|A|B|magnitude_vector)(?:\.weight)?")
@@ -148,15 +149,20 @@ class Adapter:
                 self._untied[target] = ties.pop(target)
         return module
 
-    def merged(self, weights: Iterable[Named]) -> Iterator[Named]:
+    def merged(self, weights: Iterable[Named]) -> WeightStream:
         """A checkpoint's weights for a module that went through `untie`, with the adapter added to them."""
         untied_pairs = [{*pair} for pair in self._untied.items()]
-        for saved_name, saved_weight in weights:
-            # A tied weight is saved once, and now goes to both names.
-            names = {saved_name}.union(*(pair for pair in untied_pairs if saved_name in pair))
-            for name in names:
-                weight = self.replacements.get(name, saved_weight)
-                yield name, self._merge(name, weight) if name in self.changes else weight
+
+        def read(unwanted: Set[str]) -> Iterator[Named]:
+            for saved_name, saved_weight in without_values(weights, unwanted - set().union(*untied_pairs)):
+                # A tied weight is saved once, and now goes to both names.
+                names = {saved_name}.union(*(pair for pair in untied_pairs if saved_name in pair))
+                for name in sorted(names):
+                    weight = self.replacements.get(name, saved_weight)
+                    is_changed = name in self.changes and name not in unwanted
+                    yield name, self._merge(name, weight) if is_changed else weight
+
+        return WeightStream(read)
 
     def _merge(self, name: str, weight: Tensor | HostQuantized) -> Tensor:
         if not isinstance(weight, Tensor):

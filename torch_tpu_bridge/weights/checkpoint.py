@@ -1,7 +1,7 @@
 """Streams the tensors of a checkpoint, converted for the module that will hold them."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
 import torch
@@ -18,6 +18,7 @@ from .quantization.host import Encoding, HostQuantized
 from .quantization.scheme import Quantization
 from .quantization.unpack import bundles, unpack
 from .source import Source
+from .stream import WeightStream
 
 _LARGEST_CACHE_VALUE = {"int": 127, "float": 448}
 
@@ -34,6 +35,7 @@ class Checkpoint:
         self._format = format_of(config)
         self._files = files.homes
         self._read = files.read
+        self._describe = files.describe
         self._bundles = bundles(self._files) if self._format else {}
         self.cache_scales = [*filter(is_cache_scale, self._files)]
         self._activation_scales = [*filter(is_activation_scale, self._files)] if self._format else []
@@ -63,7 +65,7 @@ class Checkpoint:
 
     def dtype(self) -> torch.dtype:
         """The type of the first unquantized floating-point weight."""
-        tensors = map(self._read, self._plain)
+        tensors = map(self._describe, self._plain)
         return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
 
     def has_head(self) -> bool:
@@ -88,22 +90,30 @@ class Checkpoint:
         targets = Conversion(module).targets
         return {name for key in (*self._plain, *self._bundles) for name in targets(key)}
 
-    def stream(self, module: PreTrainedModel) -> Iterator[Named]:
+    def stream(self, module: PreTrainedModel) -> WeightStream:
         """The weights, one at a time, under the module's names."""
         keys = sorted([*self._plain, *self._bundles], key=dot_natural_key)
         convert = Conversion(module)
-        return convert(
-            (key, self._unpack(key) if key in self._bundles else self._read(key))
-            for key in counted(keys, "Loading weights", "tensors")
-        )
+
+        def saved(unwanted: Set[str]) -> Iterator[Named]:
+            for key in counted(keys, "Loading weights", "tensors"):
+                meta = bool(unwanted) and all(name in unwanted for name in convert.targets(key))
+                if key in self._bundles:
+                    yield key, self._unpack(key, meta)
+                else:
+                    yield key, self._describe(key) if meta else self._read(key)
+
+        return WeightStream(lambda unwanted: convert(saved(unwanted)))
 
     def _unpack(self, key: str, meta: bool = False) -> HostQuantized:
         """Read a quantized weight. With `meta`, only its encoding and shapes are worked out."""
         assert self._format
-        parts = {role: self._read(part) for role, part in self._bundles[key].items()}
-        if meta:
-            parts |= {role: x.to("meta") for role, x in parts.items() if role not in ("groups", "shape")}
+        parts = {
+            role: self._describe(part) if meta and role not in ("groups", "shape") else self._read(part)
+            for role, part in self._bundles[key].items()
+        }
         try:
-            return unpack(self._format, parts)
+            weight = unpack(self._format, parts)
         except (IndexError, RuntimeError, ValueError) as error:
             raise CheckpointError(f"The weight {key} is not as {self._format.method} saves one: {error}.") from error
+        return replace(weight, groups=weight.groups.to("meta")) if meta and weight.groups is not None else weight

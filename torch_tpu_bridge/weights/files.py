@@ -7,7 +7,7 @@ from pickle import UnpicklingError
 import torch
 from safetensors import safe_open
 from transformers import PreTrainedConfig
-from transformers.modeling_utils import load_state_dict
+from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 from transformers.utils.hub import get_checkpoint_shard_files
 
@@ -55,6 +55,16 @@ class WeightFiles:
             return self._unpickled(file)[key]
         with safe_open(file, "pt") as tensors:  # closed at once, so that the pages read do not add up
             return tensors.get_tensor(key)
+
+    def describe(self, key: str) -> torch.Tensor:
+        """A tensor's shape and dtype, on the meta device. None of its values is read."""
+        file = self.homes[key]
+        if file.endswith(".safetensors"):
+            with safe_open(file, "pt") as tensors:
+                header = tensors.get_slice(key)
+                if dtype := str_to_torch_dtype.get(header.get_dtype()):
+                    return torch.empty(header.get_shape(), dtype=dtype, device="meta")
+        return self.read(key).to("meta")  # it is only mapped into memory
 
     def _keys(self, file: str) -> list[str]:
         try:

@@ -15,6 +15,7 @@ from .conversion import Named
 from .quantization.host import HostQuantized
 from .quantization.placement import QuantizedPlacement
 from .store import Params, ParamStore
+from .stream import without_values
 
 _MISMATCH = "Check that the config and the weights are of the same model, or download them again."
 
@@ -71,17 +72,23 @@ class WeightLoader:
         return params
 
     def _checked(self, stream: Iterable[Named]) -> Iterator[Named]:
-        """Each tensor under its own name and in its own dtype. Those with no effect on the output are skipped."""
+        """Each tensor under its own name and in its own dtype. Those with no effect on the output are skipped.
+
+        Of the weights that only other hosts hold, nothing is looked at but the shape and the dtype.
+        """
         weights = self._weights
         aliases = Counter(weights.names.values())
         checksums: dict[str, int] = {}
-        for given, tensor in stream:
+        remote = self._store.remote.difference(weights.on_host)
+        unwanted = {given for given, name in weights.names.items() if name in remote}
+        for given, tensor in without_values(stream, unwanted):
             name = weights.names.get(given)
             if name is None:
                 raise CheckpointError(f"{type(weights.module).__name__} has no weight named {given}.")
             placement = self._store.placements.get(name)
             like = weights.tensors[name]
-            if isinstance(tensor, HostQuantized) and not isinstance(placement, QuantizedPlacement):
+            is_wanted = given not in unwanted
+            if is_wanted and isinstance(tensor, HostQuantized) and not isinstance(placement, QuantizedPlacement):
                 tensor = tensor.to(like.dtype)  # the model does more than multiply by it
             if tensor.shape != like.shape:
                 shapes = f"{tuple(tensor.shape)}, not {tuple(like.shape)}"
@@ -93,8 +100,8 @@ class WeightLoader:
                 if like.is_floating_point() and (not tensor.is_floating_point() or tensor.itemsize < 2):
                     kind = str(tensor.dtype).removeprefix("torch.")
                     raise CheckpointError(f"The weight {given} is stored as {kind}, which means nothing unscaled.")
-                tensor = tensor.to(like.dtype)
-                if aliases[name] > 1:
+                tensor = tensor.to(like.dtype) if is_wanted else tensor
+                if is_wanted and aliases[name] > 1:
                     checksum = zlib.crc32(to_numpy(tensor).ravel().view(np.uint8))
             if checksums.setdefault(name, checksum) != checksum:
                 raise CheckpointError(f"The weight {given} is tied to another, but their values differ.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from ..kernels.padded import PaddedTable
 from ..kernels.quantized import Quantized
 from ..ops.tensor import to_numpy
 from ..parallel.mesh import STAGE, stages_of
-from ..parallel.pipeline import share
+from ..parallel.pipeline import own_stages, share
 from ..parallel.placement import Placement, TablePlacement
 from ..progress import quiet
 from .quantization.host import HostQuantized
@@ -44,6 +44,7 @@ class ParamStore:
     ) -> None:
         self.placements = placements
         self._compiler = compiler
+        self._stacks = stacks
         self.stacked = {name: (stack[0], index) for stack in stacks for index, name in enumerate(stack)}
         self.shapes = {name: placement.abstract for name, placement in placements.items() if name not in self.stacked}
         for stack in stacks:
@@ -54,13 +55,27 @@ class ParamStore:
         }
         self._randoms: dict[NamedSharding, Jitted] = {}
 
+    @cached_property
+    def remote(self) -> set[str]:
+        """The weights of the pipeline stages in which this host has no device."""
+        mesh = self._compiler.mesh
+        stages = stages_of(mesh)
+        if stages == 1:
+            return set()
+        own = own_stages(mesh)
+        stage_of = {name: at // share(len(stack), stages) for stack in self._stacks for at, name in enumerate(stack)}
+        return {name for name, stage in stage_of.items() if stage not in own}
+
     def put(self, params: Params, name: str, weight: Tensor | HostQuantized | np.ndarray) -> None:
         """Copy a weight to the devices, and return once they have it.
 
-        A stack is filled in place, so it takes no more memory than its weights.
+        A stack is filled in place, so it takes no more memory than its weights. The values of a `remote` weight are
+        not read, but every host must launch the programs that write it.
         """
         placement = self.placements[name]
-        if isinstance(placement, QuantizedPlacement):
+        if name in self.remote:
+            self._keep(params, name, jax.tree.map(_blank, placement.abstract))
+        elif isinstance(placement, QuantizedPlacement):
             assert not isinstance(weight, np.ndarray)
             self._keep(params, name, placement.put(name, weight))
         else:
@@ -139,6 +154,12 @@ def _stack_of(count: int, one: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     stages = stages_of(one.sharding.mesh)
     sharding = NamedSharding(one.sharding.mesh, PartitionSpec(STAGE if stages > 1 else None, *one.sharding.spec))
     return jax.ShapeDtypeStruct((share(count, stages) * stages, *one.shape), one.dtype, sharding=sharding)
+
+
+def _blank(like: jax.ShapeDtypeStruct) -> Array:
+    """An array whose shards on this host are zeros. It launches no program, which other hosts would have to join."""
+    zeros = np.zeros(like.sharding.shard_shape(like.shape), like.dtype)
+    return jax.make_array_from_callback(like.shape, like.sharding, lambda _: zeros)
 
 
 def _set(sharding: NamedSharding, stack: Array, array: Array, index: Array) -> Array:

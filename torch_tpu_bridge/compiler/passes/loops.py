@@ -4,8 +4,8 @@ Nothing is assumed of layers. Rounds must apply the same primitives to values th
 computes exactly what the stretch does, and whatever a model does between its layers, or in only some, is kept.
 """
 
-from collections.abc import Hashable, Iterator
-from itertools import pairwise
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -21,11 +21,11 @@ def roll_loops(program: Program, options: PassOptions) -> Program:
     """Set the program's `loops`: the repeats before its head that hold a token mixer, the longest first."""
     if options.layer_loop:
         outputs = [head_input(program), *program.outputs[1:]]
-        program.loops = _find_loops(program.between([], outputs))
+        program.loops = _find_loops(program.between([], outputs), options.stages > 1)
     return program
 
 
-def _find_loops(body: Program) -> list[Loop]:
+def _find_loops(body: Program, is_pipelined: bool) -> list[Loop]:
     nodes = body.nodes
     numbers: dict[Hashable, int] = {}
     kinds = np.array([numbers.setdefault(_kind(node), len(numbers)) for node in nodes])
@@ -39,19 +39,36 @@ def _find_loops(body: Program) -> list[Loop]:
         alike = len({(value.layout, value.quantization) for value in column}) == 1
         return distinct and alike and all(taken.setdefault(value, column) == column for value in column)
 
-    def within(low: int, high: int) -> list[Loop]:
-        for start, period, count in _repeats(kinds, anchors, low, high):
+    def valid(cuts: Iterable[tuple[int, int, int]]) -> Iterator[tuple[Loop, int, int]]:
+        """The loops that these cuts make, each with its start and end."""
+        for start, period, count in cuts:
             end = start + period * count
             taken = dict(stacks)
             loop = _as_loop([nodes[at : at + period] for at in range(start, end, period)], last_read, end)
             if loop and all(can_stack(column, taken) for column in loop.weights.values()):
-                stacks.update(taken)
+                yield loop, start, end
+
+    def within(low: int, high: int) -> list[Loop]:
+        for _, cuts in groupby(_repeats(kinds, anchors, low, high), key=lambda cut: cut[1:]):
+            if found := _narrowest(valid(cuts)) if is_pipelined else next(valid(cuts), None):
+                loop, start, end = found
+                stacks.update((value, column) for column in loop.weights.values() for value in column)
                 return [loop, *within(low, start), *within(end, high)]
         return []
 
     # A value that is output from between two layers must not lie inside a loop.
     cuts = {0, len(nodes), *(at + 1 for at, node in enumerate(nodes) if {*node.outputs} & {*body.outputs})}
     return [loop for low, high in pairwise(sorted(cuts)) for loop in within(low, high)]
+
+
+def _narrowest(loops: Iterable[tuple[Loop, int, int]]) -> tuple[Loop, int, int] | None:
+    """The first of those that carry the fewest values, which a pipeline sends from stage to stage."""
+    seen = []
+    for found in loops:
+        if len(found[0].carried) <= 1:
+            return found
+        seen.append(found)
+    return min(seen, key=lambda found: len(found[0].carried), default=None)
 
 
 def _kind(node: Node) -> Hashable:
