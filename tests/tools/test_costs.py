@@ -1,8 +1,11 @@
 """The bytes that the bounds on speed count, against sums worked out from each config."""
 
+import math
+
 import pytest
 import tiny
 
+from torch_tpu_bridge.chips import CHIPS
 from torch_tpu_bridge.compile_cache.jit import XlaCompiler
 from torch_tpu_bridge.parallel.mesh import make_mesh
 from torch_tpu_bridge.runtime.config import EngineConfig
@@ -44,3 +47,14 @@ def test_a_batch_reads_the_experts_that_any_of_its_tokens_chooses(attention, tmp
     expert = 2 * 3 * 48 * 70 * 4
     more = [(found.bytes_moved(tokens, 0, 0) - found.bytes_moved(1, 0, 0)) / expert for tokens in (2, 256)]
     assert more == pytest.approx([1.5, 6])  # of a second token's two experts, 6 in 8 are new
+
+
+def test_stages_share_a_long_steps_arithmetic_and_read_their_weights_for_each_microbatch(tmp_path):
+    one, four = (roofline(tmp_path, "llama", {"num_hidden_layers": 8}, stages=stages) for stages in (1, 4))
+
+    def gain(chip, tokens):
+        return four.tokens_per_second(chip, tokens, 1, 0) / one.tokens_per_second(chip, tokens, 1, 0)
+
+    assert gain(CHIPS["v6e"], 1) == 1
+    assert 3 < gain(CHIPS["v6e"]._replace(bytes_per_second=math.inf), 2048) < 4
+    assert gain(CHIPS["v6e"]._replace(flops=math.inf), 2048) < 1 / 3

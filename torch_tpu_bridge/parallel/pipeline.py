@@ -109,10 +109,11 @@ def in_stages(
         def iteration(local_index: Array, carry: LoopCarry) -> LoopCarry:
             return one_round(first_round + local_index, local_index, carry)
 
-        with jax.named_scope(f"microbatches_{number}"):
+        with jax.named_scope(f"microbatches_{number}"):  # `tools.costs` counts collectives by these scopes
             activations, state = lax.fori_loop(0, jnp.where(is_busy, own_rounds, 0), iteration, (activations, state))
+        is_done = is_busy & (stage == last)
         finished = [
-            rows.at[index].set(jnp.where(is_busy & (stage == last), activations[at], rows[index]))
+            lax.dynamic_update_index_in_dim(rows, jnp.where(is_done, activations[at], rows[index]), index, 0)
             for rows, at in zip(finished, results, strict=True)
         ]
         with jax.named_scope(f"next_stage_{number + last}"):
