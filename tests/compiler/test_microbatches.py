@@ -103,18 +103,41 @@ def test_each_kind_of_layer_is_a_loop_that_sends_only_the_hidden_states(tmp_path
     ("save", "family", "changes", "options"),
     [
         *((hybrids.save, family, {"rounds": 4}, {}) for family in hybrids.KINDS),
-        (hybrids.save, "qwen3_next", {}, {"attention": "pallas"}),
         (indexed.save, "deepseek_v32", {"num_hidden_layers": 5}, {}),
         (indexed.save, "dots3_note_text", {}, {}),
         (tiny.save, "gemma2", {"num_hidden_layers": 6}, {}),
-        (tiny.save, "mistral", {"num_hidden_layers": 3}, {"attention": "pallas"}),
+        (tiny.save, "mistral", {"num_hidden_layers": 3}, {}),
         (tiny.save, "gpt_oss", {"num_hidden_layers": 4, "num_local_experts": 8}, {"expert_parallel": True}),
         (tiny.save, "opt", {"num_hidden_layers": 4}, {}),
     ],
 )
 def test_chunks_and_decodes_that_are_cut_match_eager(save, family, changes, options, tmp_path):
     module = save(tmp_path, family, **changes)
-    interpreted = "attention" in options
-    model = load(tmp_path, 1 if interpreted else 2, pipeline_parallel=2, max_num_batched_tokens=32, **options)
+    model = load(tmp_path, 2, pipeline_parallel=2, max_num_batched_tokens=32, **options)
     assert model._engine.step.model.graph().microbatches(32).number > 3
-    tiny.assert_matches(model, module, lengths=(3, 35) if interpreted else (1, 14, 100, 37), count=3)
+    tiny.assert_matches(model, module, lengths=(1, 14, 100, 37), count=3)
+
+
+@pytest.mark.e2e
+@pytest.mark.long
+def test_the_pallas_kernels_take_microbatches_with_more_slots_than_tokens(tmp_path):
+    """On one device, since Pallas's interpreter needs all devices to run a kernel together."""
+    module = hybrids.save(tmp_path, "qwen3_next", rounds=1)
+    loaded = load(tmp_path, 1, attention="pallas", max_num_seqs=8)
+    model = loaded._engine.step.model
+    prompts = tiny.prompts(1, 8, 1, 5)
+    packed = loaded._engine.step.limits.pack([Chunk(x, 0, [at], state_slot=at) for at, x in enumerate(prompts)])
+    whole = FlatBatch({"ids": packed.token_ids, "positions": packed.positions}, packed.sequences, packed.state_table)
+
+    @jax.jit
+    def step(params, cache, index):
+        inputs, sequences, table = whole.microbatch(Microbatches(4, 4), index)
+        hidden, cache = model.forward(params, cache, inputs["ids"], inputs["positions"], sequences, state_table=table)
+        return jax.nn.log_softmax(model.compute_logits(params, hidden)), cache
+
+    cache = make_cache(model, 4, 32)
+    got = []
+    for index in range(4):
+        logprobs, cache = jax.block_until_ready(step(loaded._engine.params, cache, index))
+        got.extend(np.asarray(logprobs))
+    np.testing.assert_allclose(got[:15], np.concatenate([tiny.eager_logprobs(module, x) for x in prompts]), atol=5e-4)

@@ -91,7 +91,8 @@ class _Frame:
 
     def _run_in_stages(self, loop: Loop, carried: list[Value], start: list[Array]) -> _LoopResults:
         context = self.context
-        assert context.microbatches and context.tokens
+        assert context.microbatches
+        assert context.tokens
         assert context.live_tokens is not None
         cut, context_of = context.microbatches
         firsts = [split(array, value, context.tokens, cut) for value, array in zip(carried, start, strict=True)]

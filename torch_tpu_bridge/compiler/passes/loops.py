@@ -50,7 +50,8 @@ def _find_loops(body: Program, is_pipelined: bool) -> list[Loop]:
 
     def within(low: int, high: int) -> list[Loop]:
         for _, cuts in groupby(_repeats(kinds, anchors, low, high), key=lambda cut: cut[1:]):
-            if found := _narrowest(valid(cuts)) if is_pipelined else next(valid(cuts), None):
+            loops = valid(cuts)
+            if found := _narrowest(loops) if is_pipelined else next(loops, None):
                 loop, start, end = found
                 stacks.update((value, column) for column in loop.weights.values() for value in column)
                 return [loop, *within(low, start), *within(end, high)]
