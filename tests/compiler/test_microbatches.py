@@ -91,10 +91,11 @@ LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_
 def test_each_kind_of_layer_is_a_loop_that_sends_only_the_hidden_states(tmp_path):
     module = tiny.save(tmp_path, "deepseek_v3", **LATENT, num_hidden_layers=7, first_k_dense_replace=2)
     model = load(tmp_path, 1, pipeline_parallel=3)
-    graph = model._engine.step.model.graph()
-    assert [(len(loop.rounds), len(loop.carried)) for loop in graph.body.loops] == [(5, 1), (2, 1)]
-    assert graph.microbatches(16).number > 1
+    assert model._engine.step.model.graph().microbatches(16).number > 1
     tiny.assert_matches(model, module, lengths=(3, 30), count=3)
+    loops = load(tmp_path, 1, pipeline_parallel=3, dtype="bfloat16")._engine.step.model.ir().loops
+    sent = [(len(loop.rounds), [str(value.dtype) for value in loop.carried]) for loop in loops]
+    assert sent == [(5, ["bfloat16"]), (2, ["bfloat16"])]
 
 
 @pytest.mark.e2e

@@ -1,24 +1,27 @@
 """A stream of weights whose reader can say which of them it has no use for."""
 
 from collections.abc import Callable, Iterable, Iterator, Set
-from dataclasses import dataclass
 
 from .conversion import Named
 
 
-@dataclass(frozen=True)
-class WeightStream:
+class WeightStream(Iterator[Named]):
     """Named tensors that are read only as they are iterated over.
 
-    `read` takes the names whose values are unwanted. Those still come in their turn, and may be on the meta device.
+    `read` makes their generator from the names whose values are `unwanted`, which are known by its first step. Those
+    weights still come in their turn, and may be on the meta device.
     """
 
-    read: Callable[[Set[str]], Iterator[Named]]
+    def __init__(self, read: Callable[[Set[str]], Iterator[Named]]) -> None:
+        self.unwanted: set[str] = set()
+        self._weights = read(self.unwanted)
 
-    def __iter__(self) -> Iterator[Named]:
-        return self.read(frozenset())
+    def __next__(self) -> Named:
+        return next(self._weights)
 
 
-def without_values(weights: Iterable[Named], unwanted: Set[str]) -> Iterator[Named]:
-    """Iterate over `weights`, and leave the `unwanted` ones unread if their source allows it."""
-    return weights.read(unwanted) if isinstance(weights, WeightStream) else iter(weights)
+def without_values(weights: Iterable[Named], unwanted: Set[str]) -> Iterable[Named]:
+    """`weights`, of which the `unwanted` ones stay unread if their source allows it."""
+    if isinstance(weights, WeightStream):
+        weights.unwanted.update(unwanted)
+    return weights

@@ -4,6 +4,7 @@ Nothing is assumed of layers. Rounds must apply the same primitives to values th
 computes exactly what the stretch does, and whatever a model does between its layers, or in only some, is kept.
 """
 
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import groupby, pairwise
 
@@ -51,7 +52,9 @@ def _find_loops(body: Program, is_pipelined: bool) -> list[Loop]:
     def within(low: int, high: int) -> list[Loop]:
         for _, cuts in groupby(_repeats(kinds, anchors, low, high), key=lambda cut: cut[1:]):
             loops = valid(cuts)
-            if found := _narrowest(loops) if is_pipelined else next(loops, None):
+            if is_pipelined:
+                loops = iter(sorted(loops, key=lambda found: _carried_bytes(found[0])))
+            if found := next(loops, None):
                 loop, start, end = found
                 stacks.update((value, column) for column in loop.weights.values() for value in column)
                 return [loop, *within(low, start), *within(end, high)]
@@ -62,14 +65,9 @@ def _find_loops(body: Program, is_pipelined: bool) -> list[Loop]:
     return [loop for low, high in pairwise(sorted(cuts)) for loop in within(low, high)]
 
 
-def _narrowest(loops: Iterable[tuple[Loop, int, int]]) -> tuple[Loop, int, int] | None:
-    """The first of those that carry the fewest values, which a pipeline sends from stage to stage."""
-    seen = []
-    for found in loops:
-        if len(found[0].carried) <= 1:
-            return found
-        seen.append(found)
-    return min(seen, key=lambda found: len(found[0].carried), default=None)
+def _carried_bytes(loop: Loop) -> int:
+    """What passes between its rounds, and so from one pipeline stage to the next."""
+    return sum(math.prod(value.shape) * np.dtype(value.dtype).itemsize for value in loop.carried)
 
 
 def _kind(node: Node) -> Hashable:
