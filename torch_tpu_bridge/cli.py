@@ -176,6 +176,9 @@ def _plan(
     kv_cache_dtype: _CacheDtype = None,
     pipeline_parallel: _PipelineParallel = 1,
     expert_parallel: _ExpertParallel = False,
+    data_parallel: Annotated[
+        int, Option(help="With --expert-parallel, how many attention groups of --tensor-parallel devices.")
+    ] = 1,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Say whether a model fits a TPU, with its memory and bounds on its speed. Needs its config, and no TPU."""

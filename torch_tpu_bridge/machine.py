@@ -96,6 +96,10 @@ class Machine:
             raise BridgeError(f"The hosts of this TPU cannot be found. {advice} {cause_of(error)}.") from error
         return 1
 
+    def can_claim(self, chips: int) -> bool:
+        """Whether libtpu can drive so many of the host's chips from one process."""
+        return chips in (1, 2, 4, len(self.visible_chips))
+
     def claim(self, chips: Sequence[str]) -> None:
         """Before JAX starts, have libtpu take only these chips, and wait for no other process."""
         # libtpu takes 2,2,1 for a whole host and locks the TPU, so a part of a host is given as a line.

@@ -28,6 +28,7 @@ from .vllm.config import (
     run_replicas_independently,
     set_batch_defaults,
 )
+from .vllm.data_parallel import before_headless_config, choose_cache_manager, pass_rank_to_scheduler
 from .vllm.models import accept_any_causal_model, inspect_models_in_process, replace_moe_forward, set_weight_files
 from .vllm.ray import before_batch_defaults, own_placement_group, ray_device_key, say_how_to_get_ray, withhold_variables
 from .vllm.requests import (
@@ -49,7 +50,9 @@ __all__ = [
     "always_read_configs_in_any_encoding",
     "before_batch_defaults",
     "before_engine_config",
+    "before_headless_config",
     "causal_mask_detection",
+    "choose_cache_manager",
     "compile_afresh",
     "configs_in_any_encoding",
     "constant_value",
@@ -68,6 +71,7 @@ __all__ = [
     "load_adapters_first",
     "own_placement_group",
     "pass_on_causes",
+    "pass_rank_to_scheduler",
     "ray_device_key",
     "read_model_configs_through",
     "redirected_interop",

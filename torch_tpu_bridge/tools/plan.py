@@ -4,14 +4,17 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from math import ceil
 from typing import Any
 
 import torch
+from jax.sharding import Mesh
 from transformers import PreTrainedConfig
 
 from ..compile_cache.jit import XlaCompiler
 from ..errors import InputError
-from ..parallel.mesh import make_mesh
+from ..kernels.arrays import ceil_div
+from ..parallel.mesh import AXIS, make_mesh
 from ..runtime.cache import sequence_pages, token_capacity, weight_bytes
 from ..runtime.config import EngineConfig, check_size
 from ..runtime.factory import one_host_only
@@ -47,6 +50,7 @@ def plan(
     impl: str | None = None,
     pipeline_parallel: int = 1,
     expert_parallel: bool = False,
+    data_parallel: int = 1,
 ) -> Plan:
     """Say whether a model fits a TPU that need not be here, with the class and sizes that `vllm serve` would give it.
 
@@ -56,6 +60,8 @@ def plan(
         tpu: A Cloud TPU name, such as "v6e-8".
         tokens: The sizes of the steps to report. 64 and 2,048 by default.
         max_num_seqs: The most sequences in one step. 256 by default.
+        data_parallel: How many attention groups of `tensor_parallel` devices share the experts. As in `vllm serve`,
+            it needs `expert_parallel`.
 
     The rest are as for `load`.
     """
@@ -66,6 +72,9 @@ def plan(
         check_size("tokens", count)
     if not counts:
         raise InputError("tokens is empty, but it must have the size of at least one step.")
+    check_size("data_parallel", data_parallel)
+    if data_parallel > 1 and not expert_parallel:
+        raise InputError("data_parallel needs expert_parallel here. Without it, plan one replica: they share nothing.")
     sizes = max_model_len, 256 if max_num_seqs is None else max_num_seqs, max(2048, *counts), None
     engine_config = EngineConfig(source, dtype, *sizes, quantization, kv_cache_dtype, impl, steps_in_flight=2)
     config = source.config()
@@ -74,13 +83,27 @@ def plan(
     with vllm_class_if_installed(max_model_len) as vllm_class:
 
         def deploy(where: Slice, devices: int | None = None, **changes: Any) -> Deployment:
-            compiler = XlaCompiler(make_mesh(devices, where.lowering_devices, pipeline_parallel))
-            options = CompileOptions(compiler, attention, layer_loop, expert_parallel=expert_parallel)
+            compiler = XlaCompiler(_mesh(where, devices, pipeline_parallel, data_parallel))
+            options = CompileOptions(
+                compiler, attention, layer_loop, expert_parallel=expert_parallel, attention_groups=int(data_parallel)
+            )
             spans_hosts = compiler.mesh.size * where.hosts > where.device_count
             serving = one_host_only if vllm_class and spans_hosts else vllm_class
             return Deployment(where, *replace(engine_config, **changes).choose(config, options, vllm_class=serving))
 
         return _plan(source.name, config, chosen, tensor_parallel, counts, deploy)
+
+
+def _mesh(where: Slice, tensor_parallel: int | None, stages: int, groups: int) -> Mesh:
+    """The mesh in which each stage has `groups` attention groups of `tensor_parallel` devices."""
+    mesh = make_mesh(tensor_parallel, where.lowering_devices, stages)
+    if groups == 1:
+        return mesh
+    each = tensor_parallel or max(mesh.shape[AXIS] // groups, 1)
+    if (needed := groups * each * stages) > where.device_count:
+        asked = f"{groups} attention groups of {each} device(s)" + f" in each of {stages} stages" * (stages > 1)
+        raise InputError(f"{asked} need {needed} devices, and {where.name} has {where.device_count}.")
+    return make_mesh(groups * each, where.lowering_devices, stages)
 
 
 def _plan(
@@ -96,7 +119,8 @@ def _plan(
     if (smallest or chosen).hosts > 1:
         advice.append(f"{(smallest or chosen).name} has {(smallest or chosen).hosts} hosts. See docs/scaling.md.")
 
-    speed = partial(Roofline.of(model).tokens_per_second, chosen.chip)
+    groups = model.options.attention_groups
+    speed = partial(_speed, Roofline.of(model), chosen, groups)
     most = limits.max_num_batched_tokens
     sequences, context = _full_batch(asked)
     return Plan(
@@ -112,7 +136,7 @@ def _plan(
         weight_bytes=weight_bytes(model),
         cache_bytes=asked.cache_bytes,
         temporary_bytes=asked.temporaries_and_logits(steps),
-        cache_tokens=token_capacity(model, limits, max(asked.pages - 1, 0)),
+        cache_tokens=groups * token_capacity(model, limits, max(asked.pages - 1, 0)),
         decode_bound=speed(1, 1, limits.max_model_len),
         batch_decode_bound=speed(sequences, sequences, context),
         prefill_bound=speed(most, 1, min(most, limits.max_model_len)),
@@ -123,7 +147,15 @@ def _plan(
         evidence="compiler" if has_libtpu() else "estimate",
         batch_sequences=sequences,
         batch_context=context,
+        attention_groups=groups,
     )
+
+
+def _speed(roofline: Roofline, where: Slice, groups: int, tokens: int, sequences: int, context: int) -> float:
+    """A bound in tokens a second. A device reads the KV cache of only its own attention group's sequences."""
+    share = ceil_div(sequences, groups) / sequences
+    cache = {window: ceil(size * share) for window, size in roofline.cache.items()}
+    return roofline._replace(cache=cache).tokens_per_second(where.chip, tokens, sequences, context)
 
 
 def _steps(asked: Deployment, counts: list[int], layers: int) -> tuple[list[PlannedStep], str | None]:
@@ -144,8 +176,9 @@ def _full_batch(asked: Deployment) -> tuple[int, int]:
     limits = asked.limits
     pages = max(asked.pages - 1, 0)
     with_state = (model.slots - 1) // 2 if model.has_state_table else limits.max_num_seqs  # each also has a checkpoint
-    sequences = max(min(limits.max_num_seqs, with_state, pages // sequence_pages(model, limits, 1)), 1)
-    return sequences, min(token_capacity(model, limits, pages // sequences), limits.max_model_len)
+    groups = model.options.attention_groups
+    sequences = max(min(limits.max_num_seqs, with_state, groups * (pages // sequence_pages(model, limits, 1))), 1)
+    return sequences, min(token_capacity(model, limits, pages // ceil_div(sequences, groups)), limits.max_model_len)
 
 
 def _smallest_slice(asked: Deployment, deploy: Deploy) -> Slice | None:

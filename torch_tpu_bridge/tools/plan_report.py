@@ -42,7 +42,7 @@ class Plan:
     `evidence` is "compiler" if libtpu reported the temporaries, and "estimate" if they come from the program alone.
 
     If it does not fit, `advice` says why and what would, and `smallest_slice` is the first of its kind that does.
-    `runs_as` names the class that was planned, and why.
+    `runs_as` names the class that was planned, and why. `cache_tokens` is the sum over the `attention_groups`.
     """
 
     model: str
@@ -68,6 +68,7 @@ class Plan:
     evidence: Literal["compiler", "estimate"] = "compiler"
     batch_sequences: int = 0
     batch_context: int = 0
+    attention_groups: int = 1
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON: all but the programs."""
@@ -87,10 +88,11 @@ class Plan:
         source = (
             "from the lowered program (temporaries are estimates)" if estimated else "as the TPU compiler reports them"
         )
+        in_groups = f" in {self.attention_groups} attention groups" * (self.attention_groups > 1)
         memory = {
             "Available": in_units(self.memory_bytes),
             "Weights": in_units(self.weight_bytes),
-            "Cache": f"{in_units(self.cache_bytes)}, for {self.cache_tokens:,} tokens",
+            "Cache": f"{in_units(self.cache_bytes)}, for {self.cache_tokens:,} tokens{in_groups}",
             "Temporaries and logits": in_units(self.temporary_bytes) + label,
         }
         steps = {f"{step.bucket:,} tokens": _described(step) for step in self.steps if step.temporary_bytes}

@@ -11,8 +11,6 @@ from ..parallel.joining import join
 from ..parallel.mesh import make_mesh
 from .parallel_config import ParallelConfig
 
-_REPLICA_CHIPS = 1, 2, 4  # the parts of a host that libtpu can drive
-
 
 def worker_mesh(parallel: ParallelConfig, rank: int, replica: int) -> Mesh:
     """Start JAX, and make the mesh of the worker of this `rank`. `replica` counts the replicas on this host."""
@@ -42,7 +40,7 @@ def _devices_named(ids: list[int], here: machine.Machine) -> list[jax.Device]:
     if claims:
         per_chip = here.devices_per_chip
         chips = sorted({each // per_chip for each in ids})
-        if len(chips) not in (*_REPLICA_CHIPS, len(here.visible_chips)):
+        if not here.can_claim(len(chips)):
             raise InputError(f"--device-ids {ids} are on {len(chips)} chips, but a process takes 1, 2 or 4, or all.")
         here.claim([here.visible_chips[chip] for chip in chips])
         ids = [chips.index(each // per_chip) * per_chip + each % per_chip for each in ids]
@@ -66,7 +64,7 @@ def _chips_of(replica: int, here: machine.Machine, parallel: ParallelConfig) -> 
     visible = here.visible_chips
     count = math.ceil(parallel.devices / here.devices_per_chip)
     chips = visible[replica * count : (replica + 1) * count]
-    if len(chips) < count or count not in (*_REPLICA_CHIPS, len(visible)):
+    if len(chips) < count or not here.can_claim(count):
         share = f"{count} of this host's {len(visible)} chips"
         raise InputError(f"Replica {replica} cannot have {share}. Each takes 1, 2 or 4 whole chips, or all.")
     return chips

@@ -1,11 +1,15 @@
-"""Request isolation: the patches by which a request ends when it should, or fails alone and says why."""
+"""Request isolation: the patches by which a request ends when it should, fails alone and says why, and keeps to its
+attention group.
+"""
 
 from functools import cache
 
 from vllm import SamplingParams
-from vllm.v1.engine import async_llm, core, llm_engine, output_processor
+from vllm.v1.core.sched import scheduler
+from vllm.v1.engine import async_llm, core, input_processor, llm_engine, output_processor
 
 from .. import compat
+from .grouped_cache import RANK_HEADER, cache_manager_for, groups_of
 
 
 @cache
@@ -16,3 +20,5 @@ def isolate_requests() -> None:
     compat.survive_rejected_requests(core)
     compat.forget_unsent_requests(llm_engine.LLMEngine, async_llm.AsyncLLM)
     compat.pass_on_causes(output_processor.OutputProcessor)
+    compat.choose_cache_manager(scheduler, cache_manager_for)
+    compat.pass_rank_to_scheduler(input_processor.InputProcessor, groups_of, RANK_HEADER)

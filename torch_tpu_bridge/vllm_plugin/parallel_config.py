@@ -15,6 +15,8 @@ KEY = "torch_tpu_bridge_parallel"  # in `additional_config`
 class ParallelConfig(NamedTuple):
     """The parallel sizes of one data-parallel replica, and the number of replicas.
 
+    `tensor_parallel` counts all of a stage's devices, which form the `attention_groups`.
+
     The executor fills in `hosts`, and the address of the `coordinator` at which they meet.
     """
 
@@ -25,6 +27,7 @@ class ParallelConfig(NamedTuple):
     hosts: int = 1
     coordinator: str | None = None
     device_ids: list[int] | None = None  # of all the replicas on this host, in turn
+    attention_groups: int = 1
 
     @staticmethod
     def of(config: "vllm.config.VllmConfig") -> "ParallelConfig":

@@ -13,6 +13,7 @@ from .. import compat, machine
 from ..errors import NO_FLOAT16, InputError, extra
 from ..impl import chosen_impl
 from . import support
+from .data_parallel import keep_replicas, take_attention_groups
 from .parallel_config import KEY, ParallelConfig, additional_config, show_as_single_device
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ class BridgePlatform(Platform):
         compat.allow_any_head_count(ModelConfig)
         compat.before_batch_defaults(arg_utils.EngineArgs, _set_batch_defaults)
         compat.before_engine_config(arg_utils.EngineArgs, _set_server_defaults)
+        compat.before_headless_config(arg_utils.EngineArgs, keep_replicas)
         compat.leave_quantization_to_us(ModelConfig, VllmConfig)
         compat.leave_the_cache_unquantized(arg_utils)
         compat.read_model_configs_through(arg_utils.EngineArgs, read_model_config)
@@ -117,6 +119,7 @@ class BridgePlatform(Platform):
         if vllm_config.model_config is None:
             return
         chosen_impl()  # raises if MODEL_IMPL_TYPE is not valid
+        attention_groups = take_attention_groups(vllm_config)
         support.check_config(vllm_config)
         isolate_requests()
         if vllm_config.model_config.dtype == torch.float16:
@@ -124,7 +127,7 @@ class BridgePlatform(Platform):
             vllm_config.model_config.dtype = torch.bfloat16
 
         _leave_out_skipped_positions(vllm_config.model_config)
-        _take_over_parallelism(vllm_config)
+        _take_over_parallelism(vllm_config, attention_groups)
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.BridgeWorker"
@@ -181,16 +184,17 @@ def _set_server_defaults(arguments: "EngineArgs", usage_context: "UsageContext |
         arguments.additional_config = {"background_compile": True} | arguments.additional_config
 
 
-def _take_over_parallelism(config: "VllmConfig") -> None:
+def _take_over_parallelism(config: "VllmConfig", attention_groups: int) -> None:
     """Move the parallel sizes from vLLM's config to ours, and choose the executor. It is idempotent."""
     parallel = config.parallel_config
     if KEY not in additional_config(config) or parallel.world_size > 1:
         sizes = ParallelConfig(
-            tensor_parallel=parallel.tensor_parallel_size,
+            tensor_parallel=parallel.tensor_parallel_size * attention_groups,
             stages=parallel.pipeline_parallel_size,
             expert_parallel=parallel.enable_expert_parallel,
             replicas=parallel.data_parallel_size,
             device_ids=parallel.assigned_physical_gpu_ids,
+            attention_groups=attention_groups,
         )
         replicas_here = parallel.data_parallel_size_local
         if sizes.device_ids and len(sizes.device_ids) != sizes.devices * replicas_here:

@@ -1,5 +1,6 @@
 """Ahead-of-time compilation for `vllm serve`: vLLM's own engine is started on a worker that loads no weights."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -58,7 +59,7 @@ def precompile(model: str, tpu: str | None, flags: Sequence[str], own: dict[str,
     with machine.compiling_for(tpu), _environment(_ENVIRONMENT):
         arguments = _engine_arguments(model, flags, own)
         try:
-            engine = LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)
+            engine = LLMEngine.from_engine_args(_one_replica(arguments), UsageContext.OPENAI_API_SERVER)
         except (OSError, ValueError) as error:
             raise InputError(f"vLLM does not start. {cause_of_refusal(error)}.") from error
         (compiled,) = engine.collective_rpc(attrgetter("compiled"))
@@ -74,9 +75,16 @@ def _engine_arguments(model: str, flags: Sequence[str], own: dict[str, Any]) -> 
     arguments.enforce_eager = False
     arguments.skip_tokenizer_init = True
     arguments.additional_config = own | arguments.additional_config
-    # Every host and replica has the same programs.
+    # Every host has the same programs.
     arguments.distributed_executor_backend = None
-    arguments.data_parallel_size = 1
+    return arguments
+
+
+def _one_replica(arguments: AsyncEngineArgs) -> AsyncEngineArgs:
+    """The arguments for one of their replicas. Attention groups are one engine, and stay."""
+    if arguments.data_parallel_size > 1:
+        config = copy.deepcopy(arguments).create_engine_config()
+        arguments.data_parallel_size = ParallelConfig.of(config).attention_groups
     return arguments
 
 

@@ -39,6 +39,7 @@ from ..runtime.cache import (
     sequence_pages,
     serving_pages,
     state_bytes,
+    token_capacity,
 )
 from ..runtime.memory import DeviceMemory, device_memory
 from ..runtime.routes import make_step
@@ -64,7 +65,8 @@ from .parallel_config import KEY, ParallelConfig, show_as_single_device
 from .profiler import Profiler
 from .runner import Runner
 
-_SETTINGS = "attention", "background_compile", "compile_cache", "layer_loop"  # of --additional-config
+# The keys of --additional-config that we read.
+_SETTINGS = "attention", "attention_groups", "background_compile", "compile_cache", "layer_loop"
 
 
 class BridgeWorker(WorkerBase):
@@ -95,6 +97,7 @@ class BridgeWorker(WorkerBase):
             attention=choose_attention(own.get("attention", "auto"), self._mesh),
             layer_loop=own.get("layer_loop", True),
             expert_parallel=parallel.expert_parallel,
+            attention_groups=parallel.attention_groups,
             window_limits=self._window_limits(),
         )
         self._features = Features(self.vllm_config)
@@ -195,6 +198,9 @@ class BridgeWorker(WorkerBase):
         assert groups == [[name] for name in self.get_kv_cache_layer_configs()], f"vLLM regrouped the cache: {groups}"
         self._pages = pages = kv_cache_config.num_blocks
         check_cache_fit(self._model, pages, self.cache_config.block_size, self._memory().free)
+        if (count := self._options.attention_groups) > 1:
+            tokens = token_capacity(self._model, self._limits(), pages - 1)
+            logger.info("Each of %d attention groups caches %d tokens: %d in all.", count, tokens, count * tokens)
         step = self._make_step()
         if self._loads:
             for feature in self._features:

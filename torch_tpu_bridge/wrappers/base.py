@@ -65,7 +65,7 @@ class CausalModel(ABC):
 
     @abstractmethod
     def cache_shapes(self, pages: int, page_size: int) -> list[jax.ShapeDtypeStruct]:
-        """The arrays of a cache with so many pages."""
+        """The arrays of a cache with so many pages in each attention group."""
 
     @abstractmethod
     def compute_logits(self, params: Params, hidden: HiddenStates) -> Float[Array, "rows vocab"]:

@@ -7,14 +7,16 @@ take turns in the same entries of a cache array, and a page that a sliding windo
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, cast
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..compiler.passes.kv_cache import AttentionLayerSpec, CacheArraySpec, StateArraySpec
 from ..compiler.primitives.record import CacheAddress
+from ..parallel.attention_groups import places_by_group, split_page_id
 
 _MOST_GROUPS = 8  # each has a page table for the scheduler and the runner to keep up
 _WORTHWHILE = 0.8  # several groups must cost less than this share of what one does
@@ -31,6 +33,7 @@ class CacheGroup(ABC):
     """A part of the cache that a sequence holds by one rule.
 
     `gather` and `scatter` are JAX functions. What one returns and the other takes does not depend on the sharding.
+    They take page ids as the scheduler has them, each of which also says its attention group.
     """
 
     @abstractmethod
@@ -55,9 +58,14 @@ class _Member(NamedTuple):
 
 @dataclass(frozen=True)
 class FullAttentionGroup(CacheGroup):
-    """Attention layers that keep every token. A layer's contents are `[pages, kv_heads, page_size, width]`."""
+    """Attention layers that keep every token. A layer's contents are `[pages, kv_heads, page_size, width]`.
+
+    A stage's `devices` form `attention_groups` groups.
+    """
 
     members: tuple[_Member, ...]
+    attention_groups: int = field(default=1, kw_only=True)
+    devices: int = field(default=1, kw_only=True)
 
     def pages_held(self, length: int, page_size: int) -> int:
         return -(-length // page_size)
@@ -65,16 +73,24 @@ class FullAttentionGroup(CacheGroup):
     def gather(self, cache: Sequence[Array], pages: Array) -> list[Array]:
         contents = []
         for spec, entries in self.members:
-            first_copies = np.unique(spec.heads, return_index=True)[1]
-            contents.append(cache[spec.array][entries[0], pages][:, first_copies])
+            own_pages, places, heads = self._locate(spec, pages)
+            first_copies = np.unique(heads, return_index=True)[1]
+            contents.append(cache[spec.array][entries[0], own_pages, places[:, first_copies]])
         return contents
 
     def scatter(self, cache: Sequence[Array], pages: Array, contents: Sequence[Array]) -> list[Array]:
         cache = list(cache)
         for (spec, entries), rows in zip(self.members, contents, strict=True):
+            own_pages, places, heads = self._locate(spec, pages)
             for entry in entries:
-                cache[spec.array] = cache[spec.array].at[entry, pages].set(rows[:, np.array(spec.heads)])
+                cache[spec.array] = cache[spec.array].at[entry, own_pages, places].set(rows[:, heads])
         return cache
+
+    def _locate(self, spec: AttentionLayerSpec, pages: Array) -> tuple[Array, Array, np.ndarray]:
+        """Each page's indices along a cache array's axes of pages and of heads, and the KV head at each of the last."""
+        places = places_by_group(len(spec.heads), self.devices, self.attention_groups)
+        group, own_pages = split_page_id(jnp.asarray(pages), self.attention_groups)
+        return own_pages[:, None], jnp.asarray(places)[group], np.array(spec.heads)[places[0]]
 
 
 @dataclass(frozen=True)
@@ -128,6 +144,11 @@ class CacheLayout(NamedTuple):
     def token_bytes(self) -> int:
         """What one token takes in one page, over all the devices."""
         return sum(array.layers * array.kv_heads * array.width * array.dtype.itemsize for array in self.arrays)
+
+    def in_attention_groups(self, groups: int, devices: int) -> "CacheLayout":
+        """The same, where a stage's `devices` form so many attention groups."""
+        paged = cast(list[FullAttentionGroup], self.groups)
+        return self._replace(groups=[replace(each, attention_groups=groups, devices=devices) for each in paged])
 
 
 def plan_cache(

@@ -94,7 +94,7 @@ def _tables(spec: ModelSpec, saved: SavedScales, measured: Sequence[np.ndarray] 
             continue
         rows = tables[layer.array][layer.layer]
         if measured:
-            lanes = measured[layer.array][layer.layer] * (_HEADROOM / largest(array.dtype))
+            lanes = _over_copies(measured[layer.array][layer.layer], layer) * (_HEADROOM / largest(array.dtype))
             rows[:, 1] = lanes[:, : layer.key_size].max(1)
             rows[:, 2] = lanes[:, layer.key_size :].max(1, initial=0)
             rows[:, 1:] = np.maximum(rows[:, 1:], 1e-20)
@@ -103,6 +103,12 @@ def _tables(spec: ModelSpec, saved: SavedScales, measured: Sequence[np.ndarray] 
         if layer.key_size == array.width:  # in MLA, a value is part of its key
             rows[:, 2] = rows[:, 1]
     return tables
+
+
+def _over_copies(lanes: np.ndarray, layer: AttentionLayerSpec) -> np.ndarray:
+    """Give every copy of a KV head the largest of all. Each attention group has measured only its own sequences."""
+    heads = np.array(layer.heads)
+    return np.stack([lanes[heads == head].max(0) for head in heads])
 
 
 def _by_kv_head(layer: AttentionLayerSpec, kind: str, scales: np.ndarray) -> np.ndarray:

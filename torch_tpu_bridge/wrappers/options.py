@@ -17,6 +17,7 @@ class CompileOptions(NamedTuple):
 
     Attributes:
         aux_layers: The layers whose inputs a step also returns, as auxiliary hidden states.
+        attention_groups: How many groups a stage's devices form. Each holds the KV cache of its own sequences.
         window_limits: With these, sliding-window layers give back the pages behind their windows.
         reuse_trace: Whether the module's fingerprint may stand for its trace. That of one edited in memory may not.
         stack_weights: Whether the weights that a loop reads in turn may share an array.
@@ -29,6 +30,7 @@ class CompileOptions(NamedTuple):
     adapters: LoRASlots | None = None
     aux_layers: tuple[int, ...] = ()
     expert_parallel: bool = False
+    attention_groups: int = 1
     window_limits: WindowLimits | None = None
     reuse_trace: bool = True
     stack_weights: bool = True

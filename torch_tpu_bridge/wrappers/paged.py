@@ -21,6 +21,7 @@ from ..compiler.primitives.paged_attention import SPANS
 from ..compiler.sharding_roles import role_of
 from ..errors import UnsupportedError
 from ..kernels.attention.paged import Cache, RaggedMetadata
+from ..parallel.attention_groups import TOKEN_GROUPS, token_groups
 from ..parallel.mesh import AXIS, stages_of
 from ..tracing.named_weights import NamedWeights
 from ..weights.store import Params
@@ -126,6 +127,7 @@ class PagedModel(CausalModel):
         The page table has those of the cache groups side by side, each as wide as the longest sequence.
         """
         inputs = self._inputs(token_ids, positions, horizons) | dict(token_inputs)
+        inputs |= self._token_groups(sequences, len(token_ids), cache)
         layout = self._cache_layout
         specs = self._specs(params)
         groups = len(layout.groups)
@@ -170,6 +172,7 @@ class PagedModel(CausalModel):
             kernel=self.attention,
             roles={name: role_of(name, self._tp_plan) for name in trained},
             expert_parallel=options.expert_parallel,
+            attention_groups=options.attention_groups,
             quantize=self.formats.encoding if options.quantization.weights else None,
             cache_dtype=options.quantization.cache,
             lora=lora,
@@ -182,7 +185,8 @@ class PagedModel(CausalModel):
         if limits and (self.has_state_table or self.why_prefixes_differ(limits.max_model_len)):
             limits = None  # such a model may compute a sequence again from its first token, in the same pages
         spec = self.model_spec
-        return plan_cache(spec.cache_arrays, spec.cache_layers, stages_of(self.mesh), limits, self.lookback())
+        layout = plan_cache(spec.cache_arrays, spec.cache_layers, stages_of(self.mesh), limits, self.lookback())
+        return layout.in_attention_groups(self.options.attention_groups, self.mesh.shape[AXIS])
 
     def _forward_ungrouped(
         self, params: Params, cache: list[Cache], token_ids: Array, positions: Array, sequences: RaggedMetadata
@@ -192,7 +196,7 @@ class PagedModel(CausalModel):
         states = [state_shape(array, count, self.mesh) for array in self.model_spec.state_arrays]
         whole = [*cache, *(jnp.zeros(like.shape, like.dtype) for like in states)]
         table = jnp.stack([jnp.full(count, -1), jnp.arange(count)], 1)
-        inputs = self._inputs(token_ids, positions)
+        inputs = self._inputs(token_ids, positions) | self._token_groups(sequences, len(token_ids), cache)
         hidden, whole = self.graph().forward(self._specs(params), params, whole, inputs, sequences, state_table=table)
         return hidden, whole[: len(cache)]
 
@@ -200,6 +204,13 @@ class PagedModel(CausalModel):
         """The program's inputs for plain tokens."""
         zeros = {name: jnp.zeros((len(token_ids), *row.shape), row.dtype) for name, row in self.token_inputs.items()}
         return zeros | {IDS: token_ids, POSITIONS: positions, HORIZONS: positions + 1 if horizons is None else horizons}
+
+    def _token_groups(self, sequences: RaggedMetadata, count: int, cache: list[Cache]) -> dict[str, Array]:
+        """The token input that attention groups need, if there are several."""
+        groups = self.options.attention_groups
+        if groups == 1 or not self.model_spec.cache_arrays:
+            return {}
+        return {TOKEN_GROUPS: token_groups(sequences, count, cache[0].shape[3], groups)}
 
     def _specs(self, params: Params) -> Any:
         return jax.tree.map(lambda like: like.sharding.spec, {name: self.param_store.shapes[name] for name in params})

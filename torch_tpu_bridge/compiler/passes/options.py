@@ -25,6 +25,7 @@ class PassOptions:
 
     Attributes:
         devices: The tensor-parallel size.
+        attention_groups: How many groups those devices form for data-parallel attention.
         stages: The pipeline-parallel size.
         kernel: "pallas" or "xla".
         roles: How each weight is to be sharded. One that is left out is replicated.
@@ -38,6 +39,7 @@ class PassOptions:
     kernel: str = "xla"
     roles: Mapping[str, Role] = field(default_factory=dict)
     expert_parallel: bool = False
+    attention_groups: int = 1
     quantize: Callable[[str, MatmulUse], Hashable] | None = None
     cache_dtype: str | None = None
     lora: LoRASlots | None = None

@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...errors import UnsupportedError
 from ...parallel.layout import Layout, even
 from .. import sharding_rules
 from ..axes import is_lookup, subscripts
 from ..ir import Node, NodeSharding, Program, Value
 from ..matmuls import head_matmuls, is_matmul, routers
 from ..primitives.moe import expert_parallel_shardings
-from ..primitives.record import record_of
+from ..primitives.paged_attention import GroupedMixer
+from ..primitives.record import PagedMixer, record_of, token_mixers
 from ..sharding_roles import Role
 from .head import head_input
 from .options import PassOptions
@@ -41,6 +43,8 @@ def shard(program: Program, options: PassOptions) -> Program:
     fixed = expert_parallel_shardings(program, devices) if options.expert_parallel else {}
     if devices == 1:
         return program
+    if options.attention_groups > 1:
+        _mark_attention_groups(program, options.attention_groups)
     for node in program.nodes:
         if (record := record_of(node)) and (sharding := record.sharding(node, devices)):
             fixed[node] = sharding
@@ -54,6 +58,15 @@ def shard(program: Program, options: PassOptions) -> Program:
     for value, layout in layouts.items():
         value.layout = layout
     return program
+
+
+def _mark_attention_groups(program: Program, groups: int) -> None:
+    """A recurrent mixer takes no part: its state is partitioned by heads over all the devices."""
+    for node, mixer in token_mixers(program):
+        if isinstance(mixer, GroupedMixer):
+            node.params = node.params | {"attention_groups": groups}
+        elif isinstance(mixer, PagedMixer):
+            raise UnsupportedError(f"Its token mixer {mixer.name} cannot run in attention groups")
 
 
 def _roles(program: Program, options: PassOptions) -> dict[Value, Role]:

@@ -1,15 +1,18 @@
 """The attention primitive: ragged paged attention over the KV cache."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 
 from ...kernels.attention import pallas_kernel, xla_reference
 from ...kernels.attention.paged import AttentionConfig, RaggedMetadata, cut_into_runs, row_width
-from ...parallel.layout import by_heads
+from ...parallel.attention_groups import TOKEN_GROUPS, TokenRouting, divided_among_peers, in_every_group
+from ...parallel.layout import Layout, by_heads
+from ...parallel.mesh import AXIS
 from ..ir import Node, NodeSharding, Subscripts
 from .record import CacheRow, Context, PagedMixer
 
@@ -21,7 +24,34 @@ KERNELS: dict[str, Callable[..., Any]] = {
 SPANS = "spans"
 
 
-class PagedAttention(PagedMixer):
+class RoutedBatch(NamedTuple):
+    """What a `GroupedMixer` has made of its group's sequences. With one attention group there is no `routing`."""
+
+    own: Any
+    routing: TokenRouting | None
+
+
+class GroupedMixer(PagedMixer):
+    """A paged mixer that can run in attention groups. If there are several, its nodes have `attention_groups`."""
+
+    @staticmethod
+    def groups(node: Node) -> int:
+        return node.params.get("attention_groups", 1)
+
+    def prepare(self, nodes: Sequence[Node], sequences: RaggedMetadata, token_inputs: Mapping[str, Array]) -> Any:
+        groups = self.groups(nodes[0])
+        if groups == 1:
+            return RoutedBatch(self.prepare_own(nodes, sequences, token_inputs), None)
+        routing = TokenRouting.of(sequences, token_inputs[TOKEN_GROUPS], groups)
+        own_inputs = {name: routing.take(array) for name, array in token_inputs.items()}
+        return RoutedBatch(self.prepare_own(nodes, routing.sequences, own_inputs), routing)
+
+    @abstractmethod
+    def prepare_own(self, nodes: Sequence[Node], sequences: RaggedMetadata, token_inputs: Mapping[str, Array]) -> Any:
+        """As `prepare`, for the sequences and tokens of this device's group."""
+
+
+class PagedAttention(GroupedMixer):
     """Its operands are the queries, keys and values, and then any sinks or ALiBi slopes that `per_head` names."""
 
     def result(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
@@ -33,8 +63,13 @@ class PagedAttention(PagedMixer):
         return Subscripts([by_token] * 3 + [(None,)] * (len(node.inputs) - 3), by_token)
 
     def sharding(self, node: Node, devices: int) -> NodeSharding:
-        q, kv = by_heads(1, node.inputs[0].shape[1], node.inputs[1].shape[1], devices)
-        return NodeSharding((q, kv, kv, *[q.on(0)] * (len(node.inputs) - 3)), q)
+        """Peers compute the same keys and values, so only the queries and the results pass between groups."""
+        groups = self.groups(node)
+        heads, kv_heads = self._within_group(node, devices)
+        q = divided_among_peers(heads, groups)
+        kv = in_every_group(kv_heads, groups)
+        per_head = in_every_group(heads.on(0), groups)
+        return NodeSharding((q, kv, kv, *[per_head] * (len(node.inputs) - 3)), q)
 
     def cache_row(self, node: Node) -> CacheRow:
         config: AttentionConfig = node.params["attention_config"]
@@ -48,7 +83,7 @@ class PagedAttention(PagedMixer):
     def is_bidirectional(self, node: Node) -> bool:
         return bool(node.params["attention_config"].right_window)
 
-    def prepare(
+    def prepare_own(
         self, nodes: Sequence[Node], sequences: RaggedMetadata, token_inputs: Mapping[str, Array]
     ) -> dict[bool, RaggedMetadata]:
         """The metadata for causal layers, and for bidirectional ones."""
@@ -56,10 +91,21 @@ class PagedAttention(PagedMixer):
         return {False: sequences, True: cut_into_runs(sequences, token_inputs[SPANS]) if in_spans else sequences}
 
     def run(self, node: Node, operands: Sequence[Any], context: Context) -> Array:
+        routing = context.batch[self].routing
+        if not routing:
+            return self.attend(node, operands, context)
+        q, *others, layer = operands
+        heads, _ = self._within_group(node, lax.axis_size(AXIS))
+        q = routing.dispatch(q, heads.index.shape[1])
+        own = [x if x.ndim == 1 else routing.take(x) for x in others]  # sinks and slopes have no rows
+        return routing.combine(self.attend(node, [q, *own, layer], context))
+
+    def attend(self, node: Node, operands: Sequence[Any], context: Context) -> Array:
+        """As `run`, for the tokens of this device's group, in all the heads of its rank."""
         q, k, v, *per_head, layer = operands
         index = node.params["cache_array"]
         cache = context.cache[index]
-        sequences = context.batch[self][self.is_bidirectional(node)]
+        sequences = context.batch[self].own[self.is_bidirectional(node)]
         kernel = KERNELS[context.kernel]
         options = self.kernel_options(node, per_head, layer, context)
 
@@ -76,6 +122,10 @@ class PagedAttention(PagedMixer):
         if bytes_of := node.params.get("bytes_of"):
             options["bytes_of"] = bytes_of
         return options
+
+    def _within_group(self, node: Node, devices: int) -> tuple[Layout, Layout]:
+        """The layouts of the query heads and of the KV heads over one attention group's devices."""
+        return by_heads(1, node.inputs[0].shape[1], node.inputs[1].shape[1], devices // self.groups(node))
 
 
 attention_p = PagedAttention("attention")

@@ -13,8 +13,8 @@ from ...kernels.attention.paged import AttentionConfig, RaggedMetadata, row_widt
 from ...parallel.layout import by_heads
 from ...parallel.mesh import AXIS
 from ..ir import Node, NodeSharding, Subscripts
-from .paged_attention import PagedAttention
-from .record import CacheRow, Context, PagedMixer, Record
+from .paged_attention import GroupedMixer, PagedAttention
+from .record import CacheRow, Context, Record
 
 
 class _TopKeys(Record):
@@ -30,10 +30,10 @@ class _TopKeys(Record):
         raise AssertionError("An indexer's scores were left in a program")
 
 
-class _SparseMixer(PagedMixer):
+class _SparseMixer(GroupedMixer):
     """A token mixer that treats the first `top_k` tokens of a sequence apart."""
 
-    def prepare(
+    def prepare_own(
         self, nodes: Sequence[Node], sequences: RaggedMetadata, token_inputs: Mapping[str, Array]
     ) -> dict[Any, Any]:
         """The `SplitBatch` for each `top_k`."""
@@ -43,7 +43,7 @@ class _SparseMixer(PagedMixer):
 
     def locate(self, node: Node, layer: Array, context: Context) -> tuple[Array, sparse.SplitBatch]:
         """Its layer in this device's cache array, and the batch with its cache group's page table."""
-        batch = context.batch[self][node.params["top_k"]]
+        batch = context.batch[self].own[node.params["top_k"]]
         layer, page_table = context.locate(node.params["cache_array"], layer, batch.whole.page_table)
         return layer, batch.with_table(page_table)
 
@@ -51,8 +51,8 @@ class _SparseMixer(PagedMixer):
 class Indexer(_SparseMixer):
     """Chooses keys, as `choose_keys` does. Its operands are the queries, the keys and the heads' weights.
 
-    Its rows are never quantized, since rounding them would change which tokens are chosen. Every device holds them all,
-    and chooses for a share of the queries.
+    Its rows are never quantized, since rounding them would change which tokens are chosen. Every device holds all
+    those of its attention group, and chooses for a share of that group's queries.
     """
 
     def result(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
@@ -75,11 +75,15 @@ class Indexer(_SparseMixer):
         q, k, weights, layer = operands
         index = node.params["cache_array"]
         layer, batch = self.locate(node, layer, context)
-        options = {"top_k": node.params["top_k"], "kernel": context.kernel, "devices": lax.axis_size(AXIS)}
+        routing = context.batch[self].routing
+        if routing:
+            q, k, weights = map(routing.take, (q, k, weights))
+        groups = self.groups(node)
+        options = {"top_k": node.params["top_k"], "kernel": context.kernel, "devices": lax.axis_size(AXIS) // groups}
         chosen, context.cache[index] = sparse.choose_keys(
-            q, k, weights, context.cache[index], layer, batch, lax.axis_index(AXIS), **options
+            q, k, weights, context.cache[index], layer, batch, lax.axis_index(AXIS) // groups, **options
         )
-        return chosen
+        return routing.put_back(chosen) if routing else chosen
 
 
 class SparseAttention(_SparseMixer, PagedAttention):
@@ -93,7 +97,7 @@ class SparseAttention(_SparseMixer, PagedAttention):
         dense = super().sharding(node, devices)
         return replace(dense, operands=(*dense.operands[:-1], None))
 
-    def run(self, node: Node, operands: Sequence[Any], context: Context) -> Array:
+    def attend(self, node: Node, operands: Sequence[Any], context: Context) -> Array:
         q, k, v, *per_head, chosen, layer = operands
         index = node.params["cache_array"]
         options = self.kernel_options(node, per_head, layer, context)
