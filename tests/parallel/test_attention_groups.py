@@ -22,10 +22,11 @@ BUCKET = 64
 LATENT = {"kv_lora_rank": 24, "q_lora_rank": 20, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
 LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 18}
 LATENT |= {"first_k_dense_replace": 0, "num_key_value_heads": 4, "head_dim": 8}
+NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "sliding_window": None}
 MODELS = {
     "latent": lambda folder: tiny.save(folder, "deepseek_v3", **LATENT),
     "sinks and windows": lambda folder: tiny.save(folder, "gpt_oss", **tiny.FAMILIES["gpt_oss"]),
-    "nine heads": lambda folder: tiny.save(folder, "mixtral", num_attention_heads=9, num_key_value_heads=3),
+    "nine heads": lambda folder: tiny.save(folder, "mixtral", **NINE_HEADS),
     "sparse": lambda folder: indexed.save(folder, "deepseek_v32", num_hidden_layers=2, first_k_dense_replace=0),
     "hybrid": lambda folder: hybrids.save(folder, "qwen3_next", rounds=1),
 }
@@ -67,19 +68,19 @@ def uneven_steps(engine, groups):
     return [pair for spans in steps for pair in engine.follow(prompts, pages, spans)]
 
 
-def assert_as_eager(module, results, atol=5e-4):
+def assert_as_eager(module, results):
     for tokens, logprobs in results:
-        np.testing.assert_allclose(logprobs, tiny.eager_logprobs(module, tokens)[-1], atol=atol)
+        np.testing.assert_allclose(logprobs, tiny.eager_logprobs(module, tokens)[-1], atol=5e-4)
 
 
 @pytest.mark.parametrize(
     ("kind", "groups", "options"),
     [
         ("latent", 4, {"each": 2}),
-        ("sinks and windows", 3, {"each": 2}),
+        pytest.param("sinks and windows", 3, {"each": 2}, marks=slow),
         ("sparse", 2, {"each": 2}),
         pytest.param("nine heads", 2, {"each": 2, "stages": 2}, marks=pytest.mark.e2e),
-        pytest.param("latent", 2, {"attention": "pallas"}, marks=pytest.mark.e2e),
+        pytest.param("latent", 2, {"attention": "pallas"}, marks=slow),
         pytest.param("hybrid", 2, {"each": 2}, marks=slow),
         pytest.param("latent", 8, {}, marks=slow),
         pytest.param("nine heads", 4, {}, marks=slow),
@@ -98,15 +99,15 @@ def test_uneven_and_idle_groups_are_right_and_write_only_their_own_tokens(kind, 
             assert rows == {0: 9, groups - 1: 42 + 20}.get(group, 0)
 
 
-@pytest.mark.parametrize(("dtype", "atol"), [("int8", 0.02), pytest.param("fp8", 0.02, marks=slow)])
-def test_an_8_bit_cache_is_as_one_devices_and_its_pages_move_between_groups(dtype, atol, tmp_path):
+@pytest.mark.parametrize("dtype", [pytest.param("int8", marks=pytest.mark.e2e), pytest.param("fp8", marks=slow)])
+def test_an_8_bit_cache_is_as_one_devices_and_its_pages_move_between_groups(dtype, tmp_path):
     module = MODELS["nine heads"](tmp_path)
     single = Engine(tmp_path, module, 1, kv_cache_dtype=dtype)
     grouped = Engine(tmp_path, module, 3, each=2, kv_cache_dtype=dtype)
     prompts = tiny.prompts(41)
     ((_, want),) = single.follow(prompts, [[1, 2]], {0: (0, 40)})
     ((_, got),) = grouped.follow(prompts, [[4, 7]], {0: (0, 40)})
-    np.testing.assert_allclose(got, want, atol=atol)
+    np.testing.assert_allclose(got, want, atol=0.02)
 
     (ours,), (theirs,) = grouped.model.cache_groups, single.model.cache_groups
     contents = [np.asarray(each) for each in ours.gather(grouped.cache, np.array([4, 7]))]
@@ -117,11 +118,9 @@ def test_an_8_bit_cache_is_as_one_devices_and_its_pages_move_between_groups(dtyp
     single.cache = theirs.scatter(single.cache, np.array([4, 3]), contents)
     ((_, want),) = single.follow(prompts, [[1, 2]], {0: (40, 41)})
     for engine, pages in (grouped, [4, 7]), (grouped, [8, 5]), (single, [4, 3]):
-        np.testing.assert_allclose(engine.follow(prompts, [pages], {0: (40, 41)})[0][1], want, atol=atol)
+        np.testing.assert_allclose(engine.follow(prompts, [pages], {0: (40, 41)})[0][1], want, atol=0.02)
 
-    for program in (
-        scatter.lower(grouped.cache, np.array([8, 5]), contents),
-        jax.jit(ours.gather).lower(grouped.cache, np.array([4, 7])),
-    ):
+    ids = np.array([8, 5])
+    for program in scatter.lower(grouped.cache, ids, contents), jax.jit(ours.gather).lower(grouped.cache, ids):
         assert "all-gather" not in program.compile().as_text()
     assert page_bytes(grouped.model, 32) == page_bytes(single.model, 32) * 2 // 3  # two of the three KV heads
