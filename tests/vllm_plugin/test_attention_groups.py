@@ -1,8 +1,12 @@
 """`--data-parallel-size` with `--enable-expert-parallel`: one engine in attention groups, against eager PyTorch."""
 
 import inspect
+import subprocess
+import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import hybrids
@@ -22,6 +26,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1 import request as request_module
 from vllm.v1.core.sched import scheduler as scheduler_module
 
+from torch_tpu_bridge.machine import Machine
 from torch_tpu_bridge.vllm_plugin import data_parallel
 from torch_tpu_bridge.vllm_plugin.parallel_config import ParallelConfig
 
@@ -34,13 +39,14 @@ e2e = pytest.mark.e2e
 long = pytest.mark.long
 
 
+def in_groups(groups):
+    """`LLM` refuses `data_parallel_size` before a platform is asked, so it goes straight to the engine's arguments."""
+    return mock.patch("vllm.entrypoints.llm.EngineArgs", partial(serving.vllm.EngineArgs, data_parallel_size=groups))
+
+
 @contextmanager
 def serve(folder, groups=GROUPS, **options):
-    """`LLM` refuses `data_parallel_size` before a platform is asked, so it goes straight to the engine's arguments."""
-    arguments = mock.patch(
-        "vllm.entrypoints.llm.EngineArgs", partial(serving.vllm.EngineArgs, data_parallel_size=groups)
-    )
-    with arguments, serving.serve(folder, **OPTIONS | options) as llm:
+    with in_groups(groups), serving.serve(folder, **OPTIONS | options) as llm:
         runner = serving.runner(llm)
         assert runner.step.model.options.attention_groups == groups
         runner._cache[:] = [array * jnp.nan for array in runner._cache]
@@ -120,10 +126,10 @@ def test_a_rank_names_the_group_and_only_a_short_group_preempts(engine):
 @e2e
 def test_a_prefix_draws_a_request_to_its_group_and_is_no_hit_in_another(engine):
     llm, module = engine
-    stem, tail = tiny.prompts(50, 9)
-    run(llm, module, [stem], 2, ranks=[0])  # the last to be chosen for its room, since it has the null block
-    (result,), groups, _ = run(llm, module, [stem + tail], 2)
-    assert (result.num_cached_tokens, groups) == (48, [{0}])
+    stem, tail, other = tiny.prompts(20, 9, 70)
+    run(llm, module, [stem], 2, ranks=[0])
+    (_, result), groups, _ = run(llm, module, [other, stem + tail], 4, ranks=[0, None])  # that group is the fullest
+    assert (result.num_cached_tokens, groups) == (16, [{0}, {0}])
     (result,), groups, _ = run(llm, module, [stem + tail], 2, ranks=[1])
     assert (result.num_cached_tokens, groups) == (0, [{1}])
 
@@ -136,6 +142,15 @@ def test_a_common_prefix_does_not_keep_requests_waiting_for_one_group(engine):
     results, groups, preemptions = run(llm, module, [stem + tail for tail in tails], 10)
     assert [result.num_cached_tokens for result in results] == [80, 0]
     assert (groups, preemptions) == ([{0}, {1}], [0, 0])
+
+
+@e2e
+def test_a_prefix_in_use_spreads_before_its_group_is_full(engine):
+    llm, module = engine
+    stem, *tails = tiny.prompts(16, 2, 3)
+    run(llm, module, [[*stem, 5]], 1, ranks=[0])
+    _, groups, _ = run(llm, module, [stem + tail for tail in tails], 10)
+    assert groups == [{0}, {1}]
 
 
 @e2e
@@ -181,6 +196,39 @@ def test_adapters_and_pipeline_stages_work_in_groups(tmp_path):
 
 @e2e
 @long
+def test_two_hosts_exchange_their_groups_tokens(tmp_path):
+    ray = pytest.importorskip("ray")
+    module = tiny.save(tmp_path, "mixtral", sliding_window=None)
+    prompts = tiny.prompts(70, 3, 21)
+    ray.init(address="local", num_cpus=1, include_dashboard=False, object_store_memory=2**27)
+    try:
+        with (
+            mock.patch.object(Machine, "here", return_value=replace(Machine.here(), cpu_devices=2)),
+            in_groups(4),
+            serving.serve(tmp_path, **OPTIONS | RAY) as llm,
+        ):
+            assert llm.collective_rpc(lambda worker: worker._options.attention_groups) == [4, 4]
+            tiny.assert_greedy(module, prompts, completions(serving.generate(llm, prompts, greedy(6))), 6)
+    finally:
+        ray.shutdown()
+
+
+@e2e
+@long
+def test_after_precompile_the_groups_compile_nothing(tmp_path):
+    module = tiny.save(tmp_path, "mixtral")
+    cache = tmp_path / "cache"
+    flags = "--dtype=float32", "--max-num-seqs=8", "--max-model-len=128", "--max-num-batched-tokens=16"
+    command = [Path(sys.executable).with_name("torch-tpu-bridge"), "precompile", tmp_path, "--vllm", *flags]
+    command += ["--expert-parallel", f"--compile-cache={cache}", "--", "-dp", "2", f"--num-gpu-blocks-override={PAGES}"]
+    subprocess.run(command, check=True)
+    with serve(tmp_path, 2, enforce_eager=False, additional_config={"compile_cache": str(cache)}) as llm:
+        assert llm.collective_rpc(lambda worker: worker.compiled) == [0]
+        run(llm, module, tiny.prompts(5, 20), 3)
+
+
+@e2e
+@long
 def test_a_sequence_that_one_group_cannot_hold_is_refused(tmp_path):
     tiny.save(tmp_path, "mixtral", sliding_window=None)
     with pytest.raises(ValueError, match="maximum model length is 64"), serve(tmp_path, num_gpu_blocks_override=5):
@@ -203,6 +251,11 @@ def test_the_server_is_one_engine_behind_its_api_servers_and_takes_the_rank_head
         assert http.post("/v1/completions", json=request, headers={"X-data-parallel-rank": "2"}).status_code == 400
     logged = "".join(capfd.readouterr())
     assert logged.count("device(s): [") == logged.count("device(s): [0, 1, 2, 3]") == 1
+
+
+def unknown_type(config):
+    config.model_type = "only_in_vllm"
+    return config
 
 
 @pytest.fixture(scope="module")
@@ -249,6 +302,7 @@ def test_the_ranks_become_one_engine(host, options, groups, devices, configure):
         (tpu("v6e-8")[0], {"additional_config": {"attention_groups": False}}, "attention_groups is false"),
         (tpu("v6e-8")[0], {"data_parallel_size": 3, "device_ids": [*range(6)]}, "the 6 chips"),
         (tpu("v6e-16")[0], RAY | {"data_parallel_size": 4}, "neither one host's nor one slice's"),
+        (tpu("v6e-16")[0], RAY | {"data_parallel_size": 8, "hf_overrides": unknown_type}, "cannot span hosts"),
         (Host(), RAY, "no TPU by which to know"),
         (Host(), {}, "JAX_NUM_CPU_DEVICES"),
     ],
@@ -265,10 +319,17 @@ def test_replicas_without_expert_parallelism_stay_replicas(configure):
     assert (parallel.attention_groups, engines, logged) == (1, 2, "")
 
 
-@pytest.mark.parametrize(("wanted", "message"), [(2, "must be true or false"), (True, "since --kv-offloading-size")])
-def test_a_setting_that_cannot_be_honoured_is_refused(wanted, message, configure):
+@pytest.mark.parametrize(
+    ("wanted", "options", "message"),
+    [
+        (2, {}, "must be true or false"),
+        (True, {"kv_offloading_size": 1}, "since --kv-offloading-size"),
+        (True, {"enable_expert_parallel": False}, "since --enable-expert-parallel is not set"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused(wanted, options, message, configure):
     with pytest.raises(ValueError, match=message):
-        configure(tpu("v6e-8")[0], kv_offloading_size=1, additional_config={"attention_groups": wanted})
+        configure(tpu("v6e-8")[0], **options, additional_config={"attention_groups": wanted})
 
 
 def test_vllms_scheduler_still_names_its_own_cache_manager():

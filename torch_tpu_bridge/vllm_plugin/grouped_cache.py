@@ -20,8 +20,7 @@ from .grouped_pool import PoolPartition
 from .parallel_config import ParallelConfig
 
 RANK_HEADER = "x-data-parallel-rank"  # among a request's trace headers: the group that it asks for
-# A block of a prefix hit is worth two free ones: it takes no new block, and no prefill. So a common prefix draws
-# requests to its group until that is fuller than another by the prefix's own size, and then spreads.
+# A block of a prefix hit is worth two free ones: it takes no new block, and no prefill.
 _HIT_WEIGHT = 2
 
 
@@ -95,8 +94,12 @@ class GroupedCacheManager(KVCacheManager):
             return int(request.trace_headers[RANK_HEADER])
         return max(range(self._partition.groups), key=partial(self._merit, request))
 
-    def _merit(self, request: Request, group: int) -> tuple[bool, int]:
-        """Whether the group has room for the request's tokens, and its free blocks with those of its prefix hit."""
+    def _merit(self, request: Request, group: int) -> tuple[bool, int, int]:
+        """The key by which groups are ranked for a request: having room, then an idle prefix hit, then emptiness.
+
+        A hit that no running request shares, as a conversation's history, is always followed. One in use, as a system
+        prompt, only counts toward the free blocks. So it spreads to other groups, and does not fill one.
+        """
         blocks: Any = self.empty_kv_cache_blocks.blocks
         hit = 0
         tokens = min(request.num_tokens, self.max_model_len)
@@ -108,7 +111,9 @@ class GroupedCacheManager(KVCacheManager):
                 request.request_id, tokens, blocks, 0, hit, hit, tokens, apply_admission_cap=True
             )
             free = self.block_pool.get_num_free_blocks()
-        return needed <= free, free + _HIT_WEIGHT * sum(not block.is_null for each in blocks for block in each)
+        is_idle = hit > 0 and blocks[0][-1].ref_cnt == 0
+        hit_blocks = sum(not block.is_null for each in blocks for block in each)
+        return needed <= free, hit * is_idle, free + _HIT_WEIGHT * hit_blocks
 
     def _offer_for_preemption(self, group: int) -> None:
         """Move the group's newest request to the end of the running ones, which is where the scheduler preempts.
