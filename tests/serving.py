@@ -1,6 +1,7 @@
 """The real vLLM, with its engine in this process so that tests can look inside."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,9 +13,11 @@ QUICK = {"skip_tokenizer_init": True, "enforce_eager": True, "max_num_batched_to
 
 
 @contextmanager
-def serve(model, **options):
+def serve(model, data_parallel_size=1, **options):
     # vLLM collects all garbage as it starts and stops, which takes seconds with this much imported.
-    with mock.patch("gc.collect"):
+    # And `LLM` refuses `data_parallel_size` before a platform is asked, so that goes straight to the engine's arguments.
+    arguments = partial(vllm.EngineArgs, data_parallel_size=data_parallel_size)
+    with mock.patch("gc.collect"), mock.patch("vllm.entrypoints.llm.EngineArgs", arguments):
         llm = vllm.LLM(str(model), **{"dtype": "float32", "max_num_seqs": 8} | options)
     try:
         yield llm

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -39,14 +38,9 @@ e2e = pytest.mark.e2e
 long = pytest.mark.long
 
 
-def in_groups(groups):
-    """`LLM` refuses `data_parallel_size` before a platform is asked, so it goes straight to the engine's arguments."""
-    return mock.patch("vllm.entrypoints.llm.EngineArgs", partial(serving.vllm.EngineArgs, data_parallel_size=groups))
-
-
 @contextmanager
 def serve(folder, groups=GROUPS, **options):
-    with in_groups(groups), serving.serve(folder, **OPTIONS | options) as llm:
+    with serving.serve(folder, groups, **OPTIONS | options) as llm:
         runner = serving.runner(llm)
         assert runner.step.model.options.attention_groups == groups
         runner._cache[:] = [array * jnp.nan for array in runner._cache]
@@ -204,8 +198,7 @@ def test_two_hosts_exchange_their_groups_tokens(tmp_path):
     try:
         with (
             mock.patch.object(Machine, "here", return_value=replace(Machine.here(), cpu_devices=2)),
-            in_groups(4),
-            serving.serve(tmp_path, **OPTIONS | RAY) as llm,
+            serving.serve(tmp_path, 4, **OPTIONS | RAY) as llm,
         ):
             assert llm.collective_rpc(lambda worker: worker._options.attention_groups) == [4, 4]
             tiny.assert_greedy(module, prompts, completions(serving.generate(llm, prompts, greedy(6))), 6)

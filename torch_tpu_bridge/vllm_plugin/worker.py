@@ -345,8 +345,9 @@ class BridgeWorker(WorkerBase):
             self._programs.cancel()
             self._programs = None
         start = time.perf_counter()
+        calls = self._warm_up_calls(pages)
         others = [memory for feature in self._features for memory in feature.program_memory()]
-        self._programs = ServingPrograms(self._step, pages, self._warm_up_calls(pages), others, self._serves_early())
+        self._programs = ServingPrograms(self._step, pages, calls, others, self._serves_early())
         self.compiled += self._programs.compiled
         self._compile_seconds += time.perf_counter() - start
         return self._programs

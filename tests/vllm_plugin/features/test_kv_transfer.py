@@ -15,6 +15,9 @@ from msgspec.structs import replace
 from vllm.lora.request import LoRARequest
 
 import torch_tpu_bridge as ttb
+from torch_tpu_bridge.compile_cache.jit import compile_all
+from torch_tpu_bridge.runtime.memory import bytes_on_each_device
+from torch_tpu_bridge.runtime.page_transfer import GroupPages
 from torch_tpu_bridge.vllm_plugin.disaggregation import channel, consumer
 from torch_tpu_bridge.vllm_plugin.disaggregation.messages import Claim
 from torch_tpu_bridge.vllm_plugin.disaggregation.settings import TransferSettings
@@ -66,6 +69,14 @@ def test_pages_travel_between_two_shardings_with_no_compile(pair, module):
     with tiny.counted() as events:
         pair.assert_transfers(module, fresh(2, 16, 17, 27, 28, 33, 100))  # at 27, the window has just left a page
     assert not events["backend_compile"]
+
+
+def test_moving_pages_copies_no_cache(pair):
+    model = serving.runner(pair.consumer).step.model
+    shapes = model.cache_shapes(100_000, 16)
+    calls = GroupPages(model, 0, shapes).calls()
+    compile_all(calls)
+    assert all(call.memory.while_running < bytes_on_each_device(shapes) / 100 for call in calls)
 
 
 def test_a_long_prompt_travels_in_parts_and_only_what_the_consumer_lacks(pair, module, monkeypatch):
@@ -239,10 +250,12 @@ def test_servers_that_differ_are_refused_by_name(pair, folder):
         assert name in message
 
 
-def test_a_latent_8_bit_cache_and_its_indexers_keys_travel_into_pipeline_stages(tmp_path):
+def test_a_latent_8_bit_cache_and_its_indexers_keys_travel_from_stages_into_attention_groups(tmp_path):
     indexed.save(tmp_path, "deepseek_v32")
     options = {"kv_cache_dtype": "fp8", "enable_prefix_caching": False}
-    with fleet.pair(tmp_path, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}, **options) as pair:
+    groups = {"data_parallel_size": 2, "enable_expert_parallel": True}
+    with fleet.pair(tmp_path, {"pipeline_parallel_size": 2}, groups, **options) as pair:
+        assert serving.runner(pair.consumer).step.model.options.attention_groups == 2
         prompts = fresh(33, 70)
         with pair.counting() as counts:
             got = serving.completions(pair.decode(prompts, pair.tickets(prompts)))

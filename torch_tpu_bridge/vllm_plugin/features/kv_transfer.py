@@ -69,7 +69,8 @@ class KVTransfer(ServingFeature):
     def program_memory(self) -> list[ProgramMemory]:
         transfer = self.config.kv_transfer_config
         assert transfer
-        return [ProgramMemory(STAGING_BYTES * (transfer.is_kv_producer + transfer.is_kv_consumer), 0)]
+        staged = ProgramMemory(STAGING_BYTES * (transfer.is_kv_producer + transfer.is_kv_consumer), 0)
+        return [staged, *(call.memory for group in self._groups for call in group.calls())]
 
     def allocate(self, pages: int) -> None:
         """It compiles even under `--enforce-eager`, since the other server waits for only so long."""
