@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -19,18 +20,24 @@ from vllm.v1.request import Request, RequestStatus
 from .grouped_pool import PoolPartition
 from .parallel_config import ParallelConfig
 
-RANK_HEADER = "x-data-parallel-rank"  # among a request's trace headers: the group that it asks for
+_RANK_HEADER = "x-data-parallel-rank"  # among a request's trace headers: the group that it asks for
 # A block of a prefix hit is worth two free ones: it takes no new block, and no prefill.
 _HIT_WEIGHT = 2
 
 
-def groups_of(config: VllmConfig) -> int:
-    return ParallelConfig.of(config).attention_groups
+def rank_as_headers(config: VllmConfig, rank: int) -> dict[str, str]:
+    """The trace headers that take a request to the attention group of that rank. Empty if ranks are engines."""
+    groups = ParallelConfig.of(config).attention_groups
+    if groups == 1:
+        return {}
+    if not 0 <= rank < groups:
+        raise VLLMValidationError(f"data_parallel_rank {rank} is out of range [0, {groups}).")
+    return {_RANK_HEADER: str(rank)}
 
 
 def cache_manager_for(scheduler: Scheduler, config: VllmConfig) -> Callable[..., KVCacheManager] | None:
     """What makes the scheduler's manager, or None for vLLM's own."""
-    groups = groups_of(config)
+    groups = ParallelConfig.of(config).attention_groups
     return partial(GroupedCacheManager, groups, lambda: scheduler.running) if groups > 1 else None
 
 
@@ -90,8 +97,8 @@ class GroupedCacheManager(KVCacheManager):
     def _group_for(self, request: Request) -> int:
         if any(self.coordinator.get_blocks(request.request_id)):
             return self._groups[request.request_id]
-        if request.trace_headers and RANK_HEADER in request.trace_headers:
-            return int(request.trace_headers[RANK_HEADER])
+        if request.trace_headers and _RANK_HEADER in request.trace_headers:
+            return int(request.trace_headers[_RANK_HEADER])
         return max(range(self._partition.groups), key=partial(self._merit, request))
 
     def _merit(self, request: Request, group: int) -> tuple[bool, int, int]:

@@ -9,7 +9,7 @@ from vllm.v1.core.sched import scheduler
 from vllm.v1.engine import async_llm, core, input_processor, llm_engine, output_processor
 
 from .. import compat
-from .grouped_cache import RANK_HEADER, cache_manager_for, groups_of
+from .grouped_cache import cache_manager_for, rank_as_headers
 
 
 @cache
@@ -21,4 +21,4 @@ def isolate_requests() -> None:
     compat.forget_unsent_requests(llm_engine.LLMEngine, async_llm.AsyncLLM)
     compat.pass_on_causes(output_processor.OutputProcessor)
     compat.choose_cache_manager(scheduler, cache_manager_for)
-    compat.pass_rank_to_scheduler(input_processor.InputProcessor, groups_of, RANK_HEADER)
+    compat.pass_rank_to_scheduler(input_processor.InputProcessor, rank_as_headers)

@@ -25,27 +25,23 @@ def choose_cache_manager(scheduler: Any, choose: Callable[[Any, Any], Any]) -> N
 
 
 @cache
-def pass_rank_to_scheduler(input_processor: Any, ranks_of: Callable[[Any], int], header: str) -> None:
-    """Where one engine has several `ranks_of(vllm_config)`, put a request's rank in its trace headers, as `header`.
+def pass_rank_to_scheduler(input_processor: Any, as_headers: Callable[[Any, int], dict[str, str]]) -> None:
+    """Replace a request's data-parallel rank by the trace headers `as_headers(vllm_config, rank)`, if there are any.
 
     vLLM takes a rank for the number of an engine, and its scheduler never sees it. Drop this when a `Request` has it.
     """
-    from vllm.exceptions import VLLMValidationError
-
     process = input_processor.process_inputs
     signature = inspect.signature(process)
 
     @wraps(process)
     def process_with_rank(self: Any, *args: Any, **kwargs: Any) -> Any:
-        ranks = ranks_of(self.vllm_config)
-        if ranks == 1:
-            return process(self, *args, **kwargs)
-        given = signature.bind(self, *args, **kwargs).arguments
-        if (rank := given.pop("data_parallel_rank", None)) is not None:
-            if not 0 <= rank < ranks:
-                raise VLLMValidationError(f"data_parallel_rank {rank} is out of range [0, {ranks}).")
-            given["trace_headers"] = {**(given.get("trace_headers") or {}), header: str(rank)}
-        return process(**given)
+        call = signature.bind(self, *args, **kwargs)
+        given = call.arguments
+        rank = given.get("data_parallel_rank")
+        if rank is not None and (headers := as_headers(self.vllm_config, rank)):
+            given["data_parallel_rank"] = None
+            given["trace_headers"] = {**(given.get("trace_headers") or {}), **headers}
+        return process(*call.args, **call.kwargs)
 
     input_processor.process_inputs = process_with_rank
 
