@@ -25,6 +25,12 @@ def scheduler(llm):
     return llm.llm_engine.engine_core.engine_core.scheduler
 
 
+def transfer_feature(llm):
+    from torch_tpu_bridge.vllm_plugin.features.kv_transfer import KVTransfer
+
+    return serving.runner(llm).features.find(KVTransfer)
+
+
 class Pair:
     """The two engines, which take turns. `ended` has each request's last output, or its error."""
 
@@ -88,7 +94,7 @@ class Pair:
         self.until(lambda: not any(scheduler(llm).has_requests() for llm in engines))
         for llm in engines:
             serving.assert_nothing_leaked(llm)
-            assert not serving.runner(llm).features.enabled[-1]._pulls
+            assert not transfer_feature(llm)._pulls
 
 
 @contextmanager

@@ -15,7 +15,7 @@ QUICK = {"skip_tokenizer_init": True, "enforce_eager": True, "max_num_batched_to
 @contextmanager
 def serve(model, data_parallel_size=1, **options):
     # vLLM collects all garbage as it starts and stops, which takes seconds with this much imported.
-    # And `LLM` refuses `data_parallel_size` before a platform is asked, so that goes straight to the engine's arguments.
+    # And `LLM` refuses `data_parallel_size` before a platform is asked, so that goes to the engine's arguments.
     arguments = partial(vllm.EngineArgs, data_parallel_size=data_parallel_size)
     with mock.patch("gc.collect"), mock.patch("vllm.entrypoints.llm.EngineArgs", arguments):
         llm = vllm.LLM(str(model), **{"dtype": "float32", "max_num_seqs": 8} | options)

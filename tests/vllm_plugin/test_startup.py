@@ -34,7 +34,7 @@ def start(folder, **options):
         ({"kv_cache_dtype": "fp8_inc"}, "kv_cache_dtype is 'fp8_inc'"),
         ({"quantization": "awq"}, "quantization is 'awq'"),
         ({"quantization": "fp8_per_block"}, "--quantization-config"),
-        ({"logprobs_mode": "processed_logits"}, "--logprobs-mode"),
+        ({"weight_transfer_config": {"backend": "nccl"}}, "backend nccl is not supported"),
         ({"device_ids": [2, 3]}, "--device-ids names 2"),
         ({"device_ids": [8]}, "numbered from 0 to 7"),
         ({"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}}, "--kv-transfer-config"),

@@ -181,8 +181,10 @@ class Model:
             warnings.warn(f"These are taken as base weights, and {adapter.name} is added to them.", stacklevel=2)
 
         def stream() -> Iterator[Any]:
-            converted = Conversion(model.module)(update, strict=True)
-            return adapter.merged(converted) if adapter else converted
+            conversion = Conversion(model.module)
+            if adapter:
+                return adapter.merged(conversion(update, strict=True))
+            return update.converted(conversion, model.mesh)
 
         self._replicas.update(stream)
 

@@ -55,6 +55,12 @@ class ModelRunner:
         sampled = self.step.sampler.sample(scores, rows, noise)
         return sampled if scores is output.logits else sampled._replace(logprobs=None)
 
+    @property
+    def logits(self) -> Logits:
+        """The last step's, with any adjustments that `sample` has made in place."""
+        assert self._spare_logits is not None
+        return self._spare_logits
+
     def reset(self) -> None:
         """Drop what earlier steps left on the devices. Each sequence must then be admitted to the sampler again."""
         self._spare_logits = None

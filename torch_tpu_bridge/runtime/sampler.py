@@ -11,7 +11,7 @@ from jaxtyping import Array, Int32
 
 from ..compile_cache.jit import Call, Jitted, XlaCompiler
 from .penalties import Penalties, TokenCounts
-from .sampling import LAYOUT, Logits, Logprobs, SampledTokens, add, ban, compute_logprobs, sample
+from .sampling import LAYOUT, Logits, Logprobs, SampledTokens, add, ban, compute_logprobs, process, sample
 
 type _Stage = tuple[Jitted, tuple[np.ndarray, ...]]  # a program, and its arguments after the logits
 
@@ -85,7 +85,12 @@ class Sampler:
 
     Every bucket's logits have `rows` rows, so each stage is compiled once. What it knows of a sequence is kept by state
     slot. That includes its `newest` token, on the devices, so that neither the next step nor a penalty waits for it.
+
+    Attributes:
+        logprobs_mode: What it reports as log-probabilities, by vLLM's name for that.
     """
+
+    logprobs_mode = "raw_logprobs"
 
     def __init__(
         self, compiler: XlaCompiler, slots: int, rows: int, vocab_size: int, rows_at_once: int = 16, drafts: int = 0
@@ -104,7 +109,8 @@ class Sampler:
         self._ban = compiler.jit(ban, donate_argnums=0)
         blockwise = compiler.within(rows_at_once)
         self._sample = blockwise.jit(sample, rows_at_once)
-        self._logprobs = blockwise.jit(compute_logprobs, rows_at_once, static=1)
+        self._logprobs = blockwise.jit(compute_logprobs, rows_at_once, static=2)
+        self._process = blockwise.jit(process, rows_at_once)
 
     def admit(
         self,
@@ -122,6 +128,11 @@ class Sampler:
         """Free the devices' arrays."""
         self.newest = np.zeros(self._rows, np.int32)
         self._counts.reset()
+
+    @property
+    def reports_processed(self) -> bool:
+        """Whether a sampled token's log-probability is by the distribution that it was drawn from."""
+        return self.logprobs_mode.startswith("processed")
 
     def penalizes(self, rows: RowsToSample) -> bool:
         return len(self._counts.is_penalized[rows.slots].nonzero()[0]) > 0
@@ -157,9 +168,7 @@ class Sampler:
 
         `noise` has an exponential variate for each score, to use in place of those that the seeds give.
         """
-        settings = np.zeros((self._rows, len(LAYOUT)), np.int32)
-        self.write_settings(rows, settings)
-        sampled = self._sample(scores, settings, self.newest, noise)
+        sampled = self._sample(scores, self._settings_of(rows), self.newest, noise)
         self.newest = sampled.newest
         if rows.drafts is None:
             self.count(rows, sampled.tokens)
@@ -172,7 +181,11 @@ class Sampler:
 
     def logprobs(self, logits: Logits, tokens: Array | np.ndarray, count: int, top: int = 0) -> Logprobs:
         """The log-probabilities of `tokens` and of the `top` likeliest, in the first `count` rows."""
-        return self._logprobs(top, logits, tokens, np.int32(count))
+        return self._logprobs(top, self.logprobs_mode.endswith("logprobs"), logits, tokens, np.int32(count))
+
+    def process(self, scores: Logits, rows: RowsToSample) -> Logits:
+        """Adjusted logits, after the rows' temperatures and filters."""
+        return self._process(scores, self._settings_of(rows))
 
     def calls(self, top: int) -> list[Call]:
         """The programs to warm up, if a request may ask for up to `top` log-probabilities."""
@@ -181,13 +194,22 @@ class Sampler:
         stages = [*self._additions({0: LogitsAdjustments({0: 0})})]
         for count in _MASKS_AT_ONCE:
             stages += self._bans(dict.fromkeys(range(count), LogitsAdjustments(banned=self._no_tokens)))
+        settings = np.zeros((self._rows, len(LAYOUT)), np.int32)
+        normalize = self.logprobs_mode.endswith("logprobs")
+        if self.reports_processed:
+            stages.append((self._process, (settings,)))
         return [
-            Call(self._sample, (logits, np.zeros((self._rows, len(LAYOUT)), np.int32), tokens, None)),
-            *(Call(self._logprobs, (bucket, logits, tokens, np.int32(0))) for bucket in top_buckets(top)),
+            Call(self._sample, (logits, settings, tokens, None)),
+            *(Call(self._logprobs, (bucket, normalize, logits, tokens, np.int32(0))) for bucket in top_buckets(top)),
             *self._counts.calls(logits, self._drafts),
             *(Call(program, (logits, *args)) for program, args in stages),
             Call(self._copy, (logits,)),
         ]
+
+    def _settings_of(self, rows: RowsToSample) -> np.ndarray:
+        settings = np.zeros((self._rows, len(LAYOUT)), np.int32)
+        self.write_settings(rows, settings)
+        return settings
 
     def _slot_of_each_row(self, rows: RowsToSample) -> np.ndarray:
         slots = np.full(self._rows, self.no_slot)

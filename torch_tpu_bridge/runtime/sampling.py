@@ -80,7 +80,7 @@ def sample(
     noise: Logits | None = None,
 ) -> SampledTokens:
     """Sample a token for each row. Each row of `settings` is a packed `SamplingArrays`. See `Sampler.sample`."""
-    sampling = SamplingArrays._make(column.view(kind) for column, kind in zip(settings.T, LAYOUT, strict=True))
+    sampling = _unpacked(settings)
 
     def one_block(scores: Array, sampling: SamplingArrays, noise: Array | None) -> tuple[Array, Array]:
         best = jnp.where(jnp.isnan(scores), jnp.inf, scores).max(1)  # not every back end's maximum keeps NaN
@@ -96,27 +96,53 @@ def sample(
         fault = jnp.where(best > 0, NOT_FINITE, NO_TOKEN)
         return jnp.where(jnp.isfinite(best), tokens, fault), jnp.where(jnp.isfinite(best), logprobs, jnp.nan)
 
-    count = (jnp.arange(1, len(scores) + 1) * (sampling.position > 0)).max()  # up to the last row in use
-    tokens, logprobs = _by_blocks(one_block, rows_at_once, count, scores, sampling, noise)
+    tokens, logprobs = _by_blocks(one_block, rows_at_once, _rows_in_use(sampling), scores, sampling, noise)
     slots = jnp.where(sampling.position > 0, sampling.slot, len(newest))
     newest = newest.at[slots].set(jnp.maximum(tokens, 0), mode="drop")
     return SampledTokens(pad_axis(tokens, 0, len(newest)), logprobs, newest)
 
 
+def process(rows_at_once: int, scores: Logits, settings: Int32[Array, "slots settings"]) -> Logits:
+    """The logits that `sample` draws from: after the temperature, and with -inf where a filter rules a token out."""
+    sampling = _unpacked(settings)
+
+    def one_block(scores: Array, sampling: SamplingArrays) -> Array:
+        temperature = jnp.maximum(sampling.temperature, 1e-30)[:, None]
+        is_filtered = (sampling.top_k > 0) | (sampling.top_p < 1) | (sampling.min_p + sampling.early_min_p > 0)
+        allowed = _allowed((scores - scores.max(1, keepdims=True)) / temperature, sampling) | ~is_filtered[:, None]
+        return jnp.where(sampling.temperature[:, None] > 0, jnp.where(allowed, scores / temperature, -jnp.inf), scores)
+
+    return _by_blocks(one_block, rows_at_once, _rows_in_use(sampling), scores, sampling)
+
+
 def compute_logprobs(
-    rows_at_once: int, top: int, logits: Logits, tokens: Int32[Array, " slots"], count: Int32[Array, ""]
+    rows_at_once: int,
+    top: int,
+    normalize: bool,
+    logits: Logits,
+    tokens: Int32[Array, " slots"],
+    count: Int32[Array, ""],
 ) -> Logprobs:
-    """The log-probabilities of `tokens` and of the `top` likeliest, in the first `count` rows."""
+    """The log-probabilities of `tokens` and of the `top` likeliest, in the first `count` rows, or else their logits."""
 
     def one_block(logits: Array, tokens: Array) -> Logprobs:
         tokens = jnp.maximum(tokens, 0)
         ids = jnp.concatenate([tokens[:, None], lax.top_k(logits, top)[1]], 1) if top else tokens[:, None]
         chosen = jnp.take_along_axis(logits, ids, 1)
         total = jax.nn.logsumexp(logits, 1, keepdims=True)
-        logprobs = jnp.where(jnp.isfinite(total), chosen - total, jnp.nan)
+        logprobs = jnp.where(jnp.isfinite(total), chosen - total if normalize else chosen, jnp.nan)
         return Logprobs(ids, logprobs, (logits >= chosen[:, :1]).sum(1))
 
     return _by_blocks(one_block, rows_at_once, count, logits, tokens)
+
+
+def _unpacked(settings: Int32[Array, "slots settings"]) -> SamplingArrays:
+    return SamplingArrays._make(column.view(kind) for column, kind in zip(settings.T, LAYOUT, strict=True))
+
+
+def _rows_in_use(sampling: SamplingArrays) -> Array:
+    """How many rows there are up to the last one in use."""
+    return (jnp.arange(1, len(sampling.position) + 1) * (sampling.position > 0)).max()
 
 
 def _by_blocks[T](function: Callable[..., T], rows_at_once: int, count: Array, *args: Any) -> T:
@@ -138,19 +164,23 @@ def _by_blocks[T](function: Callable[..., T], rows_at_once: int, count: Array, *
 def _perturbed(centered: Array, sampling: SamplingArrays, noise: Array | None) -> Array:
     """Scores whose argmax is a sample, by the Gumbel-max trick, after the temperature and the filters."""
     scores = centered / jnp.maximum(sampling.temperature, 1e-30)[:, None]
-    odds = jnp.exp(scores)  # relative to the likeliest token
-    odds = jnp.where(odds >= sampling.early_min_p[:, None], odds, 0)
-    odds = _keep_likeliest(odds, jnp.ones_like(odds), sampling.top_k, sampling.top_k > 0)
-    odds = _keep_likeliest(odds, odds, sampling.top_p * odds.sum(1), sampling.top_p < 1)
 
     def draw(seed: Array, position: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
         return jax.random.gumbel(key, scores.shape[1:])
 
-    allowed = (odds > 0) & (odds >= sampling.min_p[:, None])
     seeds = jnp.stack([sampling.seed_high, sampling.seed_low], 1)
     gumbel = jax.vmap(draw)(seeds, sampling.position) if noise is None else -jnp.log(noise)
-    return jnp.where(allowed, scores + gumbel, -jnp.inf)
+    return jnp.where(_allowed(scores, sampling), scores + gumbel, -jnp.inf)
+
+
+def _allowed(scores: Array, sampling: SamplingArrays) -> Array:
+    """Which tokens pass the filters. The `scores` have had the temperature applied, and the best of a row is 0."""
+    odds = jnp.exp(scores)  # relative to the likeliest token
+    odds = jnp.where(odds >= sampling.early_min_p[:, None], odds, 0)
+    odds = _keep_likeliest(odds, jnp.ones_like(odds), sampling.top_k, sampling.top_k > 0)
+    odds = _keep_likeliest(odds, odds, sampling.top_p * odds.sum(1), sampling.top_p < 1)
+    return (odds > 0) & (odds >= sampling.min_p[:, None])
 
 
 def _argmax(scores: Array) -> Array:

@@ -28,6 +28,7 @@ class ParallelConfig(NamedTuple):
     coordinator: str | None = None
     device_ids: list[int] | None = None  # of all the replicas on this host, in turn
     attention_groups: int = 1
+    is_launched: bool = False  # by torchrun or its like, each of whose processes is a replica
 
     @staticmethod
     def of(config: "vllm.config.VllmConfig") -> "ParallelConfig":

@@ -53,6 +53,9 @@ class BridgePlatform(Platform):
     def is_pin_memory_available(cls) -> bool:
         return False
 
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
         """Each KV cache group has its own block table, so a sliding-window layer can free blocks behind its window."""
@@ -205,6 +208,8 @@ def _take_over_parallelism(config: "VllmConfig", attention_groups: int) -> None:
         if sizes.device_ids and len(sizes.device_ids) != sizes.devices * replicas_here:
             needed = f"the parallel sizes call for {sizes.devices * replicas_here}"
             raise InputError(f"--device-ids names {len(sizes.device_ids)} device(s), but {needed}.")
+        if parallel.distributed_executor_backend == "external_launcher":
+            sizes = sizes._replace(is_launched=True, replicas=int(os.environ.get("WORLD_SIZE", 1)))
         sizes.keep_in(config)
     show_as_single_device(parallel)
     if parallel.data_parallel_size > 1:

@@ -47,6 +47,8 @@ class Runner:
         self.sequences: dict[str, RequestState] = {}
         self._model = ModelRunner(step, params, features.enabled)
         self._cache = make_cache(step.model, pages, step.limits.page_size)
+        self._pages = pages
+        self.has_caches = True
         self._most_logprobs = most_logprobs
         self._seeds = np.random.default_rng(seed)
 
@@ -131,6 +133,23 @@ class Runner:
     def settle(self) -> None:
         """Wait for the devices."""
         jax.block_until_ready((self._cache, self.step.sampler.newest))
+
+    def drop_caches(self) -> None:
+        """Free the KV caches, and all that steps have left on the devices. No request may be running."""
+        self._collect(leave=0)
+        self._cache = []
+        self._model.reset()
+        self.has_caches = False
+        for feature in self.features:
+            feature.sleep()
+
+    def restore_caches(self) -> None:
+        """Undo `drop_caches`, if that has been called. They are empty."""
+        if not self.has_caches:
+            self._cache = make_cache(self.step.model, self._pages, self.step.limits.page_size)
+            self.has_caches = True
+            for feature in self.features:
+                feature.allocate(self._pages)
 
     def _collect(self, leave: int) -> None:
         """Give the watched requests their tokens of all but the last steps, which vLLM has as a rule waited for."""
@@ -282,13 +301,16 @@ class Runner:
         requests = {row: request for row, request in rows.requests.items() if rows.ready[row]}
         wanted = logprobs_wanted(requests)
         assert not (output.sampled and rows.grammars), "The schedule did not say that it has structured output."
+        sampler = self.step.sampler
+        keep_logits = bool(wanted) and not sampler.reports_processed
         sampled = output.sampled or self._model.sample(
-            output, to_sample, self._adjustments(requests, rows), keep_logits=bool(wanted)
+            output, to_sample, self._adjustments(requests, rows), keep_logits
         )
         logprobs = None
         if wanted:
             top = top_bucket(wanted.values(), self._most_logprobs)
-            logprobs = self.step.sampler.logprobs(output.logits, sampled.tokens, max(wanted) + 1, top)
+            logits = output.logits if keep_logits else sampler.process(self._model.logits, to_sample)
+            logprobs = sampler.logprobs(logits, sampled.tokens, max(wanted) + 1, top)
         self._lengths[running.scheduled.slots] += rows.ready
         return AsyncStepResult(
             scheduled=running.scheduled,

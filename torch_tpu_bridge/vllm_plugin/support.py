@@ -15,7 +15,7 @@ from vllm import envs
 from .. import machine
 from ..errors import InputError, UnsupportedError, cause_of
 from .disaggregation.settings import CONNECTOR, CONNECTOR_MODULE, TransferSettings, is_disaggregated
-from .parallel_config import KEY, additional_config
+from .parallel_config import KEY, ParallelConfig, additional_config
 
 if TYPE_CHECKING:
     from vllm import PoolingParams, SamplingParams
@@ -44,7 +44,6 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--mm-processor-cache-type", "model_config.multimodal_config.mm_processor_cache_type", (None, "lru")),
     ("--mm-encoder-only", "model_config.multimodal_config.mm_encoder_only", (None, False)),
     ("--ec-transfer-config", "ec_transfer_config", (None,)),
-    ("--weight-transfer-config", "weight_transfer_config", (None,)),
     ("--watermark-config", "watermark_config", (None,)),
     ("--diffusion-config", "diffusion_config", (None,)),
     ("--profiler-config", "profiler_config.profiler", (None, "torch")),
@@ -56,12 +55,11 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("An encoder-decoder model", "model_config.is_encoder_decoder", (False,)),
     ("--quantization-config, or a shorthand for one,", "model_config.quantization_config", (None,)),
     ("--logits-processors", "model_config.logits_processors", (None, [])),
-    ("--logprobs-mode", "model_config.logprobs_mode", ("raw_logprobs",)),
     ("--masked-token-ids", "model_config.masked_token_ids", (None, [])),
     ("--return-sampling-mask", "model_config.return_sampling_mask", (False,)),
     ("--enable-trace-replay", "model_config.enable_trace_replay", (False,)),
     ("--enable-prompt-embeds", "model_config.enable_prompt_embeds", (False,)),
-    ("--enable-sleep-mode", "model_config.enable_sleep_mode", (False,)),
+    ("--checkpoint-prepare-on-startup", "model_config.checkpoint_prepare_on_startup", (False,)),
     ("--kv-cache-dtype-skip-layers", "cache_config.kv_cache_dtype_skip_layers", ([],)),
     ("--mamba-cache-dtype", "cache_config.mamba_cache_dtype", ("auto",)),
     ("--kv-offloading-backend", "cache_config.kv_offloading_backend", ("native",)),
@@ -73,7 +71,7 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
 ]
 TRANSFORMERS_FORMATS = "auto", "hf", "safetensors", "runai_streamer"  # those that read what Transformers saves
 _GPU_LOAD_FORMATS = "fastsafetensors", "instanttensor", "ipc_cache", "modelexpress"
-_EXECUTOR_BACKENDS = None, "uni", "mp", "ray"
+_EXECUTOR_BACKENDS = None, "uni", "mp", "ray", "external_launcher"
 _UNSUPPORTED_PARAMETERS = (
     "late_chunking_params",
     "late_interaction_params",
@@ -126,6 +124,8 @@ def _check_executor(config: "VllmConfig") -> None:
     if backend not in _EXECUTOR_BACKENDS and not is_ours:
         raise UnsupportedError(f"--distributed-executor-backend ({backend}) is not supported by torch-tpu-bridge.")
     parallel = config.parallel_config
+    if backend == "external_launcher" and parallel.data_parallel_size > 1:
+        raise UnsupportedError("--data-parallel-size is not supported with external_launcher. Each rank is a replica.")
     if parallel.use_ray and parallel.assigned_physical_gpu_ids and KEY not in additional_config(config):
         raise UnsupportedError("--device-ids is not supported with Ray, which gives each worker a whole host.")
     if machine.Machine.here().is_proxied and (parallel.use_ray or parallel.data_parallel_size > 1):
@@ -218,6 +218,12 @@ def limit_media(model: "ModelConfig") -> None:
     no_other_media: Any = {"audio": 0, "video": 0}
     media.limit_per_prompt.update(MultiModalConfig(limit_per_prompt=no_other_media).limit_per_prompt)
     media.mm_device_do_normalize = False
+
+
+def serves_a_trainer(config: "VllmConfig") -> bool:
+    """Whether the config has a flag that RL frameworks set."""
+    is_launched = ParallelConfig.of(config).is_launched
+    return bool(is_launched or config.model_config.enable_sleep_mode or config.weight_transfer_config)
 
 
 def takes_images(config: "VllmConfig") -> bool:

@@ -1,6 +1,7 @@
 """The worker that vLLM's engine drives: devices, memory, warm-up and health."""
 
 import multiprocessing
+import os
 import time
 import warnings
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
-from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+from vllm.v1.worker.worker_base import CompilationTimes
 
 from ..compile_cache.jit import Call, XlaCompiler, compile_all
 from ..compile_cache.store import DiskCache
@@ -45,9 +46,7 @@ from ..runtime.memory import DeviceMemory, device_memory
 from ..runtime.routes import make_step
 from ..runtime.step import PagedStep, Step
 from ..runtime.warm_up import first_guess, pages_beside_temporaries
-from ..weights.conversion import Conversion
 from ..weights.faults import naming_damage
-from ..weights.updates import NameMap, WeightUpdate
 from ..wrappers.cache_groups import SlidingWindowGroup, WindowLimits
 from ..wrappers.options import CompileOptions, choose_attention
 from .background import ServingPrograms
@@ -61,26 +60,29 @@ from .features.pooling import Pooling
 from .features.protocol import LoadedModel
 from .features.recurrent_state import RecurrentState
 from .features.speculation import Speculation
-from .models.native import VllmForCausalLM
-from .models.selection import load_model, logger, transformers_config
+from .models.selection import load_model, logger
 from .parallel_config import KEY, ParallelConfig, show_as_single_device
 from .profiler import Profiler
 from .runner import Runner
+from .trainer_calls import TrainableWorker
 
 # The keys of --additional-config that we read.
 _SETTINGS = "attention", "attention_groups", "background_compile", "compile_cache", "layer_loop"
 
+# The attributes through which a worker holds memory.
+_HOLDERS = "runner _programs _model _params _step _options _features _updates _sleeping_weights _transfer_engine"
 
-class BridgeWorker(WorkerBase):
+
+class BridgeWorker(TrainableWorker):
     """One process's share of a model. vLLM calls its methods in about the order in which they stand here."""
 
-    runner: Runner
     compiled = 0  # how many programs were not in the compile cache
     _compile_seconds = 0.0
     _step_limits: BatchLimits | None = None
     _programs: ServingPrograms | None = None
     _program_room: int | None = None  # what the KV cache leaves for the programs, if we have chosen its size
     _loads = True
+    _owns_process_group = True  # PyTorch's, which a trainer may have made
 
     def init_device(self) -> None:
         if multiprocessing.parent_process():  # PyTorch's thread pool does not survive a fork
@@ -111,6 +113,7 @@ class BridgeWorker(WorkerBase):
         if unknown := sorted(own.keys() - {KEY, *_SETTINGS}):  # another plugin's, perhaps
             warnings.warn(f"Of --additional-config, we read {', '.join(_SETTINGS)}, not {unknown}.", stacklevel=1)
         # vLLM's layers ask for their process group, even a group of one.
+        self._owns_process_group = not (parallel.is_launched and torch.distributed.is_initialized())
         init_distributed_environment(1, 0, get_file_store_init_method(), 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
 
@@ -208,6 +211,7 @@ class BridgeWorker(WorkerBase):
                 feature.allocate(pages)
             seed = self.model_config.seed
             self.runner = Runner(step, self._params, pages, self._most_logprobs(), seed, self._features)
+            self._serve_trainers()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         if not self.model_config.enforce_eager:
@@ -222,7 +226,7 @@ class BridgeWorker(WorkerBase):
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         self._profiler.step()
-        if self._programs and self._programs.compiling:
+        if self._programs and self._programs.compiling and self._is_awake:
             self._programs.admit(self.runner.probe, self._program_room)
         result = self.runner.execute(scheduler_output)
         return result and self._features.with_transfers(result)
@@ -231,6 +235,8 @@ class BridgeWorker(WorkerBase):
         return self._features.with_transfers(self.runner.sample(grammar_output))
 
     def probe_forward(self) -> str | None:
+        if not self._is_awake:
+            return "The engine is asleep."
         try:
             self.runner.probe()
         except Exception as error:  # vLLM wants the failure as text
@@ -253,15 +259,6 @@ class BridgeWorker(WorkerBase):
     def list_loras(self) -> set[int]:
         return {*self._adapters().loaded}
 
-    def sync_weights(self, weights: Any, mapping: NameMap = None) -> None:
-        """As `Model.sync_weights`. Requests that are under way compute their tokens again."""
-        update = WeightUpdate(weights, mapping)
-        model = self._model
-        native = isinstance(model, VllmForCausalLM)
-        update.check(model.module, transformers_config(self.vllm_config) if native else model.module.config)
-        model.update_weights(self._params, lambda: update if native else Conversion(model.module)(update, strict=True))
-        self._features.invalidate()
-
     def take_stale(self) -> bool:
         stale = self._features.stale
         self._features.stale = False
@@ -282,13 +279,18 @@ class BridgeWorker(WorkerBase):
             self._profiler.stop()
         if self._programs:
             self._programs.cancel()
-        for name in "runner", "_programs", "_model", "_params", "_step", "_options", "_features":
+        self.shutdown_weight_transfer_engine()
+        for name in _HOLDERS.split():
             vars(self).pop(name, None)
+        self.model_runner = None
         destroy_model_parallel()
-        destroy_distributed_environment()
+        if self._owns_process_group:
+            destroy_distributed_environment()
 
     def _compiler(self, parallel_config: ParallelConfig, store: DiskCache) -> XlaCompiler:
         replica = self.parallel_config.data_parallel_rank_local or 0
+        if parallel_config.is_launched:
+            replica = int(os.environ.get("LOCAL_RANK", 0))
         return XlaCompiler.of(worker_mesh(parallel_config, self.rank, replica), store)
 
     def _loaded(self) -> LoadedModel:
@@ -320,6 +322,7 @@ class BridgeWorker(WorkerBase):
         if self._limits() != self._step_limits:
             self._step_limits = self._limits()
             self._step = make_step(self._model, self._step_limits)
+            self._step.sampler.logprobs_mode = self.model_config.logprobs_mode
             for feature in self._features:
                 feature.start(self._step)
         return self._step

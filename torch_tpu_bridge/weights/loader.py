@@ -3,13 +3,18 @@
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 
 from ..compat import without_torchax_modes
 from ..errors import CheckpointError
-from ..ops.tensor import to_numpy
+from ..ops.tensor import to_numpy, to_torch
+from ..parallel.placement import Placement, TablePlacement
+from ..parallel.resharding import reshard
 from ..tracing.named_weights import NamedWeights
 from .conversion import Named
 from .quantization.host import HostQuantized
@@ -79,6 +84,7 @@ class WeightLoader:
         weights = self._weights
         aliases = Counter(weights.names.values())
         checksums: dict[str, int] = {}
+        on_devices: dict[str, Any] = {}
         remote = self._store.remote.difference(weights.on_host)
         unwanted = {given for given, name in weights.names.items() if name in remote}
         for given, tensor in without_values(stream, unwanted):
@@ -87,6 +93,16 @@ class WeightLoader:
                 raise CheckpointError(f"{type(weights.module).__name__} has no weight named {given}.")
             placement = self._store.placements.get(name)
             like = weights.tensors[name]
+            if name in on_devices:
+                if not _equals(on_devices[name], tensor):
+                    raise CheckpointError(f"The weight {given} is tied to another, but their values differ.")
+                continue
+            if isinstance(tensor, jax.Array):
+                if self._takes_on_devices(name, tensor):
+                    on_devices[name] = tensor
+                    yield name, tensor
+                    continue
+                tensor = to_torch(jax.device_get(tensor), getattr(torch, tensor.dtype.name))
             is_wanted = given not in unwanted
             if is_wanted and isinstance(tensor, HostQuantized) and not isinstance(placement, QuantizedPlacement):
                 tensor = tensor.to(like.dtype)  # the model does more than multiply by it
@@ -107,6 +123,12 @@ class WeightLoader:
                 raise CheckpointError(f"The weight {given} is tied to another, but their values differ.")
             yield name, tensor
 
+    def _takes_on_devices(self, name: str, array: jax.Array) -> bool:
+        """Whether it needs nothing that only the host does, such as quantizing, or saying what is wrong with it."""
+        is_plain = isinstance(self._store.placements.get(name), Placement | TablePlacement)
+        is_fit = array.shape == self._weights.tensors[name].shape and array.dtype.itemsize > 1
+        return is_plain and is_fit and jnp.issubdtype(array.dtype, jnp.floating) and name not in self._weights.on_host
+
     def _put(self, params: Params, name: str, tensor: torch.Tensor | HostQuantized) -> None:
         if name in self._store.placements:
             self._store.put(params, name, tensor)
@@ -117,3 +139,10 @@ class WeightLoader:
                 torch.utils.swap_tensors(own, torch.nn.Parameter(tensor.clone(), requires_grad=False))
             else:
                 own.detach().copy_(tensor)
+
+
+def _equals(array: jax.Array, other: Any) -> bool:
+    if other.shape != array.shape:
+        return False
+    other = reshard(other, array.sharding) if isinstance(other, jax.Array) else to_numpy(other)
+    return bool(jax.device_get(jnp.array_equal(array, other)))

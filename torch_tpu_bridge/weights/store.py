@@ -1,5 +1,6 @@
 """The parameter store, which puts a model's weights on the mesh. Those of a layer loop share one array, a stack."""
 
+import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -23,6 +24,7 @@ from ..ops.tensor import to_numpy
 from ..parallel.mesh import STAGE, stages_of
 from ..parallel.pipeline import own_stages, share
 from ..parallel.placement import Placement, TablePlacement
+from ..parallel.resharding import reshard
 from ..progress import quiet
 from .quantization.host import HostQuantized
 from .quantization.placement import QuantizedPlacement
@@ -38,7 +40,7 @@ class ParamStore:
     """The placement and shape of each weight, with the programs that write weights into a `Params` dict.
 
     In `Params`, a stack goes by the name of its first weight. `stacked` gives that name and the index for each weight
-    in one.
+    in one. `discarded` names the weights whose values have been thrown away, until they are put again.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class ParamStore:
         }
         self._randoms: dict[NamedSharding, Jitted] = {}
         self._checksums: dict[str, int] = {}
+        self.discarded: set[str] = set()
 
     @cached_property
     def remote(self) -> set[str]:
@@ -72,13 +75,19 @@ class ParamStore:
         stage_of = {name: at // share(len(stack), stages) for stack in self._stacks for at, name in enumerate(stack)}
         return {name for name, stage in stage_of.items() if stage not in own}
 
-    def put(self, params: Params, name: str, weight: Tensor | HostQuantized | np.ndarray) -> None:
+    def put(self, params: Params, name: str, weight: Tensor | HostQuantized | np.ndarray | Array) -> None:
         """Copy a weight to the devices, and return once they have it.
 
         A stack is filled in place, so it takes no more memory than its weights. The values of a `remote` weight are
         not read, but every host must launch the programs that write it.
         """
         placement = self.placements[name]
+        if isinstance(weight, Array):
+            assert not isinstance(placement, QuantizedPlacement)
+            weight = reshard(weight, self._plain(name).arrival).astype(self._plain(name).dtype)
+            self._checksums[name] = _sampled_checksum(weight)
+            self._keep(params, name, placement.put(weight))
+            return
         if name in self.remote:
             self._keep(params, name, jax.tree.map(_blank, placement.abstract))
             return
@@ -147,6 +156,7 @@ class ParamStore:
 
     def _keep(self, params: Params, name: str, weight: Array | Quantized | PaddedTable) -> None:
         """Store a weight that is on the devices: under its own name, or in its stack."""
+        self.discarded.discard(name)
         if name not in self.stacked:
             params[name] = jax.block_until_ready(weight)
             return
@@ -163,14 +173,23 @@ class ParamStore:
         params[key] = jax.block_until_ready(jax.tree.map(write, shapes, stack, weight))
 
 
-def _sampled_checksum(weight: Tensor | HostQuantized) -> int:
+def _sampled_checksum(weight: Tensor | HostQuantized | Array) -> int:
     """The entries lie in a few runs, since a mapped file is read by the page."""
     checksum = 0
     for part in weight.parts.values() if isinstance(weight, HostQuantized) else [weight]:
-        if count := part.numel():
-            entries = torch.arange(_RUNS)[:, None] * count // _RUNS + torch.arange(_RUN_LENGTH)
-            checksum = zlib.crc32(part.detach().take(entries % count).double().numpy(), checksum)
+        if count := math.prod(part.shape):
+            entries = (np.arange(_RUNS)[:, None] * count // _RUNS + np.arange(_RUN_LENGTH)) % count
+            if isinstance(part, Tensor):
+                sample = part.detach().take(torch.from_numpy(entries)).double().numpy()
+            else:
+                sample = jax.device_get(_take(part, np.unravel_index(entries, part.shape or (1,)))).astype(np.float64)
+            checksum = zlib.crc32(sample, checksum)
     return checksum
+
+
+@jax.jit
+def _take(array: Array, index: tuple[Array, ...]) -> Array:
+    return jnp.atleast_1d(array)[index]
 
 
 def _stack_of(count: int, one: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

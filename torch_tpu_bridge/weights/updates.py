@@ -4,8 +4,10 @@ from collections.abc import Callable, ItemsView, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.sharding import Mesh
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError
@@ -98,7 +100,28 @@ class WeightUpdate:
         return [name for name in loaded.state_dict() if stack_of(name) in stacks and name not in covered]
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, (array, transposed) in self._weights.items():
+        return self._on_host(self._weights)
+
+    def converted(self, conversion: Conversion, mesh: Mesh) -> Iterator[tuple[str, Any]]:
+        """The weights under a module's own names. First come the JAX arrays that can stay on the devices.
+
+        One that lies on a single device, where the mesh has others, goes through the host and needs no compile.
+        """
+        rest = dict(self._weights)
+        for given, (array, transposed) in self._weights.items():
+            if not _is_spread(array, mesh):
+                continue
+            name, pattern = conversion.match(given)
+            if not pattern:
+                if not jax.device_get(jnp.isfinite(array).all()):
+                    raise InputError(f"The new {given} holds NaN or infinity.")
+                del rest[given]
+                yield name, array.T if transposed else array
+        yield from conversion(self._on_host(rest), strict=True)
+
+    @staticmethod
+    def _on_host(weights: Mapping[str, _NewWeight]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, (array, transposed) in weights.items():
             array = materialized(array)
             if isinstance(array, torch.Tensor) and array.is_meta:
                 raise InputError(f"The new {name} is on the meta device, and so has no values.")
@@ -108,6 +131,15 @@ class WeightUpdate:
             if not tensor.float().isfinite().all():
                 raise InputError(f"The new {name} holds NaN or infinity.")
             yield name, tensor.T if transposed else tensor
+
+
+def _is_spread(array: Any, mesh: Mesh) -> bool:
+    """Whether it is a JAX array on several devices of the mesh's kind, or on the mesh's only one."""
+    if not isinstance(array, jax.Array):
+        return False
+    devices = array.sharding.device_set
+    is_same_kind = next(iter(devices)).client is mesh.devices.flat[0].client
+    return is_same_kind and (len(devices) > 1 or devices == set(mesh.devices.flat))
 
 
 def _renamed(name: str, mapping: NameMap) -> str | None:

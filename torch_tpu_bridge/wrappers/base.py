@@ -116,6 +116,10 @@ class CausalModel(ABC):
             raise UnsupportedError(
                 "The weights of a quantized checkpoint cannot be replaced. Use quantization instead."
             )
+        self.reload_weights(params, weights)
+
+    def reload_weights(self, params: Params, weights: Callable[[], Iterable[Named]]) -> None:
+        """As `update_weights`, for weights in the format of its own checkpoint."""
         self.loader.update(params, weights)
         params |= self._after_loading(params)
 

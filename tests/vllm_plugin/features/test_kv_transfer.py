@@ -158,7 +158,7 @@ def test_pages_that_nobody_claims_expire(pair, monkeypatch):
 
 
 def test_a_producer_that_stops_after_its_grant_fails_the_request_in_time(pair, module, monkeypatch):
-    feature = serving.runner(pair.consumer).features.enabled[-1]
+    feature = fleet.transfer_feature(pair.consumer)
     monkeypatch.setattr(feature, "_settings", replace(feature._settings, transfer_timeout=0.5))
     prompts = fresh(40)
     name = pair.submit(pair.consumer, prompts[0], 4, *pair.tickets(prompts))
@@ -224,7 +224,7 @@ def test_a_weight_update_voids_tickets_and_transfers_until_both_sides_have_it(pa
     prompts = fresh(40, 50)
     tickets = pair.tickets(prompts)
     under_way = pair.submit(pair.consumer, prompts[0], 4, tickets[0])
-    pair.until(lambda: serving.runner(pair.consumer).features.enabled[-1]._pulls, [pair.consumer])
+    pair.until(lambda: fleet.transfer_feature(pair.consumer)._pulls, [pair.consumer])
     pair.consumer.collective_rpc("sync_weights", args=(tiny.sharpened(module).state_dict(),))
     tiny.assert_greedy(module, prompts[:1], serving.completions(pair.results([under_way])), 4)
     assert "differ in weights" in cause(*pair.decode(prompts[1:], tickets[1:]))

@@ -35,6 +35,8 @@ class BridgeConnector(KVConnectorBase_V1, SupportsHMA):
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, Any]) -> None:
         """Start, now that the workers have said where they are. Each replica takes the next port."""
+        if hasattr(self, "_consumer"):  # they say so again after a sleep
+            return
         assert self._kv_cache_manager
         pages = ServerPages(self._kv_cache_manager, metadata.values())
         settings = TransferSettings.of(self._vllm_config)

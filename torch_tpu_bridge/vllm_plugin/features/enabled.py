@@ -23,6 +23,7 @@ from .pooling import Pooling
 from .protocol import LoadedModel, ServingFeature
 from .recurrent_state import RecurrentState
 from .speculation import NgramSpeculation
+from .weight_updates import WeightUpdates
 
 FEATURES: tuple[type[ServingFeature], ...] = (
     Adapters,
@@ -33,6 +34,7 @@ FEATURES: tuple[type[ServingFeature], ...] = (
     RecurrentState,
     Offload,
     KVTransfer,
+    WeightUpdates,
 )
 
 

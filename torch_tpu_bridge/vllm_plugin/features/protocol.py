@@ -151,5 +151,8 @@ class ServingFeature(Feature):
         """What the scheduler's connector is to hear of this step's `move_pages`."""
         return None
 
+    def sleep(self) -> None:
+        """Free what it has on the devices, but for `draft_params`. `allocate` runs again before the next step."""
+
     def forget(self) -> None:
         """The weights have changed. Drop what was computed with the old ones."""

@@ -113,10 +113,12 @@ class Speculation(ServingFeature, ABC):
         used = positions.nonzero()[0]
         to_sample = RowsToSample(used, slots[used], positions[used], earlier[used])
         logits = running.output.logits
-        tokens = sampler.sample(sampler.adjust(logits, to_sample, adjustments, keep=True), to_sample).tokens
+        scores = sampler.adjust(logits, to_sample, adjustments, keep=True)
+        tokens = sampler.sample(scores, to_sample).tokens
         logprobs = None
         if wanted := logprobs_wanted(rows.requests):
             top = top_bucket(wanted.values(), rows.most_logprobs)
+            logits = sampler.process(scores, to_sample) if sampler.reports_processed else logits
             logprobs = sampler.logprobs(logits, tokens, starts[max(wanted) + 1], top)
         accepted = self._accept(tokens, drafted, firsts)
         sampler.count(to_sample, accepted)

@@ -5,7 +5,7 @@ The model factory is given vLLM's config and a way to build vLLM's class, and wh
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NoReturn, cast
 
@@ -29,7 +29,7 @@ from ...wrappers.base import CausalModel
 from ...wrappers.options import CompileOptions
 from ...wrappers.pooling import auto_class
 from ..hf_overrides import complete_vllms_rope, overridden
-from ..support import quantization_of, takes_images
+from ..support import quantization_of, serves_a_trainer, takes_images
 from .agreement import check_agreement
 from .native import VllmForCausalLM
 from .registry import vllm_has
@@ -81,6 +81,16 @@ def load_model(
     if choice.model.why_not_paged:
         logger.info("It takes the dense route. %s.", choice.model.why_not_paged)
     return choice.model, params
+
+
+def saved_weights(config: VllmConfig, model: CausalModel) -> Iterable[Any]:
+    """The checkpoint's weights, read anew, under the names that the model's `update_weights` takes."""
+    if isinstance(model, VllmForCausalLM):
+        return make_loader(config, config.model_config).get_all_weights(config.model_config, model.module)
+    checkpoint = _checkpoint(config)
+    if checkpoint and _has_scales(config, checkpoint):
+        return checkpoint.stream(model.module)
+    return _stream(config, model.module, "the model was loaded as another")
 
 
 def make_factory(config: VllmConfig, checkpoint: Checkpoint | None = None) -> ModelFactory:
@@ -174,6 +184,8 @@ def _why_not_vllms(
     rope = getattr(settings.hf_text_config, "rope_parameters", None)
     if options.adapters:
         return "adapters are made for Transformers' modules"
+    if has_reference and serves_a_trainer(config):
+        return "trainers send weights one at a time, under Transformers' names"
     if options.aux_layers:
         return "EAGLE-3 drafts are made for Transformers' modules"
     if re.search("'(dynamic|longrope)'", str(rope)):
