@@ -296,6 +296,7 @@ def test_the_ranks_become_one_engine(host, options, groups, devices, configure):
     [
         (tpu("v6e-8")[0], {"kv_offloading_size": 1}, "--kv-offloading-size"),
         (tpu("v6e-8")[0], {"scheduling_policy": "priority"}, "--scheduling-policy"),
+        (tpu("v6e-8")[0], {"scheduler_cls": "users.Scheduler"}, "--scheduler-cls"),
         (tpu("v6e-8")[0], {"data_parallel_rank": 1}, "from outside this server"),
         (tpu("v6e-8")[0], {"data_parallel_size_local": 1}, "from outside this server"),
         (tpu("v6e-8")[0], {"headless": True}, "--headless"),

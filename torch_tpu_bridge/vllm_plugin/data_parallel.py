@@ -64,6 +64,7 @@ def _flag_against(config: "VllmConfig") -> str | None:
         "--enable-elastic-ep changes their number": parallel.enable_elastic_ep,
         "--kv-offloading-size cannot move a page between groups": config.cache_config.kv_offloading_size is not None,
         "--scheduling-policy priority would preempt in the wrong group": config.scheduler_config.policy == "priority",
+        "--scheduler-cls may keep its own KV cache manager": config.scheduler_config.scheduler_cls is not None,
     }
     return next(filter(reasons.get, reasons), None)
 

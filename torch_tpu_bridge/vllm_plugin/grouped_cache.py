@@ -20,7 +20,7 @@ from vllm.v1.request import Request, RequestStatus
 from .grouped_pool import PoolPartition
 from .parallel_config import ParallelConfig
 
-_RANK_HEADER = "x-data-parallel-rank"  # among a request's trace headers: the group that it asks for
+_RANK_HEADER = "attention-group"  # among a request's trace headers: the group that it asks for
 # A block of a prefix hit is worth two free ones: it takes no new block, and no prefill.
 _HIT_WEIGHT = 2
 

@@ -1,5 +1,6 @@
-"""Request isolation: the patches by which a request ends when it should, fails alone and says why, and keeps to its
-attention group.
+"""Request isolation: the patches by which a request ends when it should, or fails alone and says why.
+
+They also keep it to one attention group.
 """
 
 from functools import cache
