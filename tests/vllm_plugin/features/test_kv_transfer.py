@@ -8,6 +8,7 @@ import socket
 import fleet
 import hybrids
 import indexed
+import numpy as np
 import pytest
 import serving
 import tiny
@@ -82,21 +83,23 @@ def test_moving_pages_copies_no_cache(pair):
 def test_a_long_prompt_travels_in_parts_and_only_what_the_consumer_lacks(pair, module, monkeypatch):
     claims = []
     monkeypatch.setattr(consumer, "send_claim", lambda *args: claims.append(args[1]) or channel.send_claim(*args))
-    pages = connector(pair.producer)._producer._pages
-    monkeypatch.setattr(pages, "staging_bytes", pages.bytes_of([(0, 0)] * 3))
+    producer = connector(pair.producer)._producer
+    monkeypatch.setattr(producer._pages, "staging_bytes", producer._pages.bytes_of([(0, 0)]))  # a page for each device
     (prompt,) = fresh(120)
     pair.assert_transfers(module, [prompt[:81]])
-    assert [len(claim.positions) for claim in claims] == [6, 3]
+    pair.until(lambda: not producer._staged)
+    counts = [len(claim.positions) for claim in claims]
+    assert (counts[0], counts[-1], max(-np.diff(counts))) == (6, 0, 2)
+    claims.clear()
     pair.assert_transfers(module, [prompt])
-    assert min(place for _, place in claims[2].positions) == 5
-    pair.assert_transfers(module, [prompt[:81]])
-    pair.assert_nothing_leaked()
-    assert not claims[-1].positions
+    assert min(place for _, place in claims[0].positions) == 5
+    pair.assert_transfers(module, [prompt[:81]])  # it lacks nothing, and gives the ticket back
 
 
 def test_the_samples_of_one_prompt_share_its_ticket(pair, module):
     prompts = fresh(70)
-    (ticket,) = pair.tickets(prompts)
+    (prefilled,) = pair.results([pair.submit(pair.producer, prompts[0], 1, fleet.PREFILL, n=3, temperature=1)])
+    ticket = prefilled.kv_transfer_params
     with pair.counting() as counts:
         (result,) = pair.results([pair.submit(pair.consumer, prompts[0], 1, ticket, n=3, temperature=1, top_k=1)])
     best = tiny.eager_logprobs(module, prompts[0])[-1].argmax().item()
@@ -145,6 +148,21 @@ def test_a_bad_ticket_is_named_or_recomputed_and_spoils_no_good_one(pair, module
     else:
         for result, message in zip(results, [*BAD_TICKETS, "for another prompt", "has been used"], strict=True):
             assert re.search(message, cause(result))
+
+
+def test_a_request_that_is_recomputed_does_not_block_those_that_fill_the_cache(pair, module, monkeypatch):
+    monkeypatch.setattr(connector(pair.consumer), "_recomputes", True)
+    monkeypatch.setattr(fleet.scheduler(pair.consumer), "recompute_kv_load_failures", True)
+    pool = fleet.scheduler(pair.consumer).kv_cache_manager.block_pool
+    taken = pool.get_new_blocks(pool.get_num_free_blocks() - 25)
+    prompts = fresh(96, 96, 96, 16)
+    first, *tickets = pair.tickets(prompts)
+    results = pair.decode(prompts, [first | {"remote_request_id": "0" * 32}, *tickets], 2)
+    tiny.assert_greedy(module, prompts, serving.completions(results), 2)
+    pool.free_blocks(taken)
+    pair.producer.sleep(0)  # a pause does not wait for the ticket that is left
+    assert not fleet.scheduler(pair.producer).has_requests()
+    pair.producer.wake_up(["scheduling"])
 
 
 def test_pages_that_nobody_claims_expire(pair, monkeypatch):
@@ -271,7 +289,7 @@ def test_a_latent_8_bit_cache_and_its_indexers_keys_travel_from_stages_into_atte
     [
         ("qwen3_next", {"tensor_parallel_size": 2}, {"speculative_config": NGRAM}),
         ("nemotron_h", {"enable_prefix_caching": False}, {"tensor_parallel_size": 3}),
-        ("mamba", {"pipeline_parallel_size": 2}, {"enable_prefix_caching": False}),
+        ("mamba", {"pipeline_parallel_size": 2, "speculative_config": NGRAM}, {"enable_prefix_caching": False}),
     ],
 )
 def test_recurrent_state_travels_and_no_slot_leaks(family, producer, consumer, tmp_path):
@@ -279,6 +297,8 @@ def test_recurrent_state_travels_and_no_slot_leaks(family, producer, consumer, t
     with fleet.pair(tmp_path, producer, consumer) as pair:
         prompts = fresh(2, 16, 17, 33, 90)
         tiny.assert_greedy(module, prompts, serving.completions(pair.decode(prompts, pair.tickets(prompts), 30)), 30)
+        prompts = [prompts[-1][:82]]  # a prefix hit leaves the producer one token, which vLLM pads with any drafts
+        tiny.assert_greedy(module, prompts, serving.completions(pair.decode(prompts, pair.tickets(prompts))), 4)
         assert mix_with_aborts(pair, module, 200) > 50
 
 

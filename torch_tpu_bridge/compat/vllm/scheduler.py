@@ -37,34 +37,53 @@ def schedulers(scheduler: Any) -> WeakValueDictionary[int, Any]:
 
 @cache
 def let_connectors_settle(scheduler: Any) -> None:
-    """Have a scheduler's connector say which transfers have ended or failed, and why, and cancel them for a reset.
+    """Have a scheduler's connector say which transfers have ended or failed, and let go of its blocks when it must.
 
-    That is for one that has `settle` and `cancel_all`. vLLM hears of endings only from workers, gives a failure no
-    cause, and cannot clear its cache during a transfer. Drop this when a connector can do these itself.
+    That is for one that has `settle`, `cancel_all` and `void_tickets`. vLLM hears of endings only from workers, gives a
+    failure no cause, cannot clear its cache during a transfer, and neither pauses nor exits while blocks are held for
+    one. Drop this when a connector can see to these itself.
     """
     update = scheduler.update_from_output
     reset = scheduler.reset_prefix_cache
+    pause = scheduler.set_pause_state
+    finish = scheduler.finish_requests
 
     @wraps(update)
     def settle_and_update(self: Any, scheduler_output: Any, model_output: Any) -> Any:
-        if hasattr(self.connector, "settle"):
-            model_output.kv_connector_output, errors = self.connector.settle(model_output.kv_connector_output)
-            self.grammar_compile_error_reqs |= errors
-        return update(self, scheduler_output, model_output)
+        if not hasattr(self.connector, "settle"):
+            return update(self, scheduler_output, model_output)
+        ended, errors = self.connector.settle(model_output.kv_connector_output)
+        model_output.kv_connector_output = ended
+        self.grammar_compile_error_reqs |= errors
+        outputs = update(self, scheduler_output, model_output)
+        for name in ended.failed_recving & self.requests.keys():
+            _start_over(self, self.requests[name])
+        return outputs
 
     @wraps(reset)
     def cancel_and_reset(self: Any, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         if reset_running_requests and hasattr(self.connector, "cancel_all"):
             self._update_from_kv_xfer_finished(self.connector.cancel_all())
-            for request in self.kv_holding_waiting:
-                if request.kv_transfer_params:
-                    self.kv_cache_manager.free(request)
-                    request.num_computed_tokens = 0
-                    self._refresh_queued_workload(request)
+            for request in [each for each in self.kv_holding_waiting if each.kv_transfer_params and not each.resumable]:
+                _start_over(self, request)
         return reset(self, reset_running_requests, reset_connector)
+
+    @wraps(pause)
+    def void_and_pause(self: Any, pause_state: Any) -> None:
+        if pause_state.name != "UNPAUSED" and hasattr(self.connector, "void_tickets"):
+            self.connector.void_tickets()
+        pause(self, pause_state)
+
+    @wraps(finish)
+    def void_and_finish(self: Any, request_ids: Any, finished_status: Any) -> Any:
+        if request_ids is None and hasattr(self.connector, "void_tickets"):
+            self.connector.void_tickets()
+        return finish(self, request_ids, finished_status)
 
     scheduler.update_from_output = settle_and_update
     scheduler.reset_prefix_cache = cancel_and_reset
+    scheduler.set_pause_state = void_and_pause
+    scheduler.finish_requests = void_and_finish
 
 
 def forget_computed(scheduler: Any) -> None:
@@ -103,3 +122,19 @@ def _recompute(scheduler: Any, request: Any) -> None:
     if request in scheduler.running:
         scheduler.running.remove(request)
         scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+
+
+def _start_over(scheduler: Any, request: Any) -> None:
+    """Free the blocks of a request whose transfer has ended in vain, and queue it with those that have none.
+
+    Where vLLM leaves it, it would keep back the requests that hold the blocks which it waits for.
+    """
+    request.num_computed_tokens = 0
+    if request.request_id in scheduler.finished_recving_kv_req_ids:
+        scheduler.failed_recving_kv_req_ids.add(request.request_id)
+        scheduler._handle_blocked_waiting_request(request)
+    scheduler.kv_cache_manager.free(request)
+    scheduler._unreserve_parked(request)
+    scheduler.kv_holding_waiting.remove_request(request)
+    scheduler.deferred_waiting.discard(request)
+    scheduler.waiting.prepend_request(request)

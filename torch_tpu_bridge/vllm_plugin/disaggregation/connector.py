@@ -105,10 +105,12 @@ class BridgeConnector(KVConnectorBase_V1, SupportsHMA):
 
     def cancel_all(self) -> KVConnectorOutput:
         """Let go of every block, and end every transfer at once. Its request must compute its own prompt."""
+        self.void_tickets()
+        return KVConnectorOutput(finished_recving=self._consumer.cancel_all())
+
+    def void_tickets(self) -> None:
         if self._producer:
-            self._producer.cancel_all()
-        cancelled = self._consumer.cancel_all()
-        return KVConnectorOutput(finished_recving=cancelled)
+            self._producer.void_tickets()
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]

@@ -1,6 +1,5 @@
 """The decode server's role: it claims a ticket's pages, a part at a time, and has the workers fetch them."""
 
-import re
 import secrets
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -9,12 +8,22 @@ import msgspec
 from vllm.v1.request import Request
 
 from .channel import send_claim
-from .messages import Claim, Grant, Identity, Position, Shipment, Ticket, TransferOrders, TransferReport, prompt_digest
+from .messages import (
+    Claim,
+    Grant,
+    Identity,
+    Position,
+    Shipment,
+    Ticket,
+    TransferOrders,
+    TransferReport,
+    first_sample_of,
+    prompt_digest,
+)
 from .pages import ServerPages
 from .settings import TransferSettings
 
 _CLAIMS_AT_ONCE = 64
-_LATER_SAMPLE = re.compile(r"[1-9]\d*_")  # how vLLM's ids begin for all but the first of a prompt's `n` samples
 
 
 @dataclass
@@ -70,7 +79,7 @@ class Consumer:
             return
         if not self._settings.allows(ticket.remote_host):
             self.errors[request.request_id] = f"the producer {ticket.remote_host!r} is not among allowed_hosts"
-        elif _LATER_SAMPLE.match(request.request_id):
+        elif first_sample_of(request):
             self._samples[request.request_id] = ticket
         else:
             self._tickets[request.request_id] = ticket
@@ -169,15 +178,16 @@ class Consumer:
     def _claim(self, claimant: str, transfer: _Transfer, room: int) -> None:
         assert transfer.identity is not None
         positions = list(transfer.missing)
-        transfer.staged = self._pages.bytes_of(positions[: self._pages.count_within(positions, room)])
+        count = self._pages.count_within(positions, room)
+        transfer.staged = self._pages.bytes_of(positions[:count])
         ticket = transfer.ticket
-        claim = Claim(ticket.remote_request_id, claimant, transfer.prompt, transfer.identity, positions, room)
+        claim = Claim(ticket.remote_request_id, claimant, transfer.prompt, transfer.identity, positions, count)
         transfer.claim = self._threads.submit(send_claim, ticket.producer, claim, self._settings.transfer_timeout)
 
     def _end(self, claimant: str, error: str | None) -> None:
         transfer = self._transfers.pop(claimant)
         transfer.staged = 0
-        if transfer.missing and (transfer.part or not error):  # after a refusal the ticket may be another's
+        if transfer.part or not error:  # after a refusal the ticket may be another's
             self._give_back(transfer.ticket, claimant)
         if transfer.request_id:
             self.ended.add(transfer.request_id)

@@ -1,6 +1,7 @@
 """What passes between a producer and a consumer, as JSON, and between each one's scheduler and its workers."""
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
@@ -14,6 +15,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request
 
 CLAIM_PATH = "/claim"
+_LATER_SAMPLE = re.compile(r"^[1-9]\d*_")  # how vLLM's ids begin for all but the first of a prompt's `n` samples
 
 type Identity = dict[str, str]  # all that a KV cache's contents depend on beside the prompt, by name
 type Position = tuple[int, int]  # a cache group, and a page's place in a sequence. A recurrent state's is 0.
@@ -34,9 +36,10 @@ class Ticket(msgspec.Struct, frozen=True):
 
 
 class Claim(msgspec.Struct):
-    """A consumer's request for all the `positions` that it still lacks, of which it has room for `most_bytes` now.
+    """A consumer's request for all the `positions` that it still lacks, of which it has room for `most_pages` now.
 
-    One with no positions gives the ticket back. `claimant` tells one use of a ticket from another.
+    It also says that the pages last granted have arrived. One with no positions gives the ticket back. `claimant` tells
+    one use of a ticket from another.
     """
 
     secret: str
@@ -44,7 +47,7 @@ class Claim(msgspec.Struct):
     prompt: str = ""
     identity: Identity = {}
     positions: list[Position] = []
-    most_bytes: int = 0
+    most_pages: int = 0
 
 
 class Grant(msgspec.Struct):
@@ -101,6 +104,12 @@ class TransferReport(KVConnectorWorkerMetadata):
     def aggregate(self, other: KVConnectorWorkerMetadata) -> "TransferReport":
         assert isinstance(other, TransferReport)
         return TransferReport(self.identities | other.identities, self.pulled + other.pulled)
+
+
+def first_sample_of(request: Request) -> str | None:
+    """The id of the first of a prompt's samples, if the request is a later one. They share that one's ticket."""
+    first, count = _LATER_SAMPLE.subn("0_", request.request_id)
+    return first if count else None
 
 
 def prompt_digest(request: Request, length: int) -> str:

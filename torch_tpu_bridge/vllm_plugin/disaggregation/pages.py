@@ -1,11 +1,13 @@
 """A server's KV cache as both roles of the connector see it."""
 
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import accumulate
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
+from ...kernels.arrays import ceil_div
 from ...runtime.page_transfer import STAGING_BYTES
 from ..state_manager import StateManager
 from .messages import Position, WorkerLayout
@@ -16,7 +18,7 @@ class ServerPages:
 
     Attributes:
         addresses: The transfer server of each device, in the mesh's order.
-        staging_bytes: How much may be on its way at once.
+        staging_bytes: How much of a device's memory is for pages on their way.
     """
 
     def __init__(self, manager: KVCacheManager, workers: Collection[WorkerLayout]) -> None:
@@ -25,7 +27,7 @@ class ServerPages:
         by_device = {device: worker.address for worker in workers for device in worker.devices}
         self.addresses = [by_device[device] for device in sorted(by_device)]
         self.workers = len(workers)
-        self.staging_bytes = STAGING_BYTES * len(by_device)
+        self.staging_bytes = STAGING_BYTES
         self.is_recurrent = isinstance(self._managers[-1], StateManager)
 
     def blocks(self, request_id: str, start: int, end: int) -> dict[Position, KVCacheBlock]:
@@ -52,9 +54,11 @@ class ServerPages:
             self._managers[group].block_pool.free_blocks([block])
 
     def bytes_of(self, positions: Sequence[Position]) -> int:
-        return sum(self._page_bytes[group] for group, _ in positions)
+        """What their pages take on the first device, which is the fullest."""
+        counts = Counter(group for group, _ in positions)
+        return sum(ceil_div(count, len(self.addresses)) * self._page_bytes[group] for group, count in counts.items())
 
     def count_within(self, positions: Sequence[Position], most_bytes: int) -> int:
         """How many of the first positions fit in so many bytes, and at least one."""
-        totals = accumulate(self._page_bytes[group] for group, _ in positions)
-        return max(sum(total <= most_bytes for total in totals), 1)
+        counts = range(1, len(positions) + 1)
+        return max(bisect_right(counts, most_bytes, key=lambda count: self.bytes_of(positions[:count])), 1)

@@ -14,7 +14,18 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from .channel import ClaimServer
-from .messages import Claim, Grant, Identity, Position, Shipment, Ticket, TransferOrders, TransferReport, prompt_digest
+from .messages import (
+    Claim,
+    Grant,
+    Identity,
+    Position,
+    Shipment,
+    Ticket,
+    TransferOrders,
+    TransferReport,
+    first_sample_of,
+    prompt_digest,
+)
 from .pages import ServerPages
 from .settings import TransferSettings
 
@@ -23,12 +34,17 @@ from .settings import TransferSettings
 class _HeldPrompt:
     """The blocks of a prompt's first `length` tokens. It expires only once its ticket has been issued."""
 
+    request_id: str
     blocks: dict[Position, KVCacheBlock]
     length: int
     prompt: str
     identity: Identity | None = None
     claimant: str | None = None
     expiry: float = math.inf
+
+    @property
+    def is_issued(self) -> bool:
+        return 0 < self.expiry < math.inf
 
 
 class Producer:
@@ -42,6 +58,7 @@ class Producer:
         self._lock = threading.Lock()
         self._held: dict[str, _HeldPrompt] = {}  # by secret
         self._granted: list[Shipment] = []
+        self._staged: dict[str, tuple[int, float]] = {}  # by claimant: bytes on their way, and when they lapse
         self.server = ClaimServer(settings.kv_ip, port, self._answer)
 
     @property
@@ -54,6 +71,8 @@ class Producer:
         A recurrent state cannot go back by a token, so there the prompt is cut short, as vLLM's own connectors do.
         """
         if request.skip_reading_external_kv or request.resumable or request.num_prompt_tokens < 2:
+            return
+        if first_sample_of(request):
             return
         if self._pages.is_recurrent:
             ends = (each.mm_position.offset + each.mm_position.length for each in request.mm_features or ())
@@ -72,6 +91,8 @@ class Producer:
                 self._pages.release(self._held.pop(secret).blocks)  # the workers read them before any later step
         for name in self._requests.keys() & schedule.num_scheduled_tokens.keys():
             request = self._requests[name]
+            if self._pages.is_recurrent and name in schedule.scheduled_spec_decode_tokens:
+                continue  # vLLM has padded its last token with drafts, and its slot gets the state after those
             if 0 < request.num_prompt_tokens - request.num_computed_tokens <= schedule.num_scheduled_tokens[name]:
                 orders.identify[self._hold(request)] = request.lora_request
 
@@ -83,6 +104,9 @@ class Producer:
         """The ticket of a request that has ended, as `kv_transfer_params`, if it has earned one."""
         self._requests.pop(request.request_id, None)
         secret = self._secrets.pop(request.request_id, "")
+        if first := first_sample_of(request):  # vLLM reports the ticket of whichever sample ends last
+            issued = (secret for secret, held in self._held.items() if held.request_id == first and held.is_issued)
+            return next(map(self._ticket, issued), None)
         if not (held := self._held.get(secret)):
             return None
         is_complete = request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
@@ -91,14 +115,17 @@ class Producer:
             held.expiry = 0
             return None
         held.expiry = time.monotonic() + self._settings.ticket_timeout
-        ticket = Ticket(self._settings.kv_ip, self.server.server_address[1], secret, held.length)
-        return {"do_remote_prefill": True, "do_remote_decode": False, **msgspec.structs.asdict(ticket)}
+        return self._ticket(secret)
 
-    def cancel_all(self) -> None:
-        """Void every ticket. What has been granted is still sent, ahead of the next step."""
+    def void_tickets(self) -> None:
+        """Release every prompt. What has been granted is still sent, ahead of the next step."""
         with self._lock:
             while self._held:
                 self._pages.release(self._held.popitem()[1].blocks)
+
+    def _ticket(self, secret: str) -> dict[str, Any]:
+        ticket = Ticket(self._settings.kv_ip, self.server.server_address[1], secret, self._held[secret].length)
+        return {"do_remote_prefill": True, "do_remote_decode": False, **msgspec.structs.asdict(ticket)}
 
     def _hold(self, request: Request) -> str:
         """Hold its blocks now, while a sliding window still has them, and return their secret."""
@@ -109,24 +136,29 @@ class Producer:
             earlier.expiry = 0
         self._secrets[request.request_id] = secret = secrets.token_hex(16)
         with self._lock:
-            self._held[secret] = _HeldPrompt(blocks, length, prompt_digest(request, length))
+            self._held[secret] = _HeldPrompt(request.request_id, blocks, length, prompt_digest(request, length))
         return secret
 
     def _answer(self, claim: Claim) -> Grant:
         with self._lock:
+            now = time.monotonic()
+            self._staged = {key: each for key, each in self._staged.items() if key != claim.claimant and each[1] > now}
             held = self._held.get(claim.secret)
-            if not held or held.expiry <= time.monotonic() or held.claimant not in (None, claim.claimant):
+            if not held or held.expiry <= now or held.claimant not in (None, claim.claimant):
                 return Grant(refusal="the ticket is unknown, has expired or has been used")
             if claim.positions and claim.prompt != held.prompt:  # the right request may still come
                 return Grant(refusal="the ticket is for another prompt")
             held.expiry = 0
             if refusal := _refusal(held, claim):
                 return Grant(refusal=refusal)
-            count = self._pages.count_within(claim.positions, min(claim.most_bytes, self._pages.staging_bytes))
-            if count < len(claim.positions):
+            room = self._pages.staging_bytes - sum(size for size, _ in self._staged.values())
+            part = claim.positions[: self._pages.count_within(claim.positions[: claim.most_pages], room)]
+            lapse = now + self._settings.ticket_timeout
+            self._staged[claim.claimant] = self._pages.bytes_of(part), lapse
+            if len(part) < len(claim.positions):
                 held.claimant = claim.claimant
-                held.expiry = time.monotonic() + self._settings.ticket_timeout
-            return self._grant(held, claim.positions[:count])
+                held.expiry = lapse
+            return self._grant(held, part)
 
     def _grant(self, held: _HeldPrompt, positions: list[Position]) -> Grant:
         """A group's pages leave from the devices in turn."""
