@@ -38,7 +38,8 @@ def main() -> None:
         within, _ = collectives(
             make_step(model, BatchLimits(4096, 256, 2048, 128)).lower(64, 256).compile().as_text() or ""
         )
-        per_layer = ", ".join(f"{count / config.num_hidden_layers:.3g} {kind}" for kind, count in within.items())
+        runs = config.num_hidden_layers * model.graph().microbatches(64).number
+        per_layer = ", ".join(f"{count / runs:.3g} {kind}" for kind, count in within.items())
         print(f"{name}, {stages} stage(s) of {devices} in {groups} attention group(s):", end=" ")
         print(f"{weight_bytes(model) / 2**30:.1f} GiB of weights,", end=" ")
         print(f"{page_bytes(model, 1) / groups / 2**10:.1f} KiB of cache a token, and {per_layer} a layer.", flush=True)

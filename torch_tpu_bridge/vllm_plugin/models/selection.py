@@ -16,6 +16,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.model_loader import BaseModelLoader
 
 from ...errors import CheckpointError, InputError, UnsupportedError, cause_of
+from ...parallel.mesh import stages_of
 from ...runtime.batch import BatchLimits
 from ...runtime.cache import check_fit, size_state_pool, weight_bytes
 from ...runtime.factory import ModelChoice, ModelFactory
@@ -64,9 +65,7 @@ def load_model(
             return model.random_weights()
         if isinstance(model, VllmForCausalLM):
             return model.load_checkpoint()
-        if checkpoint and _has_scales(config, checkpoint):
-            return model.load_weights(checkpoint.stream(model.module))
-        return model.load_weights(_stream(config, model.module, choice.reason))
+        return model.load_weights(_weights_for(config, model, checkpoint, choice.reason))
 
     choice = factory.build(options, limits, partial(vllm_class, config))
     try:
@@ -87,10 +86,7 @@ def saved_weights(config: VllmConfig, model: CausalModel) -> Iterable[Any]:
     """The checkpoint's weights, read anew, under the names that the model's `update_weights` takes."""
     if isinstance(model, VllmForCausalLM):
         return make_loader(config, config.model_config).get_all_weights(config.model_config, model.module)
-    checkpoint = _checkpoint(config)
-    if checkpoint and _has_scales(config, checkpoint):
-        return checkpoint.stream(model.module)
-    return _stream(config, model.module, "the model was loaded as another")
+    return _weights_for(config, model, _checkpoint(config), "the model was loaded as another")
 
 
 def make_factory(config: VllmConfig, checkpoint: Checkpoint | None = None) -> ModelFactory:
@@ -224,6 +220,14 @@ def _has_scales(config: VllmConfig, checkpoint: Checkpoint) -> bool:
     if format_of(config.model_config.hf_config):
         return True
     return bool(quantization_of(config).cache and checkpoint.cache_scales)
+
+
+def _weights_for(config: VllmConfig, model: CausalModel, checkpoint: Checkpoint | None, reason: str) -> Iterable[Named]:
+    """Through vLLM's loader, unless ours is needed: for scales, or to skip the layers of other hosts' stages."""
+    is_by_stage = model.mesh.is_multi_process and stages_of(model.mesh) > 1
+    if checkpoint and (is_by_stage or _has_scales(config, checkpoint)):
+        return checkpoint.stream(model.module)
+    return _stream(config, model.module, reason)
 
 
 def _stream(config: VllmConfig, module: Any, reason: str) -> Iterator[Named]:
