@@ -79,6 +79,7 @@ def test_two_hosts_serve_the_real_model_and_each_holds_its_share():
     assert first[3] == second[3] < 0.56 * 4 * module.num_parameters()  # 9 heads on 4 devices leave some copies
 
 
+@pytest.mark.long
 def test_pages_travel_from_two_hosts_to_one_and_back(tmp_path):
     module = hybrids.save(tmp_path, "qwen3_next")
     both = {"kv_transfer_config": fleet.transfer_config("kv_both"), "model_impl": "transformers"}

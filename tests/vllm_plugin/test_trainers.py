@@ -212,18 +212,26 @@ def test_jax_arrays_are_resharded_on_the_devices(llm, folder):
 
 
 GRPO = """
-import sys, datasets, torch, trl
+import copy, functools, sys, datasets, torch, trl
+from trl.generation import vllm_generation
+
+if sys.argv[3] != "auto":  # TRL leaves the dtype to vLLM, which takes bfloat16
+    vllm_generation.LLM = functools.partial(vllm_generation.LLM, dtype=sys.argv[3])
 
 class Checked(trl.GRPOTrainer):
+    earlier = None
+
+    @torch.no_grad()
+    def gap(self, model, batch):
+        tokens, masks = (torch.cat([batch[f"prompt_{x}"], batch[f"completion_{x}"]], 1) for x in ("ids", "mask"))
+        own = self._get_per_token_logps_and_entropies(model, tokens, masks, batch["completion_ids"].shape[1])[0]
+        return ((batch["sampling_per_token_logps"] - own) * batch["completion_mask"]).abs().max().item()
+
     def _generate_and_score_completions(self, inputs):
         batch = super()._generate_and_score_completions(inputs)
-        tokens, masks = (torch.cat([batch[f"prompt_{x}"], batch[f"completion_{x}"]], 1) for x in ("ids", "mask"))
-        with torch.no_grad():
-            count = batch["completion_ids"].shape[1]
-            trainers = self._get_per_token_logps_and_entropies(self.model, tokens, masks, count)
-            probe = self.model(torch.arange(8)[None]).logits.sum().item()
-        gap = (batch["sampling_per_token_logps"] - trainers[0]) * batch["completion_mask"]
-        print("CHECKED", gap.abs().max().item(), probe, flush=True)
+        stale = self.gap(self.earlier, batch) if self.earlier else "inf"
+        sys.stdout.write(f"CHECKED {self.gap(self.model, batch)} {stale}\\n")
+        self.earlier = copy.deepcopy(self.model)
         return batch
 
 settings = trl.GRPOConfig(
@@ -237,17 +245,19 @@ Checked(sys.argv[1], reward, settings, train_dataset=prompts).train()
 """
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.long)])
-def test_trl_runs_grpo_unmodified_and_both_sides_agree_after_each_update(processes, tmp_path):
+@pytest.mark.parametrize(
+    ("processes", "dtype", "tolerance"), [(1, "auto", 0.1), pytest.param(2, "float32", 1e-3, marks=pytest.mark.long)]
+)
+def test_trl_runs_grpo_unmodified_and_both_sides_agree_after_each_update(processes, dtype, tolerance, tmp_path):
     pytest.importorskip("trl")
     tiny.save_with_tokenizer(tmp_path / "policy", "qwen3", tie_word_embeddings=True, sliding_window=None)
     (script := tmp_path / "grpo.py").write_text(GRPO)
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]
-    command = [sys.executable, *launcher * (processes > 1), script, tmp_path / "policy", tmp_path / "out"]
+    command = [sys.executable, *launcher * (processes > 1), script, tmp_path / "policy", tmp_path / "out", dtype]
     environment = os.environ | {"MODEL_IMPL_TYPE": "vllm", "JAX_NUM_CPU_DEVICES": "2", "HF_HUB_OFFLINE": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert not done.returncode, done.stderr[-5000:]
     checks = [line.partition("CHECKED")[2].split() for line in done.stdout.splitlines() if "CHECKED" in line]
     assert len(checks) == 3 * processes
-    assert max(float(gap) for gap, _ in checks) < 1e-3
-    assert len({probe for _, probe in checks}) == 3  # the policy has moved each time
+    assert max(float(gap) for gap, _ in checks) < tolerance
+    assert min(float(stale) for _, stale in checks) > 0.5  # the policy before the update would not pass

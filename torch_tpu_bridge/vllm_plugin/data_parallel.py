@@ -43,6 +43,7 @@ def take_attention_groups(config: "VllmConfig") -> int:
         logger.info("The %d data-parallel ranks are replicas, each with all the experts, since %s.", groups, reason)
         return 1
     logger.info("The %d data-parallel ranks are attention groups of one engine, and share the experts.", groups)
+    logger.info("--max-num-seqs (%d) counts the requests of all the groups.", config.scheduler_config.max_num_seqs)
     parallel.data_parallel_size = 1
     parallel.data_parallel_size_local = 1
     parallel.elastic_ep_max_dp_size = 1
