@@ -18,6 +18,8 @@ import torch_tpu_bridge as ttb
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
 ENVIRONMENT = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+EXAMPLES = sorted(file.stem for file in (ROOT / "examples").glob("*.py"))
+SLOW = "images", "steering"  # each takes minutes, and other tests run the same model and hooks
 PRINTED = {
     "embeddings": "Nearest: Cats sleep",
     "evaluation": "Accuracy: 1.0",
@@ -40,7 +42,7 @@ def printed(*command, folder):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("name", sorted(file.stem for file in (ROOT / "examples").glob("*.py")))
+@pytest.mark.parametrize("name", [tiny.long(name) if name in SLOW else name for name in EXAMPLES])
 def test_an_example_does_what_it_says(name, tmp_path):
     assert PRINTED[name].lower() in printed(sys.executable, ROOT / "examples" / f"{name}.py", folder=tmp_path).lower()
 

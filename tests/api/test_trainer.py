@@ -171,7 +171,7 @@ def eager_curves(lengths, **options):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("devices", [{}, TWO_DEVICES[0], tiny.long(TWO_DEVICES[1])], ids=str)
+@pytest.mark.parametrize("devices", [TWO_DEVICES[0], tiny.long({}), tiny.long(TWO_DEVICES[1])], ids=str)
 def test_smollm_follows_eagers_loss_curve(devices, sent, tmp_path):
     lengths = (16,) * 4
     model = compiled(with_lora(real_base()), **devices)
