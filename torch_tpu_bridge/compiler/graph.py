@@ -1,4 +1,4 @@
-"""A compiled program as two sharded functions: the body, over a flat batch and the KV cache, and the head."""
+"""A compiled program as sharded functions: the body, over a flat batch and the KV cache, the head and any encoder."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -22,10 +22,12 @@ from .cpu_matmul import LARGE_MATRIX
 from .interpreter import evaluate
 from .ir import Program, Value
 from .microbatches import FlatBatch, microbatches_for
+from .passes.encoder import encoder_of
 from .passes.head import head_input
 from .passes.kv_cache import AttentionLayerSpec, CacheArraySpec, StateArraySpec, describe_kv_cache, describe_states
 from .passes.options import PassOptions
-from .primitives.record import CacheAddress, Context, Stacked, token_mixers
+from .primitives.cross_attention import store_encoded_p
+from .primitives.record import CacheAddress, Context, Record, Stacked, token_mixers
 
 _REPLICATED = PartitionSpec()
 
@@ -121,17 +123,19 @@ class CompiledGraph:
         self._named = dict(zip(program.output_names, program.outputs[1:], strict=True))
         self._named |= {value.name: value for value in self.head.arguments if value is not self._hidden}
         self.body = program.between([], [self._hidden, *self._named.values()])
+        self.encoder = encoder_of(program)
         self._stacks = list(dict.fromkeys(column for loop in program.loops for column in loop.weights.values()))
 
     def describe(self, digest: str) -> ModelSpec:
         program = self.program
         cache_arrays, cache_layers = describe_kv_cache(program, self._options)
+        by_token = [value for value in program.arguments if value not in self.encoder.arguments]
         return ModelSpec(
             digest=digest,
             vocab_size=program.outputs[0].shape[-1],
             hidden=HiddenStates(_row(self._hidden), {name: _row(value) for name, value in self._named.items()}),
-            token_inputs={value.name: RowSpec(value.shape[1:], value.dtype) for value in program.arguments},
-            weights=weight_specs(program.used()),
+            token_inputs={value.name: RowSpec(value.shape[1:], value.dtype) for value in by_token},
+            weights=weight_specs(program.between([], [*program.outputs, *self.encoder.outputs])),
             stacks=[[value.name for value in stack] for stack in self._stacks],
             cache_arrays=cache_arrays,
             cache_layers=cache_layers,
@@ -160,7 +164,7 @@ class CompiledGraph:
 
         def context_of(params: Any, cache: list[Cache], batch: FlatBatch) -> Context:
             token_inputs, sequences, state_table = batch
-            prepared = {
+            prepared: dict[Record, Any] = {
                 mixer: mixer.prepare([node for node, each in mixers if each is mixer], sequences, token_inputs)
                 for mixer in dict.fromkeys(mixer for _, mixer in mixers)
             }
@@ -195,6 +199,29 @@ class CompiledGraph:
         partitioned = [cache_spec(self._mesh)] * (len(cache) - len(states)) + states
         sharded = self._on_each_device(run, (specs, partitioned, *[_REPLICATED] * 3), (_REPLICATED, partitioned))
         return sharded(params, cache, token_inputs, sequences, state_table)
+
+    def encode(
+        self,
+        specs: Mapping[str, Any],
+        params: Mapping[str, Any],
+        cache: list[Cache],
+        inputs: Mapping[str, Array],
+        pages: Array,
+        addresses: Sequence[CacheAddress],
+    ) -> list[Cache]:
+        """Run the encoder on one sequence's `inputs`, and write what cross-attention reads of it to `pages`."""
+
+        def run(params: Any, cache: list[Cache], inputs: Any, pages: Array) -> list[Cache]:
+            kernel = self._options.kernel
+            context = Context(kernel=kernel, batch={store_encoded_p: pages}, cache=list(cache), addresses=addresses)
+            given = {value: inputs[value.name] for value in self.encoder.arguments}
+            evaluate(self.encoder, self._weights(params) | given, context)
+            return context.cache
+
+        partitioned = [cache_spec(self._mesh)] * len(cache)
+        sharded = self._on_each_device(run, (specs, partitioned, _REPLICATED, _REPLICATED), partitioned)
+        with jax.named_scope("encoder"):
+            return sharded(params, cache, inputs, pages)
 
     def compute_logits(
         self, specs: Mapping[str, Any], params: Mapping[str, Any], hidden: HiddenStates, live: Array | None = None

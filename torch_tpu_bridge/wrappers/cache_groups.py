@@ -106,6 +106,16 @@ class SlidingWindowGroup(FullAttentionGroup):
 
 
 @dataclass(frozen=True)
+class CrossAttentionGroup(FullAttentionGroup):
+    """Cross-attention layers. A sequence holds `encoder_length` rows from its start, which are written once."""
+
+    encoder_length: int
+
+    def pages_held(self, length: int, page_size: int) -> int:
+        return super().pages_held(self.encoder_length, page_size)
+
+
+@dataclass(frozen=True)
 class StateSlotGroup(CacheGroup):
     """Recurrent mixers. A sequence has a state slot and no pages. Their `arrays` come last in the cache."""
 
@@ -133,6 +143,20 @@ class StateSlotGroup(CacheGroup):
         return cache
 
 
+class _Kind(NamedTuple):
+    """What the layers of one paged group have in common. By default they keep every token."""
+
+    window: int | None = None
+    encoder_length: int = 0
+
+    def group(self, members: tuple[_Member, ...], tokens_in_flight: int) -> CacheGroup:
+        if self.encoder_length:
+            return CrossAttentionGroup(members, self.encoder_length)
+        return (
+            SlidingWindowGroup(members, self.window, tokens_in_flight) if self.window else FullAttentionGroup(members)
+        )
+
+
 class CacheLayout(NamedTuple):
     """The cache arrays, the groups that share them, and the `CacheAddress` of each array's layers in one stage."""
 
@@ -158,34 +182,35 @@ def plan_cache(
     limits: WindowLimits | None = None,
     lookback: int = 0,
 ) -> CacheLayout:
-    """The cheapest grouping of the layers. Without `limits`, one group.
+    """The cheapest grouping of the layers. Without `limits`, one group. Cross-attention always has its own.
 
     Groups save memory on a long sequence. On a short one they waste some, where a group has fewer layers than a page
     has room for, or none of some row shape. The cost is the product of the two kinds' memory.
 
     `lookback` widens every window, for a model that may compute that many of its last tokens again.
     """
-    single = _lay_out(arrays, layers, stages, [(None, 1)], lambda spec: None, 0)
-    if not limits:
+    unwindowed = [(_Kind(None, length), 1) for length in sorted({0, *(spec.encoder_length for spec in layers)})]
+    single = _lay_out(arrays, layers, stages, unwindowed, lambda spec: _Kind(None, spec.encoder_length), 0)
+    if not limits or len(unwindowed) > 1:
         return single
 
-    def window_of(spec: AttentionLayerSpec) -> int | None:
+    def kind_of(spec: AttentionLayerSpec) -> _Kind:
         slides = spec.window and spec.window + lookback + limits.tokens_in_flight < limits.max_model_len
-        return spec.window + lookback if spec.window and slides else None
+        return _Kind(spec.window + lookback if spec.window and slides else None)
 
     def cost(layout: CacheLayout) -> float:
         longest = layout.token_bytes * sum(group.pages_held(limits.max_model_len, 1) for group in layout.groups)
         shortest = layout.token_bytes * len(layout.groups)
         return longest * shortest
 
-    places = {(spec.array, _in_stage(spec, arrays, stages)): window_of(spec) for spec in layers}
+    places = {(spec.array, _in_stage(spec, arrays, stages)): kind_of(spec) for spec in layers}
     counts = Counter(places.values())
     candidates = []
     # The kind with the fewest layers is always one group. Otherwise vLLM would merge groups of one kind.
     for size in range(min(counts.values(), default=1), len(places) + 1):
-        kinds = [(window, -(-count // size)) for window, count in counts.items()]
+        kinds = [(kind, -(-count // size)) for kind, count in counts.items()]
         if sum(groups for _, groups in kinds) <= _MOST_GROUPS:
-            candidates.append(_lay_out(arrays, layers, stages, kinds, window_of, limits.tokens_in_flight))
+            candidates.append(_lay_out(arrays, layers, stages, kinds, kind_of, limits.tokens_in_flight))
     best = min(candidates, key=lambda layout: (cost(layout), len(layout.groups)), default=single)
     return best if cost(best) < _WORTHWHILE * cost(single) else single
 
@@ -198,17 +223,17 @@ def _lay_out(
     arrays: Sequence[CacheArraySpec],
     layers: Sequence[AttentionLayerSpec],
     stages: int,
-    kinds: Sequence[tuple[int | None, int]],
-    window_of: Callable[[AttentionLayerSpec], int | None],
+    kinds: Sequence[tuple[_Kind, int]],
+    kind_of: Callable[[AttentionLayerSpec], _Kind],
     tokens_in_flight: int,
 ) -> CacheLayout:
-    """Partition each kind of layer among its groups. A kind is a window and a number of groups."""
-    windows = [window for window, count in kinds for _ in range(count)]
-    places = {(spec.array, _in_stage(spec, arrays, stages)): window_of(spec) for spec in layers}
+    """Partition each kind of layer among its groups. `kinds` has the number of those."""
+    by_group = [kind for kind, count in kinds for _ in range(count)]
+    places = {(spec.array, _in_stage(spec, arrays, stages)): kind_of(spec) for spec in layers}
     addresses = [CacheAddress(*np.zeros((2, array.layers // stages), np.int32)) for array in arrays]
-    depths = np.zeros((len(arrays), len(windows)), int)
-    for (array, layer), window in sorted(places.items()):
-        own = [group for group, each in enumerate(windows) if each == window]
+    depths = np.zeros((len(arrays), len(by_group)), int)
+    for (array, layer), kind in sorted(places.items()):
+        own = [group for group, each in enumerate(by_group) if each == kind]
         group = own[depths[array, own].argmin()]
         addresses[array].layer[layer] = depths[array, group]
         addresses[array].group[layer] = group
@@ -220,11 +245,6 @@ def _lay_out(
         own_stages = range(stages) if spec.in_every_stage else [stage]
         entries = [each * depths[spec.array].max() + addresses[spec.array].layer[layer] for each in own_stages]
         members[addresses[spec.array].group[layer]].append(_Member(spec, tuple(map(int, entries))))
-    groups: list[CacheGroup] = [
-        SlidingWindowGroup(tuple(members[group]), window, tokens_in_flight)
-        if window
-        else FullAttentionGroup(tuple(members[group]))
-        for group, window in enumerate(windows)
-    ]
+    groups = [kind.group(tuple(members[group]), tokens_in_flight) for group, kind in enumerate(by_group)]
     shared = [array._replace(layers=int(depth.max()) * stages) for array, depth in zip(arrays, depths, strict=True)]
     return CacheLayout(shared, groups, addresses if len(groups) > 1 else [])

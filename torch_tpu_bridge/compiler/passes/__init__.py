@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ...errors import InputError
 from ..ir import Program
+from .encoder import split_encoder
 from .fuse_experts import fuse_experts
 from .head import check_head, mark_head
 from .kv_cache import assign_kv_cache, assign_stages
@@ -27,6 +28,7 @@ PASSES: tuple[Pass, ...] = (
     quantize_weights,
     add_lora,
     fuse_experts,
+    split_encoder,
     roll_loops,
     assign_stages,
 )

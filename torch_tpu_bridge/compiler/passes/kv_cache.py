@@ -37,6 +37,7 @@ class AttentionLayerSpec(NamedTuple):
         dtype: That of its keys before any quantization.
         window: How far back its mixers read. None is to the start.
         in_every_stage: Whether each pipeline stage has a copy.
+        encoder_length: For cross-attention, how many rows each sequence has.
     """
 
     array: int
@@ -47,6 +48,7 @@ class AttentionLayerSpec(NamedTuple):
     dtype: Any
     window: int | None
     in_every_stage: bool
+    encoder_length: int = 0
 
 
 class StateArraySpec(NamedTuple):
@@ -119,7 +121,7 @@ def describe_kv_cache(program: Program, options: PassOptions) -> tuple[list[Cach
             row = node.primitive.cache_row(node)
             address = _address(node)
             spec = AttentionLayerSpec(
-                *address, number, row.heads, row.key_size, row.dtype, row.window, node not in rolled
+                *address, number, row.heads, row.key_size, row.dtype, row.window, node not in rolled, row.encoder_length
             )
             first = layers.setdefault(address, spec)
             layers[address] = first._replace(window=first.window and row.window and max(first.window, row.window))

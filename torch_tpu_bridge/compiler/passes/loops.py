@@ -11,7 +11,9 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from ..ir import Column, Loop, Node, Program, Value, same_constant
+from ..primitives.cross_attention import EncoderAttention
 from ..primitives.record import TokenMixer
+from .encoder import encoder_of
 from .head import head_input
 from .options import PassOptions
 
@@ -19,10 +21,11 @@ _MOST_TRIMMED = 2
 
 
 def roll_loops(program: Program, options: PassOptions) -> Program:
-    """Set the program's `loops`: the repeats before its head that hold a token mixer, the longest first."""
+    """Set the program's `loops`: the repeats that hold a token mixer, the longest first, and then any encoder's."""
     if options.layer_loop:
         outputs = [head_input(program), *program.outputs[1:]]
         program.loops = _find_loops(program.between([], outputs), options.stages > 1)
+        program.loops += _find_loops(encoder_of(program), is_pipelined=False)
     return program
 
 
@@ -32,7 +35,7 @@ def _find_loops(body: Program, is_pipelined: bool) -> list[Loop]:
     kinds = np.array([numbers.setdefault(_kind(node), len(numbers)) for node in nodes])
     last_read = {value: index for index, node in enumerate(nodes) for value in node.inputs}
     last_read |= dict.fromkeys(body.outputs, len(nodes))
-    anchors = np.flatnonzero([isinstance(node.primitive, TokenMixer) for node in nodes])
+    anchors = np.flatnonzero([isinstance(node.primitive, TokenMixer | EncoderAttention) for node in nodes])
     stacks: dict[Value, Column] = {}
 
     def can_stack(column: Column, taken: dict[Value, Column]) -> bool:

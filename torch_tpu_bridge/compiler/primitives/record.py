@@ -62,6 +62,7 @@ class CacheRow(NamedTuple):
         heads: The KV head in each place of the devices' shards, laid end to end.
         key_size: How many of a row's `width` lanes are its key.
         window: How many tokens back it reads, its own included. None is all.
+        encoder_length: For cross-attention, how many rows a sequence has. They are its encoder's, not its tokens'.
     """
 
     sources: tuple[Value, ...]
@@ -70,6 +71,7 @@ class CacheRow(NamedTuple):
     key_size: int
     dtype: Any
     window: int | None
+    encoder_length: int = 0
 
 
 class StateSpec(NamedTuple):
@@ -116,7 +118,7 @@ class Context:
     length: Any = 0
     capacity: Any = 0
     kernel: str = "xla"
-    batch: Mapping["TokenMixer", Any] = field(default_factory=dict)
+    batch: Mapping["Record", Any] = field(default_factory=dict)
     cache: list[Array] = field(default_factory=list)
     scales: Mapping[int, Array] = field(default_factory=dict)
     addresses: Sequence[CacheAddress] = ()

@@ -50,7 +50,8 @@ class AttentionConfig:
 
     A query sees the keys up to its own, and `right_window` later ones. A sliding `window` counts the query's own token.
     With a `chunk`, positions fall into chunks of that length, and a query sees only its own chunk. If `latent` (MLA), a
-    value is the last entries of its key, and a row of the cache holds only that key.
+    value is the last entries of its key, and a row of the cache holds only that key. If `read_only`, as in
+    cross-attention, the cache has all of a slot's `kv_lens` rows already, and `k` and `v` give only their sizes.
     """
 
     scale: float
@@ -59,6 +60,7 @@ class AttentionConfig:
     chunk: int | None = None
     right_window: int = 0
     latent: bool = False
+    read_only: bool = False
 
     def __post_init__(self) -> None:
         if self.chunk is not None and self.right_window:

@@ -152,9 +152,10 @@ def _launch(
     layer = jnp.clip(jnp.int32(layer), 0, layers - 1)
     _check_table_fits(metadata.page_table.shape[1], page_size)
 
-    tokens = locate(metadata, count, page_size)
-    rows = cache_rows(q, k, v, cache, attention_config.latent)
-    cache = write_rows(rows, cache, jnp.stack([layer, metadata.query_starts[-1]]), tokens, target.interpret)
+    if not attention_config.read_only:
+        tokens = locate(metadata, count, page_size)
+        rows = cache_rows(q, k, v, cache, attention_config.latent)
+        cache = write_rows(rows, cache, jnp.stack([layer, metadata.query_starts[-1]]), tokens, target.interpret)
 
     if blocks is None:
         widened = jax.ShapeDtypeStruct(cache.shape, q.dtype)  # an 8-bit row is widened before it is multiplied

@@ -66,10 +66,11 @@ def ragged_paged_attention(
     q, k, v = apply_kv_scales(q, k, v, logical_cache, scales)
     count, heads, key_size = q.shape
     _, pages, kv_heads, page_size, _ = cache.shape
-    tokens = locate(metadata, count, page_size)
-    token_pages = jnp.where(jnp.arange(count) < tokens.end, tokens.page, pages)  # padding is out of range
-    new_rows = cache_rows(q, k, v, logical_cache, attention_config.latent).view(cache.dtype)
-    cache = cache.at[layer, token_pages, :, tokens.position % page_size].set(new_rows, mode="drop")
+    if not attention_config.read_only:
+        tokens = locate(metadata, count, page_size)
+        token_pages = jnp.where(jnp.arange(count) < tokens.end, tokens.page, pages)  # padding is out of range
+        new_rows = cache_rows(q, k, v, logical_cache, attention_config.latent).view(cache.dtype)
+        cache = cache.at[layer, token_pages, :, tokens.position % page_size].set(new_rows, mode="drop")
 
     sinks, slopes = (x if x is None else x.reshape(kv_heads, 1, -1, 1) for x in (sinks, slopes))
     attention = _BlockwiseAttention(
