@@ -1,6 +1,7 @@
 """Patches to vLLM's model registry, layers and weight loaders."""
 
 from collections.abc import Callable
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
@@ -63,3 +64,31 @@ def set_weight_files(loader: Any, model: str, files: list[str]) -> None:
         return folder, files, use_safetensors, index_file
 
     loader._prepare_weights = prepare_given_files
+
+
+@cache
+def check_audio_lengths(processor: Any) -> None:
+    """Have Whisper's multimodal processor refuse a clip that is empty, or longer than the encoder takes.
+
+    vLLM pads the one to silence, in which the model hears words. It cuts the other short, unless the speech-to-text
+    endpoints have split it first. Drop this when vLLM refuses both.
+    """
+    from vllm.exceptions import VLLMValidationError
+
+    inputs_of = processor._get_hf_mm_inputs
+
+    @wraps(inputs_of)
+    def inputs_of_whole_clips(self: Any, mm_items: Any, hf_kwargs: Any) -> Any:
+        extractor = self.info.get_feature_extractor(**hf_kwargs)
+        for clip in mm_items.get("audio") or ():
+            if not len(clip):
+                raise VLLMValidationError("The audio has no samples.", parameter="audio")
+            if len(clip) > extractor.n_samples:
+                raise VLLMValidationError(
+                    f"The audio is {len(clip) / extractor.sampling_rate:.2f} s long, and the model takes "
+                    f"{extractor.chunk_length} s. Split it, or send it to /v1/audio/transcriptions, which does.",
+                    parameter="audio",
+                )
+        return inputs_of(self, mm_items, hf_kwargs)
+
+    processor._get_hf_mm_inputs = inputs_of_whole_clips

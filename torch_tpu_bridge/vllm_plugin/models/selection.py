@@ -28,6 +28,7 @@ from ...weights.store import Params
 from ...wrappers.base import CausalModel
 from ...wrappers.options import CompileOptions
 from ...wrappers.pooling import auto_class
+from ..audio import transcribes
 from ..hf_overrides import complete_vllms_rope, overridden
 from ..support import quantization_of, takes_images
 from .agreement import check_agreement
@@ -111,6 +112,7 @@ def make_factory(config: VllmConfig, checkpoint: Checkpoint | None = None) -> Mo
         given_config=given_config,
         override=partial(overridden, settings),
         images=takes_images(config),
+        audio=transcribes(settings),
         pooling_class=pooling_class,
         warn=partial(logger.warning, "%s"),
     )
