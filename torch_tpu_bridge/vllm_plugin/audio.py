@@ -56,6 +56,7 @@ def check_encoder_decoder(config: "VllmConfig", attention_groups: int) -> None:
 def prepare_for_audio(config: "VllmConfig") -> None:
     """Give the encoder a budget apart from the decoder's, and have each clip's length checked. It is idempotent."""
     from vllm.config.multimodal import MultiModalConfig
+    from vllm.exceptions import VLLMValidationError
     from vllm.model_executor.models.whisper import WhisperMultiModalProcessor
 
     model = config.model_config
@@ -68,7 +69,7 @@ def prepare_for_audio(config: "VllmConfig") -> None:
     model.get_multimodal_config().limit_per_prompt.update(
         MultiModalConfig(limit_per_prompt=no_other_media).limit_per_prompt
     )
-    compat.check_audio_lengths(WhisperMultiModalProcessor)
+    compat.check_audio_lengths(WhisperMultiModalProcessor, VLLMValidationError)
 
 
 def check_audio(prompt: Mapping[str, Any]) -> None:

@@ -2,8 +2,10 @@
 
 import json
 import re
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import loopback
@@ -169,15 +171,14 @@ def test_quantized_weights_in_bfloat16_keep_the_words():
 @pytest.mark.e2e
 @pytest.mark.long
 def test_after_precompile_the_engine_compiles_nothing(tmp_path):
-    from torch_tpu_bridge.vllm_plugin.precompile import precompile
-
     module = save_tiny(tmp_path)
-    options = {"max_num_seqs": 2, "max_model_len": 16, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 12}
-    options |= {"generation_config": "vllm", "dtype": "float32"}
+    options = {"max_num_seqs": 2, "max_model_len": 16, "max_num_batched_tokens": 16, "dtype": "float32"}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    assert precompile(str(tmp_path), None, flags, {})
+    command = [Path(sys.executable).with_name("torch-tpu-bridge"), "precompile", tmp_path, "--vllm", *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert re.search("Compiled [1-9]", done.stdout), done.stderr
     clips = noise(1)
-    with serving.serve(tmp_path, **options) as llm:
+    with serving.serve(tmp_path, generation_config="vllm", **options) as llm:
         assert llm.collective_rpc(lambda worker: worker.compiled) == [0]
         results = llm.generate(prompt_for(clips[0]), serving.greedy(4))
     assert_as_eager(module, clips, results)

@@ -67,14 +67,12 @@ def set_weight_files(loader: Any, model: str, files: list[str]) -> None:
 
 
 @cache
-def check_audio_lengths(processor: Any) -> None:
+def check_audio_lengths(processor: Any, bad_request: Any) -> None:
     """Have Whisper's multimodal processor refuse a clip that is empty, or longer than the encoder takes.
 
     vLLM pads the one to silence, in which the model hears words. It cuts the other short, unless the speech-to-text
     endpoints have split it first. Drop this when vLLM refuses both.
     """
-    from vllm.exceptions import VLLMValidationError
-
     inputs_of = processor._get_hf_mm_inputs
 
     @wraps(inputs_of)
@@ -82,9 +80,9 @@ def check_audio_lengths(processor: Any) -> None:
         extractor = self.info.get_feature_extractor(**hf_kwargs)
         for clip in mm_items.get("audio") or ():
             if not len(clip):
-                raise VLLMValidationError("The audio has no samples.", parameter="audio")
+                raise bad_request("The audio has no samples.", parameter="audio")
             if len(clip) > extractor.n_samples:
-                raise VLLMValidationError(
+                raise bad_request(
                     f"The audio is {len(clip) / extractor.sampling_rate:.2f} s long, and the model takes "
                     f"{extractor.chunk_length} s. Split it, or send it to /v1/audio/transcriptions, which does.",
                     parameter="audio",
