@@ -42,6 +42,7 @@ def check_encoder_decoder(config: "VllmConfig", attention_groups: int) -> None:
         "--pipeline-parallel-size": config.parallel_config.pipeline_parallel_size > 1,
         "Data-parallel attention (attention_groups)": attention_groups > 1,
         "--disable-hybrid-kv-cache-manager": config.scheduler_config.disable_hybrid_kv_cache_manager,
+        "torch-tpu-bridge precompile": config.parallel_config.worker_cls.startswith(f"{__package__}.precompile."),
         "--skip-tokenizer-init": model.skip_tokenizer_init,
         "--language-model-only, or a limit of no audio,": not (media and media.get_limit_per_prompt("audio")),
     }

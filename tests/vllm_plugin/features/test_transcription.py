@@ -2,10 +2,8 @@
 
 import json
 import re
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import loopback
@@ -168,22 +166,6 @@ def test_quantized_weights_in_bfloat16_keep_the_words():
     assert "how are you today" in result.outputs[0].text.lower()
 
 
-@pytest.mark.e2e
-@pytest.mark.long
-def test_after_precompile_the_engine_compiles_nothing(tmp_path):
-    module = save_tiny(tmp_path)
-    options = {"max_num_seqs": 2, "max_model_len": 16, "max_num_batched_tokens": 16, "dtype": "float32"}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    command = [Path(sys.executable).with_name("torch-tpu-bridge"), "precompile", tmp_path, "--vllm", *flags]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert re.search("Compiled [1-9]", done.stdout), done.stderr
-    clips = noise(1)
-    with serving.serve(tmp_path, generation_config="vllm", **options) as llm:
-        assert llm.collective_rpc(lambda worker: worker.compiled) == [0]
-        results = llm.generate(prompt_for(clips[0]), serving.greedy(4))
-    assert_as_eager(module, clips, results)
-
-
 def configure(model, **options):
     return serving.vllm.EngineArgs(str(model), **options).create_engine_config()
 
@@ -207,6 +189,7 @@ def config_only(tmp_path_factory):
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
         ({"additional_config": {"attention_groups": True}, "data_parallel_size": 2} | EXPERTS, "attention_groups"),
         ({"disable_hybrid_kv_cache_manager": True}, "--disable-hybrid-kv-cache-manager"),
+        ({"worker_cls": "torch_tpu_bridge.vllm_plugin.precompile.CompilingWorker"}, "precompile"),
         ({"limit_mm_per_prompt": {"audio": 0}}, "limit of no audio"),
     ],
 )
