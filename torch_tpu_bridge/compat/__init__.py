@@ -30,7 +30,13 @@ from .vllm.config import (
     set_batch_defaults,
 )
 from .vllm.data_parallel import before_headless_config, choose_cache_manager, pass_rank_to_scheduler
-from .vllm.models import accept_any_causal_model, inspect_models_in_process, replace_moe_forward, set_weight_files
+from .vllm.models import (
+    accept_any_causal_model,
+    check_audio_lengths,
+    inspect_models_in_process,
+    replace_moe_forward,
+    set_weight_files,
+)
 from .vllm.ray import before_batch_defaults, own_placement_group, ray_device_key, say_how_to_get_ray, withhold_variables
 from .vllm.requests import (
     forget_unsent_requests,
@@ -54,6 +60,7 @@ __all__ = [
     "before_engine_config",
     "before_headless_config",
     "causal_mask_detection",
+    "check_audio_lengths",
     "choose_cache_manager",
     "compile_afresh",
     "configs_in_any_encoding",

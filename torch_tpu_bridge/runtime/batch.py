@@ -159,8 +159,8 @@ class BatchLimits:
         return self.pages_for(length + self.drafts) if len(self.table_widths) == 1 else sum(self.table_widths)
 
     def unrolled(self, page_table: Any) -> Any:
-        """The page table with a column for every page of the longest sequence, in each group."""
-        pages = np.arange(self.pages_for(self.max_model_len))
+        """The page table with a column for every page of the longest sequence or encoder output, in each group."""
+        pages = np.arange(max(self.pages_for(self.max_model_len), *self.table_widths))
         if self.table_widths == (len(pages),):
             return page_table
         starts = accumulate(self.table_widths, initial=0)

@@ -7,7 +7,13 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoFeatureExtractor,
+    AutoModelForImageTextToText,
+    AutoModelForSpeechSeq2Seq,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from ..blame import ModelCodeError
 from ..compat import without_torchax_modes
@@ -20,6 +26,7 @@ from ..weights.in_memory import InMemoryModel
 from ..weights.remote_code import failure_of, has_own_code
 from ..weights.source import Source, context_length
 from ..wrappers.base import CausalModel
+from ..wrappers.encoder_decoder import EncoderDecoderModel
 from ..wrappers.multimodal import VisionLanguageModel
 from ..wrappers.options import CompileOptions
 from ..wrappers.pooling import PoolingModel
@@ -54,6 +61,7 @@ class ModelFactory:
         given_config: In place of the one that `source` has.
         override: Changes a config that has just been read.
         images: Whether the model is to take them.
+        audio: Whether it is an encoder-decoder model for speech.
         pooling_class: Transformers' auto class for a model whose hidden states are pooled.
         edit: Changes a module before it is traced.
         in_memory: The model to copy, in place of building one from the config.
@@ -66,6 +74,7 @@ class ModelFactory:
     given_config: PreTrainedConfig | None = None
     override: Callable[[PreTrainedConfig], PreTrainedConfig] = lambda config: config
     images: bool = False
+    audio: bool = False
     pooling_class: Any = None
     edit: Callable[[Any], Any] = lambda module: module
     in_memory: InMemoryModel | None = None
@@ -95,6 +104,8 @@ class ModelFactory:
     def _choose(self, options: CompileOptions, limits: BatchLimits, vllm_class: VllmClass | None) -> ModelChoice:
         if self.pooling_class:
             return ModelChoice(self._with_working_code(lambda factory: factory._pooling_model(options)), "it pools")
+        if self.audio:
+            return ModelChoice(self._speech_model(options), "it takes audio")
         if self.images and (model := self._vision_model(options)):
             return ModelChoice(model, "it takes images")
         impl = chosen_impl(self.impl)
@@ -139,6 +150,12 @@ class ModelFactory:
         except UnsupportedError as error:
             self.warn(f"This model takes only text here. {cause_of(error)}.")
             return None
+
+    def _speech_model(self, options: CompileOptions) -> CausalModel:
+        with self.source.reading("the feature extractor", "*processor_config.json"):
+            extractor = AutoFeatureExtractor.from_pretrained(self.source.name, **self.source.options)
+        spectrogram = extractor.feature_size, extractor.nb_max_frames
+        return EncoderDecoderModel(self.module(auto=AutoModelForSpeechSeq2Seq), options, spectrogram)
 
     def _flax_model(self, options: CompileOptions) -> CausalModel | None:
         found: CausalModel | str = "A Flax override gives EAGLE-3 no hidden states, so the model runs through PyTorch."

@@ -12,7 +12,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 from .. import compat, machine
 from ..errors import NO_FLOAT16, InputError, extra
 from ..impl import chosen_impl
-from . import support
+from . import audio, support
 from .data_parallel import keep_replicas, take_attention_groups
 from .disaggregation.settings import CONNECTOR_MODULE, is_disaggregated
 from .parallel_config import KEY, ParallelConfig, additional_config, show_as_single_device
@@ -123,6 +123,7 @@ class BridgePlatform(Platform):
             return
         chosen_impl()  # raises if MODEL_IMPL_TYPE is not valid
         attention_groups = take_attention_groups(vllm_config)
+        audio.check_encoder_decoder(vllm_config, attention_groups)
         support.check_config(vllm_config)
         isolate_requests()
         if vllm_config.model_config.dtype == torch.float16:
@@ -154,7 +155,10 @@ class BridgePlatform(Platform):
             vllm_config.kv_transfer_config.kv_connector_module_path = CONNECTOR_MODULE
         if not cache.user_specified_block_size:
             cache.block_size = 128 if machine.expects_tpu(parallel.use_ray) else 16
-        support.limit_media(vllm_config.model_config)
+        if audio.transcribes(vllm_config.model_config):
+            audio.prepare_for_audio(vllm_config)
+        else:
+            support.limit_media(vllm_config.model_config)
         if machine.jax_has_started():  # its threads would not survive a fork
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 

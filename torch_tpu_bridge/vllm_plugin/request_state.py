@@ -23,10 +23,24 @@ class ScheduledRequests(NamedTuple):
     counts: np.ndarray
 
 
+class SuppressedTokens(NamedTuple):
+    """A generation config's `suppress_tokens` and `begin_suppress_tokens`."""
+
+    always: tuple[int, ...] = ()
+    at_first: tuple[int, ...] = ()
+
+
 class RequestState:
     """A running request. One that is preempted is forgotten, and comes back as new with the tokens it had generated."""
 
-    def __init__(self, data: NewRequestData, vocab_size: int, spare_seed: int, pages: PageTableRow) -> None:
+    def __init__(
+        self,
+        data: NewRequestData,
+        vocab_size: int,
+        spare_seed: int,
+        pages: PageTableRow,
+        suppressed: SuppressedTokens,
+    ) -> None:
         self.id = data.req_id
         self.params = params = data.sampling_params or SamplingParams()
         self.pooling = data.pooling_params
@@ -50,7 +64,10 @@ class RequestState:
             params.presence_penalty,
             params.allowed_token_ids or None,
         )
-        self.has_adjustments = bool(params.logit_bias or params.bad_words_token_ids or params.min_tokens)
+        self._suppressed = SuppressedTokens() if params.allowed_token_ids else suppressed
+        self.has_adjustments = any(
+            (params.logit_bias, params.bad_words_token_ids, params.min_tokens, *self._suppressed)
+        )
         # How many of its last tokens its adjustments depend on.
         self.lookback = max(map(len, params.bad_words_token_ids or ()), default=1) - 1
         self._vocab_size = vocab_size
@@ -58,7 +75,9 @@ class RequestState:
     def is_adjusted_at(self, position: int) -> bool:
         """Whether the token at that position may have `adjustments`, apart from a grammar's."""
         params = self.params
-        return bool(params.logit_bias or params.bad_words_token_ids) or self._is_too_early(position)
+        return bool(
+            params.logit_bias or params.bad_words_token_ids or self._suppressed_at(position)
+        ) or self._is_too_early(position)
 
     def adjustments(self, position: int, grammar: np.ndarray | None, drafts: Sequence[int] = ()) -> LogitsAdjustments:
         """Those for the token at `position`, which follows its `drafts`. `grammar` is a row of vLLM's bitmask."""
@@ -68,6 +87,7 @@ class RequestState:
             for word in self.params.bad_words_token_ids or ()
             if len(word) - 1 <= position - self.prompt_length and recent[len(recent) - len(word) + 1 :] == word[:-1]
         ]
+        bans += self._suppressed_at(position)
         banned = None
         if grammar is not None:
             banned = token_bits((), self._vocab_size)
@@ -80,6 +100,9 @@ class RequestState:
             if banned is None or self._leaves_a_token(banned, stricter):
                 bans = stricter
         return LogitsAdjustments((self.params.logit_bias or {}) | dict.fromkeys(bans, -math.inf), banned)
+
+    def _suppressed_at(self, position: int) -> tuple[int, ...]:
+        return self._suppressed.always + (self._suppressed.at_first if position == self.prompt_length else ())
 
     def _is_too_early(self, position: int) -> bool:
         return position - self.prompt_length < self.params.min_tokens

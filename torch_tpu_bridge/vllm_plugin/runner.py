@@ -26,7 +26,7 @@ from ..weights.store import Params
 from .failures import Failure
 from .features.enabled import Features
 from .features.protocol import RunningStep, SamplingRows
-from .request_state import RequestState, ScheduledRequests
+from .request_state import RequestState, ScheduledRequests, SuppressedTokens
 from .results import AsyncStepResult, StepResult, logprobs_wanted, score_prompts
 
 _NO_REQUESTS: tuple[list[str], np.ndarray] = [], np.zeros(0, int)
@@ -48,6 +48,7 @@ class Runner:
         self._model = ModelRunner(step, params, features.enabled)
         self._cache = make_cache(step.model, pages, step.limits.page_size)
         self._most_logprobs = most_logprobs
+        self._suppressed = next((each.suppressed for each in features if each.suppressed), SuppressedTokens())
         self._seeds = np.random.default_rng(seed)
 
         slots = step.limits.max_num_seqs
@@ -169,7 +170,8 @@ class Runner:
     def _admit(self, data: NewRequestData, is_continued: bool) -> None:
         slot = self._free_slots.pop()
         pages = PageTableRow(self._tables[slot], self.step.limits.table_widths)
-        request = RequestState(data, self.step.model.vocab_size, int(self._seeds.integers(2**63)), pages)
+        seed = int(self._seeds.integers(2**63))
+        request = RequestState(data, self.step.model.vocab_size, seed, pages, self._suppressed)
         self.sequences[request.id] = self._owners[slot] = request
         self._slots[request.id] = slot
         self._looked_up = _NO_REQUESTS

@@ -14,6 +14,7 @@ from vllm import envs
 
 from .. import machine
 from ..errors import InputError, UnsupportedError, cause_of
+from .audio import check_audio
 from .disaggregation.settings import CONNECTOR, CONNECTOR_MODULE, TransferSettings, is_disaggregated
 from .parallel_config import KEY, additional_config
 
@@ -53,7 +54,6 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--offload-group-size", "offload_config.prefetch.offload_group_size", (0,)),
     ("--enable-dbo", "parallel_config.enable_dbo", (False,)),
     ("--runner", "model_config.runner_type", ("generate", "pooling")),
-    ("An encoder-decoder model", "model_config.is_encoder_decoder", (False,)),
     ("--quantization-config, or a shorthand for one,", "model_config.quantization_config", (None,)),
     ("--logits-processors", "model_config.logits_processors", (None, [])),
     ("--logprobs-mode", "model_config.logprobs_mode", ("raw_logprobs",)),
@@ -246,6 +246,8 @@ def check_request(inputs: "EngineInput", params: "SamplingParams | PoolingParams
         raise VLLMValidationError(f"{name} is not supported by torch-tpu-bridge.", parameter=name)
     for name, expected in _malformed(params):
         raise VLLMValidationError(f"{name} must be {expected}.", parameter=name)
+    if inputs["type"] == "enc_dec":
+        check_audio(inputs["decoder_prompt"])
 
 
 def _unsupported(inputs: "EngineInput", params: "SamplingParams | PoolingParams") -> Iterator[str]:
@@ -257,7 +259,7 @@ def _unsupported(inputs: "EngineInput", params: "SamplingParams | PoolingParams"
         for modality in inputs["mm_placeholders"]:
             if modality != "image":
                 yield f"{modality} input"
-    elif inputs["type"] != "token":
+    elif inputs["type"] not in ("token", "enc_dec"):
         yield f"{inputs['type']} input"
     if getattr(params, "prompt_logprobs", None) is not None and not params.skip_reading_prefix_cache:
         yield "prompt_logprobs without skip_reading_prefix_cache"

@@ -20,7 +20,7 @@ from vllm.distributed import (
 from vllm.lora.request import LoRARequest
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.core.single_type_kv_cache_manager import CrossAttentionManager, FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
@@ -48,7 +48,7 @@ from ..runtime.warm_up import first_guess, pages_beside_temporaries
 from ..weights.conversion import Conversion
 from ..weights.faults import naming_damage
 from ..weights.updates import NameMap, WeightUpdate
-from ..wrappers.cache_groups import SlidingWindowGroup, WindowLimits
+from ..wrappers.cache_groups import CrossAttentionGroup, SlidingWindowGroup, WindowLimits
 from ..wrappers.options import CompileOptions, choose_attention
 from .background import ServingPrograms
 from .devices import worker_mesh
@@ -61,6 +61,7 @@ from .features.pooling import Pooling
 from .features.protocol import LoadedModel
 from .features.recurrent_state import RecurrentState
 from .features.speculation import Speculation
+from .features.transcription import Transcription
 from .models.native import VllmForCausalLM
 from .models.selection import load_model, logger, transformers_config
 from .parallel_config import KEY, ParallelConfig, show_as_single_device
@@ -144,6 +145,8 @@ class BridgeWorker(WorkerBase):
             return fn(module)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
+        if self._features.find(Transcription):
+            return ("transcription",)
         pooling = self._features.find(Pooling)
         return pooling.tasks() if pooling else ("generate",)
 
@@ -169,6 +172,8 @@ class BridgeWorker(WorkerBase):
             layer = FullAttentionManager.layer_config(spec)
             if isinstance(group, SlidingWindowGroup):
                 layer = SlidingWindowManager.layer_config(spec, sliding_window=group.window)
+            elif isinstance(group, CrossAttentionGroup):
+                layer = CrossAttentionManager.layer_config(spec)
             layers[f"layers.{index}.group"] = layer
         if state := self._features.find(RecurrentState):
             layers[f"layers.{len(layers)}.state"] = state.layer_config(self._page_bytes())

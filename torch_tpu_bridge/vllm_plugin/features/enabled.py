@@ -23,10 +23,12 @@ from .pooling import Pooling
 from .protocol import LoadedModel, ServingFeature
 from .recurrent_state import RecurrentState
 from .speculation import NgramSpeculation
+from .transcription import Transcription
 
 FEATURES: tuple[type[ServingFeature], ...] = (
     Adapters,
     Images,
+    Transcription,
     Pooling,
     NgramSpeculation,
     EagleSpeculation,

@@ -18,7 +18,7 @@ from ...weights.store import Params
 from ...wrappers.base import CausalModel
 from ...wrappers.options import CompileOptions
 from ..failures import Failure
-from ..request_state import RequestState, ScheduledRequests
+from ..request_state import RequestState, ScheduledRequests, SuppressedTokens
 from ..results import StepResult
 
 
@@ -89,6 +89,8 @@ class ServingFeature(Feature):
     draft_cache: list[Array]
     # Whether `sample` needs the state of every request.
     samples_on_host = False
+    # The tokens that it keeps every request from generating.
+    suppressed: SuppressedTokens | None = None
 
     def __init__(self, config: VllmConfig) -> None:
         self.config = config
