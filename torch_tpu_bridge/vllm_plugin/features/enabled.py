@@ -23,11 +23,13 @@ from .pooling import Pooling
 from .protocol import LoadedModel, ServingFeature
 from .recurrent_state import RecurrentState
 from .speculation import NgramSpeculation
+from .transcription import Transcription
 from .weight_updates import WeightUpdates
 
 FEATURES: tuple[type[ServingFeature], ...] = (
     Adapters,
     Images,
+    Transcription,
     Pooling,
     NgramSpeculation,
     EagleSpeculation,
