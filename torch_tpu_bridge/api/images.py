@@ -1,4 +1,4 @@
-"""Conversations that have images in them."""
+"""Prompts and conversations that have images or videos in them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,9 +25,8 @@ def render(
     encoder: VisionEncoder, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any], max_model_len: int
 ) -> MultimodalPrompt:
     """A processor's template reads content as a list of parts, and would drop a plain string."""
-    kinds = media_in(messages)
-    if others := kinds - {"image", "image_url"}:
-        raise UnsupportedError(f"Only text and images are supported, and the conversation has {min(others)}.")
+    kinds = {kind.removesuffix("_url") for kind in media_in(messages)}
+    _check_kinds(encoder, kinds)
     listed = [
         {**m, "content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else dict(m)
         for m in messages
@@ -37,8 +36,41 @@ def render(
         inputs = encoder.processor.apply_chat_template(listed, **options)
     except Exception as error:  # from the template, a download or a decoder
         raise InputError(f"The conversation cannot be prepared: {error}") from error
+    return _encoded(encoder, inputs, kinds, max_model_len)
+
+
+def has_media(prompt: Any) -> bool:
+    """Whether it has vLLM's form, `{"prompt": text, "multi_modal_data": {"image": image}}`."""
+    return isinstance(prompt, Mapping) and "multi_modal_data" in prompt
+
+
+def with_media(encoder: VisionEncoder, prompt: Mapping[str, Any], max_model_len: int) -> MultimodalPrompt:
+    """The tokens of a prompt that `has_media`. It needs no chat template."""
+    media = prompt["multi_modal_data"]
+    if len(prompt) != 2 or not isinstance(prompt.get("prompt"), str) or not isinstance(media, Mapping):
+        raise InputError('A prompt with media must be {"prompt": text, "multi_modal_data": {"image": image}}.')
+    _check_kinds(encoder, set(media))
+    try:
+        given = {f"{kind}s": [each if isinstance(each, list) else [each]] for kind, each in media.items()}
+        inputs = encoder.processor(text=[prompt["prompt"]], **given, return_tensors="pt")
+    except Exception as error:  # from a download or a decoder
+        raise InputError(f"The prompt cannot be prepared: {error}") from error
+    return _encoded(encoder, inputs, set(media), max_model_len)
+
+
+def _check_kinds(encoder: VisionEncoder, kinds: set[str]) -> None:
+    if others := kinds - encoder.tokens.keys():
+        taken = " and ".join(f"{kind}s" for kind in encoder.tokens)
+        raise UnsupportedError(f"Beside text, this model takes only {taken} here, and the prompt has {min(others)}.")
+
+
+def _encoded(encoder: VisionEncoder, inputs: Mapping[str, Any], kinds: set[str], longest: int) -> MultimodalPrompt:
+    """A prompt that is too long is not encoded, since it is about to be refused."""
     tokens = MultimodalPrompt(inputs["input_ids"][0].tolist())
-    if kinds and len(tokens) < max_model_len:
-        tokens.images = images = encoder.locate(tokens, [range(len(tokens))], inputs)
-        images.embeddings[0] = encoder.encode(inputs, len(images.positions[0]))
+    if kinds and len(tokens) < longest:
+        encoder.check()
+        tokens.images = images = encoder.locate(tokens, [(kind, range(len(tokens))) for kind in sorted(kinds)], inputs)
+        encoder.check_spans(images)
+        counts = map(len, images.positions)
+        images.embeddings = [encoder.encode(inputs, n, kind) for n, kind in zip(counts, sorted(kinds), strict=True)]
     return tokens

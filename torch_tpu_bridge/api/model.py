@@ -22,7 +22,7 @@ from .constraints import Constraints
 from .detokenizer import IncrementalDetokenizer
 from .engine import Engine
 from .grammar import JsonGrammar
-from .images import MultimodalPrompt, media_in, render
+from .images import MultimodalPrompt, has_media, media_in, render, with_media
 from .options import GenerationOptions, resolve, unused_settings, warn_of_unused, whole_number
 from .padding import TOKENIZER_OUTPUTS, unpack, unpadded, warn_of_padding
 from .replicas import Replicas
@@ -92,6 +92,7 @@ class Model:
         """Continue each prompt, which is a string or a list of token ids.
 
         A padded batch needs its `attention_mask`. A tokenizer's output may be given whole, or as `**inputs`.
+        A prompt with an image is `{"prompt": text, "multi_modal_data": {"image": image}}`, as in vLLM.
 
         The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`,
         `repetition_penalty`, `seed`, `stop`, `ignore_eos`, `n`, `top_logprobs` and `json_schema`. Each takes one value,
@@ -226,7 +227,7 @@ class Model:
     def _batch(self, prompts: Any, attention_mask: Any, keywords: dict[str, Any]) -> list[Any]:
         """The prompts without their padding. What a tokenizer's output added to `keywords` is taken out of them."""
         fields = {name: keywords.pop(name, None) for name in TOKENIZER_OUTPUTS} | {"attention_mask": attention_mask}
-        batch, mask = unpack(prompts, fields)
+        batch, mask = unpack([prompts] if has_media(prompts) else prompts, fields)
         if mask is not None:
             return unpadded(batch, mask)
         config = self._engine.step.model.module.config.get_text_config(decoder=True)
@@ -276,6 +277,10 @@ class Model:
         return [self._encode(prompt, name, room) for prompt, name in zip(batch, names, strict=True)]
 
     def _encode(self, prompt: Any, name: str, room: int) -> list[int]:
+        if has_media(prompt):
+            if not (self._encoder and room):
+                raise UnsupportedError(f"{name} has multi_modal_data, but only text is taken here.")
+            prompt = with_media(self._encoder, prompt, self.max_model_len)
         if not isinstance(prompt, str | list | tuple):
             raise InputError(f"{name} must be a string or a list of token ids, not {type(prompt).__name__}.")
         tokens = self._tokenize(prompt, special=True) if prompt and isinstance(prompt, str) else prompt

@@ -20,6 +20,7 @@ from ..weights.in_memory import InMemoryModel
 from ..weights.remote_code import failure_of, has_own_code
 from ..weights.source import Source, context_length
 from ..wrappers.base import CausalModel
+from ..wrappers.embedded import EmbeddedModel
 from ..wrappers.multimodal import VisionLanguageModel
 from ..wrappers.options import CompileOptions
 from ..wrappers.pooling import PoolingModel
@@ -54,6 +55,7 @@ class ModelFactory:
         given_config: In place of the one that `source` has.
         override: Changes a config that has just been read.
         images: Whether the model is to take them.
+        prompt_embeds: Whether a prompt may be given as embeddings.
         pooling_class: Transformers' auto class for a model whose hidden states are pooled.
         edit: Changes a module before it is traced.
         in_memory: The model to copy, in place of building one from the config.
@@ -66,6 +68,7 @@ class ModelFactory:
     given_config: PreTrainedConfig | None = None
     override: Callable[[PreTrainedConfig], PreTrainedConfig] = lambda config: config
     images: bool = False
+    prompt_embeds: bool = False
     pooling_class: Any = None
     edit: Callable[[Any], Any] = lambda module: module
     in_memory: InMemoryModel | None = None
@@ -95,6 +98,8 @@ class ModelFactory:
     def _choose(self, options: CompileOptions, limits: BatchLimits, vllm_class: VllmClass | None) -> ModelChoice:
         if self.pooling_class:
             return ModelChoice(self._with_working_code(lambda factory: factory._pooling_model(options)), "it pools")
+        if self.prompt_embeds:
+            return ModelChoice(self._embedded_model(options), "it takes prompt embeddings")
         if self.images and (model := self._vision_model(options)):
             return ModelChoice(model, "it takes images")
         impl = chosen_impl(self.impl)
@@ -133,7 +138,15 @@ class ModelFactory:
             name = (self.config.architectures or [self.config.model_type])[0]
             raise type(error)(f"{name} cannot be served by --runner pooling. {cause_of(error)}.") from error
 
-    def _vision_model(self, options: CompileOptions) -> CausalModel | None:
+    def _embedded_model(self, options: CompileOptions) -> CausalModel:
+        try:
+            model = (self.images and self._vision_model(options)) or EmbeddedModel(self.module(), options)
+            model.check_takes_prompt_embeddings()
+        except UnsupportedError as error:
+            raise type(error)(f"--enable-prompt-embeds cannot be used with this model. {cause_of(error)}.") from error
+        return model
+
+    def _vision_model(self, options: CompileOptions) -> VisionLanguageModel | None:
         try:
             return VisionLanguageModel(self.module(auto=AutoModelForImageTextToText), options)
         except UnsupportedError as error:

@@ -1,41 +1,39 @@
 """The images feature: puts images' embeddings and positions into the batches that their tokens fall in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..compiler.primitives.paged_attention import SPANS
-from ..wrappers.multimodal import EMBEDDINGS, SHIFTS, VisionLanguageModel
+from ..wrappers.embedded import EMBEDDED, EMBEDDINGS, EmbeddedModel
+from ..wrappers.multimodal import SHIFTS
 from .batch import Batch, Chunk
 from .feature import Feature
 
 
 @dataclass
 class PromptImages:
-    """The images of one prompt.
+    """The images and videos of one prompt, or the embeddings that it was given as.
 
     Attributes:
         positions: Those of each image's tokens.
         embeddings: Each image's, once it is encoded.
         shifts: What takes each position to its three of M-RoPE. The last row serves for all later tokens.
+        spans: The runs of tokens that attend bidirectionally, in order, if the model lets any.
     """
 
     positions: list[np.ndarray]
     embeddings: list[Any]
-    shifts: np.ndarray | None
-
-    def spans(self) -> list[range]:
-        """The runs of neighbouring image tokens."""
-        runs = (run for at in self.positions for run in np.split(at, np.flatnonzero(np.diff(at) != 1) + 1))
-        return [range(run[0], run[-1] + 1) for run in runs if len(run)]
+    shifts: np.ndarray | None = None
+    spans: Sequence[range] = ()
 
 
 class ImageInputs(Feature):
     """Feeds a vision-language model the `prompts`' images, by state slot. A request brings them as its `images`."""
 
-    def __init__(self, model: VisionLanguageModel) -> None:
+    def __init__(self, model: EmbeddedModel) -> None:
         self.prompts: dict[int, PromptImages | None] = {}
         self.recomputes = model.model_spec.bidirectional
         self._rows = model.token_inputs
@@ -49,7 +47,7 @@ class ImageInputs(Feature):
         if not (images and self.recomputes):
             return None
         end = chunk.num_computed + len(chunk.token_ids)
-        return next((span for span in images.spans() if span.start < chunk.num_computed < span.stop <= end), None)
+        return next((span for span in images.spans if span.start < chunk.num_computed < span.stop <= end), None)
 
     def feed(self, batch: Batch) -> Mapping[str, np.ndarray]:
         inputs: dict[str, np.ndarray] = {}
@@ -67,8 +65,11 @@ class ImageInputs(Feature):
                 here = slice(*positions.searchsorted([start, end]))
                 if here.start < here.stop:
                     at = positions[here] - start + rows.start
-                    array(EMBEDDINGS)[at] = embeddings[here]
-                    array(SPANS)[at] = 1
+                    array(EMBEDDINGS)[at, : embeddings.shape[1]] = embeddings[here]
+                    array(EMBEDDED)[at] = 1
+            for span in images.spans if images.spans and start < images.spans[-1].stop else ():
+                if span.start < end and start < span.stop:
+                    array(SPANS)[rows][max(span.start - start, 0) : span.stop - start] = 1
             if images.shifts is not None:
                 array(SHIFTS)[rows] = images.shifts.take(range(start, end), 0, mode="clip")
         return inputs

@@ -1,32 +1,32 @@
 """Encodes images. A model's `get_image_features` runs on the host, and each tower that it calls on the devices."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch.utils import _pytree as pytree
-from transformers.exporters.utils import precompute_export_inputs
 
 from ..blame import model_code
 from ..compile_cache.jit import ProgramMemory
 from ..errors import BridgeError, InputError, UnsupportedError, cause_of
-from ..ops.hooks.attention import bidirectional_tokens
+from ..ops.hooks.attention import bidirectional_tokens, longest_span
 from ..ops.tensor import to_numpy
-from ..wrappers.multimodal import SHIFTS, VisionLanguageModel, is_packed
+from ..weights.source import takes_videos
+from ..wrappers.multimodal import DEEPSTACK, SHIFTS, VisionLanguageModel
 from .batch import BatchLimits
 from .images import PromptImages
 from .module_executor import ModuleExecutor
+from .towers import Towers, replacing
 
-_LEAST_PATCHES = 256
 _SAMPLE_SIZE = 224, 168
 # What a language model may be given for its images.
 _UNDERSTOOD = {"attention_mask", "cache_position", "inputs_embeds", "position_ids"}
+# vLLM's names for a processor's outputs, where they differ.
+_RENAMED = {"pixel_position_ids": "image_position_ids"}
+_TOKEN_TYPES = {"image": 1, "video": 2}
 
 
 class VisionEncoder:
@@ -34,11 +34,15 @@ class VisionEncoder:
 
     def __init__(self, model: VisionLanguageModel, processor: Any, limits: BatchLimits) -> None:
         self.processor = processor
+        self.tokens = {"image": model.image_token}  # the one that stands for each kind of media that it takes
+        if takes_videos(model.module.config):
+            self.tokens["video"] = model.module.config.video_token_id
         self._model = model
         self._limits = limits
         self._executor = ModuleExecutor(model.options.compiler, x64=False, pads=False)
         self._dtype = model.module.get_input_embeddings().weight.dtype
-        self._on_devices = {t: partial(self._packed if is_packed(t) else self._tiles, t) for t in model.towers}
+        self._towers = Towers(model.towers, self._executor)
+        self._longest_span: int | None = None
         self._sample: Mapping[str, Any] = {}
         self._fault: str | None = None
 
@@ -48,9 +52,10 @@ class VisionEncoder:
             try:
                 image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*_SAMPLE_SIZE, 3), dtype=np.uint8))
                 with model_code(prober=__name__):
-                    text = getattr(self.processor, "boi_token", None) or self.processor.image_token
-                    sample = self.processor(text=[f"a {text} b"], images=[[image]], return_tensors="pt")
-                    self._compare(dict(sample))
+                    text = f"a {self.processor.image_token} b"
+                    sample = dict(self.processor(text=[text], images=[[image]], return_tensors="pt"))
+                    sample.pop("labels", None)
+                    self._compare(sample)
             except BridgeError as error:
                 self._fault = cause_of(error)
             else:
@@ -67,144 +72,143 @@ class VisionEncoder:
     def warm_up(self, only_largest: bool = False) -> None:
         """Run each tower on every size of image that a prompt has room for, or on the largest."""
         self._rows(self._sample)
-        for tower in filter(is_packed, self._model.towers):
-            merge = tower.spatial_merge_size
-            sample = self._sample["pixel_values"].to(self._dtype)
-            most = self.processor.image_processor.size["longest_edge"] // tower.config.patch_size**2
-            sizes = {_bucket(min(2**n, most, self._limits.max_model_len * merge**2), merge) for n in range(32)}
-            for size in [max(sizes)] if only_largest else sizes:
-                grid = torch.tensor([[1, merge, size // merge]])
-                self._packed(tower, sample.new_zeros(size, sample.shape[1]), grid, return_dict=True)
+        pixels = next(x for name, x in self._sample.items() if "pixel" in name).to(self._dtype)
+        merge = getattr(self._model.module.config, "spatial_merge_size", 1)
+        self._towers.warm_up(pixels, self._most_pixels(), self._limits.max_model_len, merge, only_largest)
 
-    def encode(self, inputs: Mapping[str, Any], count: int) -> np.ndarray:
+    def encode(self, inputs: Mapping[str, Any], count: int, kind: str = "image") -> np.ndarray:
         """`inputs` are a processor's, with or without their leading axes. Return a row for each of `count` tokens."""
         self.check()
-        given = {
-            name: x
-            for name, x in inputs.items()
-            if name in self._sample and "_ids" not in name and name != "attention_mask"
-        }
+        given = {_RENAMED.get(name, name): x for name, x in inputs.items()}
+        given = _frames(given) if kind == "video" else given
+        like = {name: x for name, x in self._sample.items() if not _is_of_text(name)}
+        given = {n: x.to(like[n].dtype)[(None,) * (like[n].ndim - x.ndim)] for n, x in given.items() if n in like}
         if not any("pixel" in name for name in given):
-            raise UnsupportedError(f"An image must be given by its pixels, and not by {', '.join(inputs)}.")
-        like = self._sample
-        rows = self._rows({n: x.to(like[n].dtype)[(None,) * (like[n].ndim - x.ndim)] for n, x in given.items()})
+            raise UnsupportedError(f"Each {kind} must be given by its pixels, and not by {', '.join(inputs)}.")
+        if "image_sizes" in like.keys() - given.keys() and _sizes(like).equal(like["image_sizes"]):
+            given["image_sizes"] = _sizes(given)
+        rows = self._rows(given)
         if len(rows) != count:
-            raise InputError(f"The prompt has {count} image tokens for images that make {len(rows)}.")
+            raise InputError(f"The prompt has {count} {kind} tokens for {kind}s that make {len(rows)}.")
+        if not np.isfinite(rows).all():
+            raise InputError(f"The encoder's output for one of the prompt's {kind}s is not finite.")
         return rows
 
-    def locate(self, tokens: Sequence[int], extents: Sequence[range], inputs: Mapping[str, Any]) -> PromptImages:
-        """The images of a prompt that has one in each of `extents`, not yet encoded. `inputs` give only their sizes."""
+    def locate(
+        self, tokens: Sequence[int], extents: Sequence[tuple[str, range]], inputs: Mapping[str, Any]
+    ) -> PromptImages:
+        """The media of a prompt that has one of a kind in each of `extents`, not yet encoded. `inputs` give sizes."""
         ids = np.asarray(tokens)
-        positions = [at.start + np.flatnonzero(ids[at.start : at.stop] == self._model.image_token) for at in extents]
-        shifts = None
+        positions = [at.start + np.flatnonzero(ids[at.start : at.stop] == self.tokens[kind]) for kind, at in extents]
+        images = PromptImages(positions, [None] * len(positions))
+        images.spans = [range(len(ids))] if self._model.is_prefix_lm else _runs(positions)
         if SHIFTS in self._model.token_inputs:
-            seen = torch.from_numpy(np.isin(np.arange(len(ids)), np.concatenate(positions)))[None].int()
-            given = {**inputs, "input_ids": torch.from_numpy(ids)[None], "mm_token_type_ids": seen}
+            types = torch.zeros(1, len(ids), dtype=torch.int32)
+            for (kind, _), at in zip(extents, positions, strict=True):
+                types[0, at] = _TOKEN_TYPES[kind]
+            given = {**inputs, "input_ids": torch.from_numpy(ids)[None], "mm_token_type_ids": types}
             mrope, later = _call_with(self._model.owner.get_rope_index, given)
-            shifts = np.vstack([mrope[:, 0].T.numpy() - np.arange(len(ids))[:, None], [int(later)] * 3])
-        images = PromptImages(positions, [None] * len(positions), shifts)
-        if self._model.model_spec.bidirectional:
-            self._check_span(max(map(len, images.spans()), default=0))
+            images.shifts = np.vstack([mrope[:, 0].T.numpy() - np.arange(len(ids))[:, None], [int(later)] * 3])
         return images
 
-    def _check_span(self, tokens: int) -> None:
+    def check_spans(self, images: PromptImages) -> None:
         """Tokens that attend bidirectionally are computed in one step, with the window before them still cached."""
+        if not self._model.model_spec.bidirectional:
+            return
+        tokens = max(map(len, images.spans), default=0)
+        what = "A prompt with an image" if self._model.is_prefix_lm else "An image"
         most = self._limits.max_num_batched_tokens
         if tokens > most:
-            raise InputError(f"An image's {tokens} tokens must share a step, but max_num_batched_tokens is {most}.")
+            raise InputError(
+                f"{what} has {tokens} tokens that must share a step, but max_num_batched_tokens is {most}."
+            )
+        if self._longest_span and tokens > self._longest_span:
+            raise InputError(f"{what} has {tokens} tokens, but the sliding window is {self._longest_span}.")
         if self._model.gives_back_pages and tokens > self._model.lookback():
-            raise InputError(f"An image has {tokens} tokens, but the config's mm_tokens_per_image is smaller.")
+            raise InputError(f"{what} has {tokens} tokens, but the config's mm_tokens_per_image is smaller.")
+
+    def _most_pixels(self) -> int:
+        """Of an image or a frame. A processor's `longest_edge` is a side if it has no `shortest_edge`, else an area."""
+        parts = (getattr(self.processor, f"{kind}_processor", None) for kind in self.tokens)
+        sizes = [size for part in parts if (size := getattr(part, "size", None)) and size.get("longest_edge")]
+        edges = (size["longest_edge"] ** (1 if size.get("shortest_edge") else 2) for size in sizes)
+        return max(edges, default=2**31)
 
     @torch.no_grad()
     def _rows(self, inputs: Mapping[str, Any]) -> np.ndarray:
-        owner = _replacing(self._model.owner, self._on_devices)
-        features = _call_with(owner.get_image_features, {**self._cast(inputs), "return_dict": True}).pooler_output
-        return to_numpy(torch.cat([x.reshape(-1, x.shape[-1]) for x in features]).to(self._dtype))
+        """Each token's embedding, and beside it any features for deeper layers."""
+        owner = replacing(self._model.owner, self._towers.stand_ins)
+        output = _call_with(owner.get_image_features, {**self._cast(inputs), "return_dict": True})
+        levels = [output.pooler_output, *(output.deepstack_features if self._model.deep_layers else ())]
+        columns = [torch.cat([x.reshape(-1, x.shape[-1]) for x in level]) for level in levels]
+        return to_numpy(torch.cat(columns, 1).to(self._dtype))
 
     def _cast(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         return {n: x.to(self._dtype) if torch.is_tensor(x) and x.is_floating_point() else x for n, x in inputs.items()}
 
-    @torch.no_grad()
     def _compare(self, sample: dict[str, Any]) -> None:
-        """Run the model's `forward` up to its language model, and check what that would be given."""
-        module = self._model.module
+        """Check what the model's `forward` would give its language model."""
+        model = self._model
         ids = sample["input_ids"]
-        rows = self._rows(sample)
+        rows, *deep = np.split(self._rows(sample), 1 + model.deep_layers, 1)
         words = torch.randn(*ids.shape, rows.shape[1], generator=torch.Generator()).to(self._dtype)
+        given = self._decoder_inputs(sample, words)
+        images = self.locate(ids[0], [("image", range(ids.shape[1]))], sample)
+        seen = (ids == model.image_token).numpy()
+        want = to_numpy(words).copy()
+        want[seen] = rows
+        is_placed = np.array_equal(to_numpy(given["inputs_embeds"]), want)
+        if deep:
+            is_placed &= np.array_equal(given.pop("visual_pos_masks"), seen)
+            is_placed &= np.array_equal([to_numpy(x) for x in given.pop(DEEPSTACK)], deep)
+        if others := self._others(given, sample, words):
+            raise UnsupportedError(f"Its language model is also given {', '.join(others)}")
+        if not is_placed:
+            raise UnsupportedError("It does more with an image's features than put them in its tokens' places")
+
+        bidirectional = bidirectional_tokens(given.get("attention_mask"))
+        spanned = np.isin(np.arange(ids.shape[1]), np.concatenate(images.spans))[None]
+        if (
+            any(not np.array_equal(x, spanned) for x in bidirectional)
+            or bool(bidirectional) != model.model_spec.bidirectional
+        ):
+            raise UnsupportedError("The tokens that attend bidirectionally are not just its images'")
+        self._longest_span = longest_span(given.get("attention_mask"))
+
+        ours = model.first_position + np.arange(ids.shape[1]) + (0 if images.shifts is None else images.shifts[:-1].T)
+        if (theirs := given.get("position_ids")) is not None and (theirs.numpy()[..., 0, :] != ours).any():
+            raise UnsupportedError("It numbers its positions in a way of its own")
+
+    def _others(self, given: Mapping[str, Any], sample: Mapping[str, Any], words: torch.Tensor) -> list[str]:
+        """The other tensors in `given`, apart from those that follow from the token ids, as they do in our step."""
+        names = [name for name, x in given.items() if pytree.tree_any(torch.is_tensor, x) and name not in _UNDERSTOOD]
+        names = [name for name in names if not name.endswith("token_type_ids")]
+        plain = self._decoder_inputs({"input_ids": sample["input_ids"]}, words) if names else {}
+        return [name for name in names if not (torch.is_tensor(x := plain.get(name)) and x.equal(given[name]))]
+
+    @torch.no_grad()
+    def _decoder_inputs(self, inputs: Mapping[str, Any], words: torch.Tensor) -> dict[str, Any]:
+        """Run the model's `forward` up to its language model, whose weights the host lacks. `words` embed the ids."""
+        module = self._model.module
 
         def stop(*_: Any, **given: Any) -> None:
             raise _Reached(given)
 
-        stand_ins = {module.get_input_embeddings(): lambda _: words.clone(), module.get_decoder(): stop}
+        stand_ins: dict[Any, Any] = {
+            table: lambda ids, width=table.embedding_dim: ids[..., None].expand(*ids.shape, width).float()
+            for table in module.get_decoder().modules()
+            if isinstance(table, torch.nn.Embedding)
+        }
+        stand_ins |= {module.get_input_embeddings(): lambda _: words.clone(), module.get_decoder(): stop}
         try:
-            _replacing(module, self._on_devices | stand_ins)(**self._cast(sample), use_cache=False)
+            replacing(module, self._towers.stand_ins | stand_ins)(**self._cast(inputs), use_cache=False)
         except _Reached as reached:
-            (given,) = reached.args
-        seen = (ids == self._model.image_token).numpy()
-        want = to_numpy(words).copy()
-        want[seen] = rows
-        bidirectional = bidirectional_tokens(given.get("attention_mask"))
-        others = [name for name, x in given.items() if pytree.tree_any(torch.is_tensor, x) and name not in _UNDERSTOOD]
-        if others := [name for name in others if not name.endswith("token_type_ids")]:
-            raise UnsupportedError(f"Its language model is also given {', '.join(others)}")
-        if not np.array_equal(to_numpy(given["inputs_embeds"]), want):
-            raise UnsupportedError("It does more with an image's features than put them in its tokens' places")
-        if (
-            any(not np.array_equal(x, seen) for x in bidirectional)
-            or bool(bidirectional) != self._model.model_spec.bidirectional
-        ):
-            raise UnsupportedError("The tokens that attend bidirectionally are not just its images'")
-        if (theirs := given.get("position_ids")) is not None:
-            shifts = None
-            if SHIFTS in self._model.token_inputs:
-                shifts = self.locate(ids[0], [range(ids.shape[1])], sample).shifts
-            if (theirs.numpy()[..., 0, :] != np.arange(ids.shape[1]) + (0 if shifts is None else shifts[:-1].T)).any():
-                raise UnsupportedError("It numbers its positions in a way of its own")
-
-    def _tiles(self, tower: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """One at a time, so that one program serves any number."""
-        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x)]
-        if not tensors or tensors[0].ndim < 3 or any(x.shape[:1] != tensors[0].shape[:1] for x in tensors):
-            return self._executor.run(tower, args, kwargs)
-        tiles = [itemgetter(slice(n, n + 1)) for n in range(len(tensors[0]))]
-        return _joined(
-            [self._executor.run(tower, *pytree.tree_map_only(torch.Tensor, x, (args, kwargs))) for x in tiles]
-        )
-
-    def _packed(self, tower: Any, patches: torch.Tensor, grid_thw: torch.Tensor, **kwargs: Any) -> Any:
-        """Each image is followed by a blank one that fills its bucket. What follows from its shape is passed in."""
-        merge = tower.spatial_merge_size
-        results = []
-        for own, grid in zip(patches.split(grid_thw.prod(1).tolist()), grid_thw.tolist(), strict=True):
-            count = len(own)
-            size = _bucket(count, merge)
-            given = {"grid_thw": torch.tensor([grid, [1, merge, (size - count) // merge]][: 1 + (size > count)])}
-            thinnest = {"grid_thw": torch.tensor([[1, merge, size // merge]])}  # it has the most windows
-            for inputs in given, thinnest:
-                precompute_export_inputs(tower, inputs)
-            for name, x in given.items():
-                if name.startswith("cu_"):
-                    given[name] = torch.cat([x, x[-1].expand(len(thinnest[name]) + 2 - len(x))])
-            sizes: dict[str, Any] = {name: size for name in given if name.startswith("max_")} | {"grid_thw": None}
-            padded = torch.cat([own, own.new_zeros(size - count, own.shape[1])])
-            output = self._executor.run(tower, (padded,), given | sizes | {"return_dict": True} | kwargs)
-            results.append(pytree.tree_map_only(torch.Tensor, partial(_share, count, size), output))
-        return _joined(results)
+            return reached.args[0]
+        raise UnsupportedError("Its forward does not call its language model")
 
 
 class _Reached(Exception):
     """Carries what the language model was about to be given."""
-
-
-def _replacing(module: Any, stand_ins: Mapping[Any, Any]) -> Any:
-    """A shallow copy in which some parts have another `forward`. The module itself may be traced meanwhile."""
-    if module is None or stand_ins.keys().isdisjoint(module.modules()):
-        return module
-    view = copy.copy(module)
-    view._modules = {name: _replacing(child, stand_ins) for name, child in module._modules.items()}
-    if module in stand_ins:
-        view.forward = stand_ins[module]
-    return view
 
 
 def _call_with(function: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
@@ -212,13 +216,27 @@ def _call_with(function: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
     return function(**{name: x for name, x in offered.items() if name in accepted})
 
 
-def _bucket(patches: int, merge: int) -> int:
-    return merge**2 * 2 ** (max(patches, _LEAST_PATCHES) // merge**2 - 1).bit_length()
+def _is_of_text(name: str) -> bool:
+    return name in ("input_ids", "attention_mask") or name.endswith("token_type_ids")
 
 
-def _share(count: int, size: int, rows: torch.Tensor) -> torch.Tensor:
-    return rows[: len(rows) * count // size]
+def _sizes(inputs: Mapping[str, Any]) -> torch.Tensor:
+    """The height and width of images that have no padding."""
+    pixels = inputs["pixel_values"]
+    return torch.tensor([pixels.shape[-2:]] * len(pixels))
 
 
-def _joined(outputs: list[Any]) -> Any:
-    return pytree.tree_map(lambda *parts: torch.cat(parts) if torch.is_tensor(parts[0]) else parts[0], *outputs)
+def _frames(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Videos as images, one for each step in time. A tower's attention does not cross those."""
+    if "pixel_values_videos" not in inputs:
+        return {}
+    grids = [
+        [1, height, width] for steps, height, width in inputs["video_grid_thw"].reshape(-1, 3) for _ in range(steps)
+    ]
+    return {"pixel_values": inputs["pixel_values_videos"], "image_grid_thw": torch.tensor(grids)}
+
+
+def _runs(positions: Sequence[np.ndarray]) -> list[range]:
+    """The runs of neighbouring tokens, in order."""
+    runs = (run for at in positions for run in np.split(at, np.flatnonzero(np.diff(at) != 1) + 1))
+    return sorted((range(run[0], run[-1] + 1) for run in runs if len(run)), key=lambda span: span.start)

@@ -249,6 +249,11 @@ class Source:
         return self.hub_kwargs | {"trust_remote_code": self.trust_remote_code}
 
 
+def takes_videos(config: PreTrainedConfig) -> bool:
+    """Whether its tower encodes a video as it would an image for each step in time."""
+    return config.model_type in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+
+
 def context_length(config: PreTrainedConfig, wanted: int | None) -> int:
     """The `max_model_len` in force: `wanted` if the model has that many positions, and by default the config's."""
     text = config.get_text_config(decoder=True)

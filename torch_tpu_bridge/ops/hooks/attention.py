@@ -61,6 +61,21 @@ def bidirectional_tokens(masks: Any) -> list[torch.Tensor]:
     return [ids >= 0 for ids in block_ids if (ids >= 0).any()]
 
 
+def longest_span(masks: Any) -> int | None:
+    """How many tokens may attend both ways, if a mask lets them see past its window, which the kernel does not."""
+    terms = (term for mask in tree_leaves(masks) if isinstance(mask, _Mask) for term in _terms(mask.function))
+    bases = (base for base, block_ids in map(_split_blockwise, terms) if block_ids)
+    return min(filter(None, map(_causal_window, bases)), default=None)
+
+
+def _causal_window(function: _MaskFunction) -> int | None:
+    """The window, if `function` is the mask of causal attention within one."""
+    others = [term for term in _terms(function) if term is not masking_utils.causal_mask_function]
+    if len(others) != 1 or len(_terms(function)) != 2:
+        return None
+    return _closure_variables(others[0], masking_utils.sliding_window_overlay(1)).get("sliding_window")
+
+
 def register_packed(kernel: Callable[..., Any], mesh: Mesh) -> str:
     """Register bidirectional attention over packed sequences, for a vision encoder, and return its name.
 
@@ -68,11 +83,19 @@ def register_packed(kernel: Callable[..., Any], mesh: Mesh) -> str:
     """
 
     def attend(
-        _: torch.nn.Module, *qkv: torch.Tensor, scaling: float, cu_seq_lens_q: torch.Tensor, **others: Any
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attention_mask: Any = None,
+        *,
+        scaling: float,
+        cu_seq_lens_q: torch.Tensor,
+        **others: Any,
     ) -> tuple[torch.Tensor, None]:
+        others["attention_mask"] = attention_mask
         _refuse_unknown({name: x for name, x in others.items() if not name.startswith(("cu_", "max_"))})
-        query, key = qkv[:2]
-        if others.get("is_causal") is not False or query.shape[0] != 1:
+        if others.get("is_causal", getattr(module, "is_causal", None)) is not False or query.shape[0] != 1:
             raise UnsupportedError("A vision tower's attention is causal, or takes a batch")
         heads_divide = key.shape[1] % mesh.axis_sizes[-1] == 0
         by_heads = PartitionSpec(None, mesh.axis_names[-1] if heads_divide else None)
@@ -84,7 +107,7 @@ def register_packed(kernel: Callable[..., Any], mesh: Mesh) -> str:
             out_specs=by_heads,
             check_vma=False,
         )
-        q, k, v = (value_of(x)[0].swapaxes(0, 1) for x in qkv)
+        q, k, v = (value_of(x)[0].swapaxes(0, 1) for x in (query, key, value))
         out = run(q, k, v, value_of(cu_seq_lens_q))
         return traced(out[None], query.dtype), None
 
@@ -137,6 +160,9 @@ class _Mask(StandIn):
             sliding = _closure_variables(term, masking_utils.sliding_window_overlay(1))
             if block_ids and base is causal and allowed == "in images":
                 others.append(_WITHIN_IMAGES)
+            elif block_ids and allowed == "in images" and (window := _causal_window(base)):  # see `longest_span`
+                others.append(_WITHIN_IMAGES)
+                windows.append(window)
             elif block_ids and all(_all_equal(ids, -1) for ids in block_ids):  # there are no images
                 without_blocks = [base if each is term else each for each in terms]
                 return _Mask(masking_utils.and_masks(*without_blocks)).limits()

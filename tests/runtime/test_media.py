@@ -1,0 +1,136 @@
+"""Today's vision-language families, videos and prompt embeddings, through both front doors."""
+
+import numpy as np
+import pytest
+import seeing
+import serving
+import tiny
+import torch
+from seeing import hf, picture
+
+import torch_tpu_bridge as ttb
+
+QUESTIONS = [
+    ("Look at ", picture(0), " and say"),
+    ("Look at ", picture(1), " and say"),
+    (picture(2, 100, 64), " or ", picture(0), "?"),
+    ("No picture",),
+]
+# How many tokens a step has. Each cuts some image in two.
+FAMILIES = {"qwen3_vl": 16, "qwen3_5": 16, "gemma4": 80, "gemma4_e": 16, "pixtral": 64, "mistral3": 16}
+
+
+def slow(test):
+    return pytest.mark.e2e(pytest.mark.long(test))
+
+
+def sizes(family):
+    return {"max_num_batched_tokens": FAMILIES.get(family, 32), "max_model_len": 512}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@slow
+def test_chat_matches_transformers(family, tmp_path):
+    seeing.save(tmp_path, family)
+    model = ttb.load(tmp_path, tensor_parallel=2, **sizes(family))
+    answers = model.chat([seeing.conversation(*parts) for parts in QUESTIONS], max_new_tokens=4, ignore_eos=True)
+    seeing.assert_as_generate(tmp_path, QUESTIONS, answers)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@slow
+def test_vllm_matches_transformers_and_compiles_nothing(family, tmp_path):
+    seeing.save(tmp_path, family)
+    chats = [seeing.for_vllm(*parts) for parts in QUESTIONS]
+    with serving.serve(tmp_path, tensor_parallel_size=2, **sizes(family)) as llm, tiny.counted() as events:
+        results = [*(llm.chat(chat, serving.greedy(4))[0] for chat in chats), *llm.chat(chats, serving.greedy(4))]
+        assert not events["backend_compile"]
+    seeing.assert_as_generate(tmp_path, QUESTIONS * 2, serving.completions(results))
+
+
+@pytest.mark.parametrize("family", ["paligemma2", "paligemma"])
+@slow
+def test_a_whole_prompt_attends_both_ways(family, tmp_path):
+    seeing.save(tmp_path, family)
+    asked = [("<image>caption en", picture(0)), ("<image>what is it?", picture(0)), ("<image>caption en", picture(1))]
+    prompts = [{"prompt": text, "multi_modal_data": {"image": image}} for text, image in asked]
+    too_long = prompts[0] | {"prompt": "<image>" + "a" * 25}
+    options = {"max_num_batched_tokens": 32, "max_model_len": 64}
+    model = ttb.load(tmp_path, tensor_parallel=2, **options)
+    answers = model.generate(prompts, max_new_tokens=12, ignore_eos=True)
+    with pytest.raises(ttb.InputError, match="max_num_batched_tokens is 32"):
+        model.generate(too_long)
+    if family == "paligemma2":
+        with pytest.raises(ttb.InputError, match="sliding window is 30"):
+            model.generate(prompts[0] | {"prompt": "<image>" + "a" * 20})
+    processor = hf.AutoProcessor.from_pretrained(tmp_path)
+    inputs = [processor(text=text, images=image, return_tensors="pt") for text, image in asked]
+    seeing.assert_continues(tmp_path, inputs, answers)
+
+    prompts = [prompt | {"prompt": prompt["prompt"].removeprefix("<image>")} for prompt in [*prompts, too_long]]
+    with serving.serve(tmp_path, tensor_parallel_size=2, enforce_eager=True, **options) as llm:
+        *results, refused = llm.generate(prompts, serving.greedy(12))
+    assert "max_num_batched_tokens is 32" in refused.outputs[0].stop_reason
+    assert [result.prompt_token_ids for result in results] == [x["input_ids"][0].tolist() for x in inputs]
+    seeing.assert_continues(tmp_path, inputs, serving.completions(results))
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
+@slow
+def test_a_video_beside_an_image(family, tmp_path):
+    seeing.save(tmp_path, family)
+    frames = np.stack([picture(seed, 32, 24) for seed in range(4)])
+    text = "a<|vision_start|><|video_pad|><|vision_end|>b<|vision_start|><|image_pad|><|vision_end|>c"
+    processor = hf.AutoProcessor.from_pretrained(tmp_path)
+    model = ttb.load(tmp_path, tensor_parallel=2, **sizes(family))
+    prompt = {"prompt": text, "multi_modal_data": {"video": frames, "image": picture(0)}}
+    answers = model.generate(prompt, max_new_tokens=4, ignore_eos=True)
+    inputs = processor(text=[text], videos=[frames], images=[picture(0)], return_tensors="pt")
+    seeing.assert_continues(tmp_path, [inputs], answers)
+    (broken := tmp_path / "broken.mp4").write_bytes(b"not a video")
+    with pytest.raises(ttb.InputError, match="cannot be prepared"):
+        model.chat([{"role": "user", "content": [{"type": "video", "video": str(broken)}]}])
+    with pytest.raises(ttb.InputError, match="max_model_len is 512"):
+        model.generate(prompt | {"prompt": text + "a" * 480})
+
+    metadata = {"fps": 2.0, "total_num_frames": 4, "frames_indices": [0, 1, 2, 3], "duration": 2.0}
+    prompt["multi_modal_data"]["video"] = frames, metadata | {"do_sample_frames": False}
+    with serving.serve(tmp_path, tensor_parallel_size=2, **sizes(family)) as llm, tiny.counted() as events:
+        results = [llm.generate(prompt, serving.greedy(4))[0] for _ in range(2)]
+        assert not events["backend_compile"]
+    assert results[1].num_cached_tokens
+    sampling = {"video_metadata": [metadata], "do_sample_frames": False}
+    inputs = processor(text=[text], videos=[frames], images=[picture(0)], return_tensors="pt", **sampling)
+    assert results[0].prompt_token_ids == inputs["input_ids"][0].tolist()
+    seeing.assert_continues(tmp_path, [inputs] * 2, serving.completions(results))
+
+
+def test_prompt_embeddings_beside_token_ids(tmp_path):
+    module = tiny.save(tmp_path)
+    table = module.get_input_embeddings()
+    (ids,) = tiny.prompts(40)
+    first, second = torch.randn(2, 40, table.embedding_dim, generator=torch.Generator())
+    by_id = torch.arange(40) % 3 == 0
+    prompts = [{"prompt_embeds": first}, {"prompt_embeds": second}, {"prompt_token_ids": ids}, {"prompt_embeds": first}]
+    prompts += [{"prompt_embeds": second, "prompt_token_ids": ids, "prompt_is_token_ids": by_id.tolist()}]
+    options = serving.QUICK | {"enable_prompt_embeds": True, "tensor_parallel_size": 2}
+    with serving.serve(tmp_path, **options) as llm:
+        bad = [{"prompt_embeds": first[:, 1:]}, {"prompt_embeds": first / 0}]
+        narrow, infinite, *results = llm.generate(bad + prompts, serving.greedy(4))
+    assert "must be floats of shape" in narrow.outputs[0].stop_reason
+    assert "not finite" in infinite.outputs[0].stop_reason
+    words = table(torch.tensor(ids))
+    wanted = first, second, words, first, torch.where(by_id[:, None], words, second)
+    for rows, got in zip(wanted, serving.completions(results), strict=True):
+        whole = torch.cat([rows, table(torch.tensor(got.token_ids[:-1]))])
+        best = module(inputs_embeds=whole[None]).logits[0, -4:].log_softmax(-1).max(-1)
+        assert got.token_ids == best.indices.tolist()
+        assert got.logprobs == pytest.approx(best.values.tolist(), abs=2e-3)
+
+
+@slow
+def test_prompt_embeddings_are_refused_if_a_model_also_reads_the_ids(tmp_path):
+    seeing.save(tmp_path, "gemma4_e")
+    options = serving.QUICK | {"enable_prompt_embeds": True}
+    with pytest.raises(ttb.UnsupportedError, match="--enable-prompt-embeds cannot"), serving.serve(tmp_path, **options):
+        pass
