@@ -18,18 +18,19 @@ QUESTIONS = [
 ]
 # How many tokens a step has. Each cuts some image in two.
 FAMILIES = {"qwen3_vl": 16, "qwen3_5": 16, "gemma4": 80, "gemma4_e": 16, "pixtral": 64, "mistral3": 16}
+QUICK = "qwen3_vl", "mistral3"
+SLOW = pytest.mark.e2e, pytest.mark.long
 
 
 def slow(test):
-    return pytest.mark.e2e(pytest.mark.long(test))
+    return SLOW[0](SLOW[1](test))
 
 
 def sizes(family):
     return {"max_num_batched_tokens": FAMILIES.get(family, 32), "max_model_len": 512}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@slow
+@pytest.mark.parametrize("family", [x if x in QUICK else pytest.param(x, marks=SLOW) for x in FAMILIES])
 def test_chat_matches_transformers(family, tmp_path):
     seeing.save(tmp_path, family)
     model = ttb.load(tmp_path, tensor_parallel=2, **sizes(family))
@@ -87,6 +88,9 @@ def test_a_video_beside_an_image(family, tmp_path):
     answers = model.generate(prompt, max_new_tokens=4, ignore_eos=True)
     inputs = processor(text=[text], videos=[frames], images=[picture(0)], return_tensors="pt")
     seeing.assert_continues(tmp_path, [inputs], answers)
+    chat = [{"role": "user", "content": [{"type": "video", "video": frames}, {"type": "text", "text": "What?"}]}]
+    inputs = processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
+    seeing.assert_continues(tmp_path, [inputs], model.chat(chat, max_new_tokens=4, ignore_eos=True))
     (broken := tmp_path / "broken.mp4").write_bytes(b"not a video")
     with pytest.raises(ttb.InputError, match="cannot be prepared"):
         model.chat([{"role": "user", "content": [{"type": "video", "video": str(broken)}]}])
@@ -126,6 +130,34 @@ def test_prompt_embeddings_beside_token_ids(tmp_path):
         best = module(inputs_embeds=whole[None]).logits[0, -4:].log_softmax(-1).max(-1)
         assert got.token_ids == best.indices.tolist()
         assert got.logprobs == pytest.approx(best.values.tolist(), abs=2e-3)
+
+
+@slow
+def test_prompt_embeddings_beside_an_image(tmp_path):
+    seeing.save(tmp_path, "qwen3_vl")
+    processor = hf.AutoProcessor.from_pretrained(tmp_path)
+    text = "a<|vision_start|><|image_pad|><|vision_end|>b"
+    inputs = [processor(text=["Only some words here"], return_tensors="pt")]
+    inputs += [processor(text=[text], images=[picture(0)], return_tensors="pt")]
+    table = hf.AutoModelForImageTextToText.from_pretrained(tmp_path).get_input_embeddings()
+    prompts = [{"prompt_embeds": table(inputs[0]["input_ids"][0]).detach()}]
+    prompts += [{"prompt": text, "multi_modal_data": {"image": picture(0)}}]
+    with serving.serve(tmp_path, enable_prompt_embeds=True, enforce_eager=True, **sizes("qwen3_vl")) as llm:
+        results = llm.generate(prompts, serving.greedy(4))
+    seeing.assert_continues(tmp_path, inputs, serving.completions(results))
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4", "mistral3"])
+@slow
+def test_bfloat16_stays_near_transformers(family, tmp_path):
+    seeing.save(tmp_path, family)
+    chat = seeing.conversation(*QUESTIONS[0])
+    model = ttb.load(tmp_path, dtype="bfloat16", tensor_parallel=1, **sizes(family))
+    (answer,) = model.chat(chat, max_new_tokens=1)
+    processor = hf.AutoProcessor.from_pretrained(tmp_path)
+    inputs = processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
+    logprobs = hf.AutoModelForImageTextToText.from_pretrained(tmp_path)(**inputs).logits[0, -1].log_softmax(-1)
+    assert answer.logprobs == pytest.approx(logprobs[answer.token_ids].tolist(), abs=0.2)
 
 
 @slow

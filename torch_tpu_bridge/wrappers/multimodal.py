@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from ..compiler.graph import RowSpec
 from ..compiler.primitives.paged_attention import KERNELS, SPANS
 from ..errors import UnsupportedError
-from ..ops.hooks.attention import bidirectional_attention, register_packed
+from ..ops.hooks.attention import bidirectional_attention, keep_mask, register_packed
 from .embedded import EMBEDDED, EMBEDDINGS, EmbeddedModel
 from .options import CompileOptions, choose_attention
 
@@ -82,7 +82,11 @@ class VisionLanguageModel(EmbeddedModel):
         accepted = inspect.signature(self.module.forward).parameters
         passed = {name: given[SPANS] for name in accepted if name.endswith("token_type_ids")}
         passed |= {name: given[name] for name in (EMBEDDINGS, EMBEDDED)}
-        with self._deepstack(given[EMBEDDINGS]), bidirectional_attention("in images"):
+        with (
+            self.module.get_decoder().register_forward_pre_hook(keep_mask, with_kwargs=True),
+            self._deepstack(given[EMBEDDINGS]),
+            bidirectional_attention("in images"),
+        ):
             return super()._call(token_ids, positions, **passed)
 
     @contextmanager

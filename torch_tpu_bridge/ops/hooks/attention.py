@@ -10,6 +10,7 @@ from typing import Any, Literal
 import jax
 import torch
 from jax.sharding import Mesh, PartitionSpec
+from torch.nn.attention.flex_attention import BlockMask
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
@@ -190,6 +191,22 @@ class _Mask(StandIn):
             "chunk": min(chunks, default=None),
             "right_window": 0 if causal in others else right_window,
         }
+
+
+class _PreparedMask(_Mask, BlockMask):
+    """A `_Mask` that Transformers' functions return as it is, as they do any `BlockMask` with four axes."""
+
+    shape: Any = (None,) * 4
+
+
+def keep_mask(_: torch.nn.Module, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A pre-hook for a language model whose caller has made its mask, and which would try to make one from that."""
+    mask = given.get("attention_mask")
+    if type(mask) is _Mask:
+        prepared = _PreparedMask(mask.function)
+        vars(prepared).update(vars(mask))
+        given = given | {"attention_mask": prepared}
+    return args, given
 
 
 def _probe_band(function: _MaskFunction) -> dict[str, int] | None:
