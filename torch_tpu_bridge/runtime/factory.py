@@ -100,8 +100,8 @@ class ModelFactory:
             return ModelChoice(self._with_working_code(lambda factory: factory._pooling_model(options)), "it pools")
         if self.prompt_embeds:
             return ModelChoice(self._embedded_model(options), "it takes prompt embeddings")
-        if self.images and (model := self._vision_model(options)):
-            return ModelChoice(model, "it takes images")
+        if self.images and (seeing := self._vision_model(options)):
+            return ModelChoice(seeing, "it takes images")
         impl = chosen_impl(self.impl)
         if impl == "flax_nnx" and (model := self._flax_model(options)):
             return ModelChoice(model, "a Flax override was asked for")

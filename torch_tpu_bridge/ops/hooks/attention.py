@@ -193,7 +193,7 @@ class _Mask(StandIn):
         }
 
 
-class _PreparedMask(_Mask, BlockMask):
+class _PreparedMask(_Mask, BlockMask):  # type: ignore[misc]
     """A `_Mask` that Transformers' functions return as it is, as they do any `BlockMask` with four axes."""
 
     shape: Any = (None,) * 4

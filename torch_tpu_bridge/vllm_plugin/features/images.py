@@ -142,7 +142,7 @@ class Images(ServingFeature):
             raise InputError(f"prompt_embeds must be floats of shape {shape}, and not {tuple(embeddings.shape)}.")
         by_id = request.prompt_is_token_ids or [False] * request.prompt_len
         positions = np.flatnonzero(np.logical_not(by_id))
-        rows = embeddings.detach()[positions].to(self.config.model_config.dtype)  # type: ignore[arg-type]
+        rows = embeddings.detach()[positions].to(self.config.model_config.dtype)
         if not rows.isfinite().all():
             raise InputError("prompt_embeds has a value that is not finite.")
         return PromptImages([positions], [to_numpy(rows)])
