@@ -43,6 +43,7 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--enable-mm-embeds", "model_config.multimodal_config.enable_mm_embeds", (None, False)),
     ("--mm-processor-cache-type", "model_config.multimodal_config.mm_processor_cache_type", (None, "lru")),
     ("--mm-encoder-only", "model_config.multimodal_config.mm_encoder_only", (None, False)),
+    ("--video-pruning-rate", "model_config.multimodal_config.video_pruning_rate", (None, 0)),
     ("--ec-transfer-config", "ec_transfer_config", (None,)),
     ("--weight-transfer-config", "weight_transfer_config", (None,)),
     ("--watermark-config", "watermark_config", (None,)),
@@ -60,7 +61,6 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--masked-token-ids", "model_config.masked_token_ids", (None, [])),
     ("--return-sampling-mask", "model_config.return_sampling_mask", (False,)),
     ("--enable-trace-replay", "model_config.enable_trace_replay", (False,)),
-    ("--enable-prompt-embeds", "model_config.enable_prompt_embeds", (False,)),
     ("--enable-sleep-mode", "model_config.enable_sleep_mode", (False,)),
     ("--kv-cache-dtype-skip-layers", "cache_config.kv_cache_dtype_skip_layers", ([],)),
     ("--mamba-cache-dtype", "cache_config.mamba_cache_dtype", ("auto",)),
@@ -203,10 +203,10 @@ def cause_of_refusal(error: BaseException) -> str:
 
 
 def limit_media(model: "ModelConfig") -> None:
-    """Of a multimodal model's inputs, leave only images, and those only if Transformers can encode them."""
+    """Of a multimodal model's inputs, leave only images and videos, and those only if Transformers can encode them."""
     from vllm.config.multimodal import MultiModalConfig
 
-    from ..weights.source import Source
+    from ..weights.source import Source, takes_videos
 
     media = model.multimodal_config
     if not media:
@@ -215,15 +215,15 @@ def limit_media(model: "ModelConfig") -> None:
         model.hf_config
     )
     media.language_model_only = not encodes_images or model.skip_tokenizer_init or model.runner_type != "generate"
-    no_other_media: Any = {"audio": 0, "video": 0}
+    no_other_media: Any = {"audio": 0} if takes_videos(model.hf_config) else {"audio": 0, "video": 0}
     media.limit_per_prompt.update(MultiModalConfig(limit_per_prompt=no_other_media).limit_per_prompt)
     media.mm_device_do_normalize = False
 
 
 def takes_images(config: "VllmConfig") -> bool:
-    """Whether a prompt may hold an image."""
+    """Whether a prompt may hold an image or a video."""
     media = config.model_config.multimodal_config
-    return bool(media and media.get_limit_per_prompt("image"))
+    return bool(media and any(map(media.get_limit_per_prompt, ("image", "video"))))
 
 
 def quantization_of(config: "VllmConfig") -> "Quantization":
@@ -255,8 +255,11 @@ def _unsupported(inputs: "EngineInput", params: "SamplingParams | PoolingParams"
             yield name
     if inputs["type"] == "multimodal":
         for modality in inputs["mm_placeholders"]:
-            if modality != "image":
+            if modality not in ("image", "video"):
                 yield f"{modality} input"
+    elif inputs["type"] == "embeds":
+        if getattr(params, "prompt_logprobs", None) is not None:
+            yield "prompt_logprobs with prompt_embeds"
     elif inputs["type"] != "token":
         yield f"{inputs['type']} input"
     if getattr(params, "prompt_logprobs", None) is not None and not params.skip_reading_prefix_cache:

@@ -111,6 +111,7 @@ def make_factory(config: VllmConfig, checkpoint: Checkpoint | None = None) -> Mo
         given_config=given_config,
         override=partial(overridden, settings),
         images=takes_images(config),
+        prompt_embeds=settings.enable_prompt_embeds,
         pooling_class=pooling_class,
         warn=partial(logger.warning, "%s"),
     )
