@@ -26,6 +26,7 @@ from ..weights.in_memory import InMemoryModel
 from ..weights.remote_code import failure_of, has_own_code
 from ..weights.source import Source, context_length
 from ..wrappers.base import CausalModel
+from ..wrappers.embedded import EmbeddedModel
 from ..wrappers.encoder_decoder import EncoderDecoderModel
 from ..wrappers.multimodal import VisionLanguageModel
 from ..wrappers.options import CompileOptions
@@ -62,6 +63,7 @@ class ModelFactory:
         override: Changes a config that has just been read.
         images: Whether the model is to take them.
         audio: Whether it is an encoder-decoder model for speech.
+        prompt_embeds: Whether a prompt may be given as embeddings.
         pooling_class: Transformers' auto class for a model whose hidden states are pooled.
         edit: Changes a module before it is traced.
         in_memory: The model to copy, in place of building one from the config.
@@ -75,6 +77,7 @@ class ModelFactory:
     override: Callable[[PreTrainedConfig], PreTrainedConfig] = lambda config: config
     images: bool = False
     audio: bool = False
+    prompt_embeds: bool = False
     pooling_class: Any = None
     edit: Callable[[Any], Any] = lambda module: module
     in_memory: InMemoryModel | None = None
@@ -106,8 +109,10 @@ class ModelFactory:
             return ModelChoice(self._with_working_code(lambda factory: factory._pooling_model(options)), "it pools")
         if self.audio:
             return ModelChoice(self._speech_model(options), "it takes audio")
-        if self.images and (model := self._vision_model(options)):
-            return ModelChoice(model, "it takes images")
+        if self.prompt_embeds:
+            return ModelChoice(self._embedded_model(options), "it takes prompt embeddings")
+        if self.images and (seeing := self._vision_model(options)):
+            return ModelChoice(seeing, "it takes images")
         impl = chosen_impl(self.impl)
         if impl == "flax_nnx" and (model := self._flax_model(options)):
             return ModelChoice(model, "a Flax override was asked for")
@@ -144,7 +149,15 @@ class ModelFactory:
             name = (self.config.architectures or [self.config.model_type])[0]
             raise type(error)(f"{name} cannot be served by --runner pooling. {cause_of(error)}.") from error
 
-    def _vision_model(self, options: CompileOptions) -> CausalModel | None:
+    def _embedded_model(self, options: CompileOptions) -> CausalModel:
+        try:
+            model = (self.images and self._vision_model(options)) or EmbeddedModel(self.module(), options)
+            model.check_takes_prompt_embeddings()
+        except UnsupportedError as error:
+            raise type(error)(f"--enable-prompt-embeds cannot be used with this model. {cause_of(error)}.") from error
+        return model
+
+    def _vision_model(self, options: CompileOptions) -> VisionLanguageModel | None:
         try:
             return VisionLanguageModel(self.module(auto=AutoModelForImageTextToText), options)
         except UnsupportedError as error:

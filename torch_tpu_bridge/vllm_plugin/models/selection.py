@@ -119,6 +119,7 @@ def make_factory(config: VllmConfig, checkpoint: Checkpoint | None = None) -> Mo
         override=partial(overridden, settings),
         images=takes_images(config),
         audio=transcribes(settings),
+        prompt_embeds=settings.enable_prompt_embeds,
         pooling_class=pooling_class,
         warn=partial(logger.warning, "%s"),
     )
