@@ -1,7 +1,7 @@
 """Streams the tensors of a checkpoint, converted for the module that will hold them."""
 
 import warnings
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 
 import torch
@@ -26,16 +26,19 @@ _LARGEST_CACHE_VALUE = {"int": 127, "float": 448}
 class Checkpoint:
     """A model's saved weights, quantized or not.
 
-    It reads only the files' headers until asked for tensors, and then holds one at a time.
+    It reads only the files' headers until asked for tensors, and then holds one at a time. With `rename` it is a
+    part of the files: the tensors that get a name from that, under those names.
     """
 
-    def __init__(self, source: Source, config: PreTrainedConfig | None = None) -> None:
+    def __init__(
+        self, source: Source, config: PreTrainedConfig | None = None, rename: Callable[[str], str | None] = str
+    ) -> None:
         config = config or source.config()
         files = WeightFiles(source, config)
         self._format = format_of(config)
-        self._files = files.homes
-        self._read = files.read
-        self._describe = files.describe
+        self._files = keys = {name: key for key in files.homes if (name := rename(key))}
+        self._read = lambda name: files.read(keys[name])
+        self._describe = lambda name: files.describe(keys[name])
         self._bundles = bundles(self._files) if self._format else {}
         self.cache_scales = [*filter(is_cache_scale, self._files)]
         self._activation_scales = [*filter(is_activation_scale, self._files)] if self._format else []

@@ -7,6 +7,7 @@ import pytest
 import serving
 import tiny
 import torch
+from drafts import OPTIONS, counts
 from safetensors.torch import save_file
 from scipy.stats import chisquare
 from transformers.models.llama import modeling_llama as llama
@@ -15,12 +16,6 @@ from vllm.sampling_params import StructuredOutputsParams
 
 pytestmark = pytest.mark.e2e
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-OPTIONS = serving.QUICK | {"disable_log_stats": False}
-
-
-def counts(llm):
-    values = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
-    return [values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("accepted", "draft")]
 
 
 def test_lookup_keeps_every_token_and_the_distribution(tmp_path):

@@ -32,8 +32,17 @@ from .protocol import HostSamples, LoadedModel, RunningStep, SamplingRows, Servi
 class Speculation(ServingFeature, ABC):
     """Verifies draft tokens. A subclass proposes them, and the scheduler collects them from `proposed`."""
 
+    methods: tuple[str, ...]  # vLLM's names for it
     samples_on_host = True
     proposed: DraftTokenIds | None = None
+
+    def __init__(self, config: VllmConfig) -> None:
+        super().__init__(config)
+        self.settings: Any = config.speculative_config
+
+    @classmethod
+    def is_enabled(cls, config: VllmConfig) -> bool:
+        return config.speculative_config is not None and config.speculative_config.method in cls.methods
 
     @abstractmethod
     def propose(self, running: RunningStep, requests: Mapping[int, RequestState], ready: np.ndarray) -> list[list[int]]:
@@ -126,14 +135,11 @@ class Speculation(ServingFeature, ABC):
 class NgramSpeculation(Speculation):
     """Prompt lookup: proposes that a sequence's last tokens go on as they did before."""
 
-    @staticmethod
-    def is_enabled(config: VllmConfig) -> bool:
-        return config.speculative_config is not None and config.speculative_config.method != "eagle3"
+    methods = "ngram", "ngram_gpu"
 
     def start(self, step: Step) -> None:
         super().start(step)
-        settings: Any = self.config.speculative_config
-        self._lengths = range(settings.prompt_lookup_max, settings.prompt_lookup_min - 1, -1)
+        self._lengths = range(self.settings.prompt_lookup_max, self.settings.prompt_lookup_min - 1, -1)
         # By state slot, a request and a character for each of its tokens, since strings search quickly.
         self._texts: dict[int, tuple[RequestState, str]] = {}
 

@@ -8,9 +8,8 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 
 from ...compiler.graph import RowSpec
-from ...errors import CheckpointError, InputError, UnsupportedError
+from ...errors import CheckpointError, InputError
 from ...ops.tensor import to_torch
-from ...parallel.mesh import stages_of
 from ...weights.quantization.scheme import Quantization
 from ...weights.store import Params
 from ...wrappers.base import CausalModel
@@ -33,8 +32,6 @@ class EagleDraftModel(VllmForCausalLM):
         settings = config.model_config
         if (trained_for, own.get_vocab_size()) != (settings.get_hidden_size(), settings.get_vocab_size()):
             raise InputError(f"The draft {own.model} is for another model: its hidden size or vocabulary differs.")
-        if stages_of(target.mesh) > 1:
-            raise UnsupportedError("EAGLE-3 is not supported with --pipeline-parallel-size.")
         self._target = target
         self._target_params = params
         self.aux_names = [aux_output_name(layer) for layer in target.options.aux_layers]
