@@ -20,6 +20,7 @@ class DraftModelSpeculation(DraftSpeculation):
 
     def load(self, loaded: LoadedModel) -> None:
         super().load(loaded)
+        self._check_token_budget(loaded)
         own = self.settings.draft_model_config
         target = self.config.model_config
         source = Source(own.model, own.revision, own.trust_remote_code, own.code_revision, target.hf_token)
@@ -33,7 +34,7 @@ class DraftModelSpeculation(DraftSpeculation):
             assert isinstance(draft, PagedModel)
             if draft.has_state_table:
                 raise UnsupportedError("It has a recurrent state")
-            if reason := draft.why_prefixes_differ(self._longest()):
+            if reason := draft.why_prefixes_differ(target.max_model_len):
                 raise UnsupportedError(f"Its pages cannot be shared as the target's are, since {reason}")
         except UnsupportedError as error:
             raise UnsupportedError(f"{own.model} is not supported as a draft model. {cause_of(error)}.") from error
@@ -42,8 +43,15 @@ class DraftModelSpeculation(DraftSpeculation):
         self.draft = draft
         self.draft_params = draft_weights(draft, checkpoint, loaded.free_bytes, wanted=bool(loaded.params))
 
-    def _longest(self) -> int:
-        return self.settings.draft_model_config.max_model_len
+    def _check_token_budget(self, loaded: LoadedModel) -> None:
+        """vLLM's scheduler keeps one token of a step for the draft, and would wait forever for a chunk that needs it.
+
+        That is a token with its draft tokens, or a whole block of a recurrent model whose prefixes are cached.
+        """
+        budget = self.config.scheduler_config.max_num_batched_tokens
+        has_whole_blocks = loaded.model.has_state_table and self.config.cache_config.enable_prefix_caching
+        if budget == 1 + loaded.limits.drafts or (has_whole_blocks and budget == loaded.limits.page_size):
+            raise InputError(f"With this draft model, --max-num-batched-tokens must be more than {budget}.")
 
     def _first_pass(self, running: RunningStep, tokens: Sequence[list[int]], drafting: np.ndarray) -> FirstPass:
         """The step's tokens that stand, and the one sampled after them, for which the scheduler has left room.

@@ -56,10 +56,6 @@ class DraftSpeculation(Speculation):
         """The target's id for each token that the draft can predict."""
         return np.arange(self.draft.vocab_size, dtype=np.int32)
 
-    def _longest(self) -> int:
-        """The length past which a sequence gets no draft tokens."""
-        return self.settings.max_model_len or self.config.model_config.max_model_len
-
     def compile_options(self, options: CompileOptions) -> CompileOptions:
         """The draft attends to every token, so no page may be given back."""
         if stages_of(options.compiler.mesh) > 1:
@@ -92,7 +88,8 @@ class DraftSpeculation(Speculation):
         tables = np.asarray(running.batch.sequences.page_table)[: len(ready)]
         sequences = [request.tokens for request in requests.values()]
         lengths = np.array([*map(len, sequences)])
-        drafting = ready & (lengths + count <= min(self._longest(), limits.max_model_len))
+        longest = min(self.settings.max_model_len or limits.max_model_len, limits.max_model_len)
+        drafting = ready & (lengths + count <= longest)
 
         first = self._first_pass(running, sequences, drafting)
         batch = limits.lay_out(first.token_ids, first.counts, first.starts, lengths, slots, tables)
