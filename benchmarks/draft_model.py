@@ -1,6 +1,7 @@
 """Speculation with a draft model beside plain decoding: greedy, one sequence at a time, warm.
 
     python benchmarks/draft_model.py [MODEL] [--draft D] [--quantization Q] [--tokens N] [--dtype D] [--rounds N]
+                                     [--new N]
 
 By default SmolLM2 is drafted by its own int4 copy. The two engines take turns, and each speed is the median of its
 rounds. In bfloat16, rounding may tip a near tie, after which the two answers differ.
@@ -12,7 +13,6 @@ from functools import partial
 from generate import median_seconds
 from vllm import LLM, SamplingParams
 
-NEW = 48
 QUESTIONS = (
     "Tell me about the history of the printing press.",
     "Write a Python function that merges two sorted lists.",
@@ -29,6 +29,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=3, help="draft tokens in a step")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--new", type=int, default=48, help="tokens in an answer")
     args = parser.parse_args()
 
     speculation = {
@@ -41,7 +42,7 @@ def main() -> None:
     plain = engine()
     drafted = engine(speculative_config=speculation)
     conversations = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    params = SamplingParams(temperature=0, max_tokens=NEW, ignore_eos=True)
+    params = SamplingParams(temperature=0, max_tokens=args.new, ignore_eos=True)
     answers = {}
 
     def answer(llm: LLM) -> None:
@@ -53,7 +54,7 @@ def main() -> None:
     rate = accepted / metrics["vllm:spec_decode_num_draft_tokens"]
     per_step = 1 + accepted / metrics["vllm:spec_decode_num_drafts"]
     same = sum(a == b for a, b in zip(answers[plain], answers[drafted], strict=True))
-    tokens = NEW * len(QUESTIONS)
+    tokens = args.new * len(QUESTIONS)
     print(f"Acceptance: {rate:.1%} of the draft tokens, and {per_step:.2f} tokens a step.")
     ratio = without / with_draft
     print(f"Speed: {tokens / with_draft:.1f} tokens/s, and {tokens / without:.1f} without: {ratio:.2f}x.")
