@@ -25,15 +25,16 @@ if TYPE_CHECKING:
     from ..weights.quantization.scheme import Quantization
 
 OFFLOADING_MODULE = f"{__package__}.offloading"
+_DRAFT_METHODS = "eagle3", "mtp", "draft_model"  # those whose draft has a KV cache
 _UNSUPPORTED_SPECULATIVE_OPTIONS = """
-    parallel_drafting quantization kv_cache_dtype draft_lm_head_quantization num_speculative_tokens_per_batch_size
-    enable_adaptive_verification draft_load_config subfolder
+    parallel_drafting kv_cache_dtype draft_lm_head_quantization num_speculative_tokens_per_batch_size
+    enable_adaptive_verification draft_load_config subfolder index_share_for_mtp_iteration
 """
 # A flag, the part of vLLM's config that holds it, and the values that we honour.
 _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--default-mm-loras", "lora_config.default_mm_loras", (None,)),
     ("--enable-tower-connector-lora", "lora_config.enable_tower_connector_lora", (None, False)),
-    ("The speculative method", "speculative_config.method", (None, "ngram", "ngram_gpu", "eagle3")),
+    ("The speculative method", "speculative_config.method", (None, "ngram", "ngram_gpu", *_DRAFT_METHODS)),
     ("The speculative rejection_sample_method", "speculative_config.rejection_sample_method", (None, "standard")),
     ("The speculative draft_sample_method", "speculative_config.draft_sample_method", (None, "greedy")),
     *(
@@ -140,6 +141,9 @@ def _check_features(config: "VllmConfig") -> None:
     if config.model_config.runner_type == "pooling" and (lora or config.speculative_config):
         flag = "--enable-lora" if lora else "--speculative-config"
         raise UnsupportedError(f"{flag} is not supported with a pooling model (--runner pooling).")
+    speculative = config.speculative_config
+    if speculative and speculative.quantization and speculative.method not in ("mtp", "draft_model"):
+        raise UnsupportedError(f"The speculative option quantization is not supported with {speculative.method}.")
 
 
 def _check_kv_transfer(config: "VllmConfig") -> None:
@@ -159,10 +163,10 @@ def _check_kv_transfer(config: "VllmConfig") -> None:
 
 def _without_movable_pages(config: "VllmConfig") -> dict[str, Any]:
     """The settings under which a request needs more than the model's own pages, and whether each is on."""
-    speculative = config.speculative_config
+    method = _setting_at(config, "speculative_config.method")
     return {
         "a pooling model (--runner pooling)": config.model_config.runner_type == "pooling",
-        "EAGLE-3": speculative and speculative.method == "eagle3",
+        f"the speculative method {method}": method in _DRAFT_METHODS,
     }
 
 

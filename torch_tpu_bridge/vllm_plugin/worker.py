@@ -332,10 +332,10 @@ class BridgeWorker(WorkerBase):
 
     def _loading_calls(self) -> list[Call]:
         """The programs that a start with weights runs before its warm-up."""
-        models = filter(None, (self._model, self._features.draft))
+        models = [*filter(None, (self._model, self._features.draft))]
         size = self.cache_config.block_size
         zeros = [call for model in models for call in cache_calls(model, self._pages, size)]
-        return zeros + self._model.loading_calls()
+        return zeros + [call for model in models for call in model.loading_calls()]
 
     def _compile(self, pages: int) -> ServingPrograms:
         """The programs for the step as it is now, and a cache of this size."""

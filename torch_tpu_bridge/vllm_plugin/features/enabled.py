@@ -14,10 +14,12 @@ from ..isolation import isolate_requests
 from ..models.selection import logger
 from ..request_state import ScheduledRequests
 from ..results import AsyncStepResult
+from .draft_model import DraftModelSpeculation
 from .eagle import EagleSpeculation
 from .images import Images
 from .kv_transfer import KVTransfer
 from .lora import Adapters
+from .mtp import MtpSpeculation
 from .offload import Offload
 from .pooling import Pooling
 from .protocol import LoadedModel, ServingFeature
@@ -30,6 +32,8 @@ FEATURES: tuple[type[ServingFeature], ...] = (
     Pooling,
     NgramSpeculation,
     EagleSpeculation,
+    MtpSpeculation,
+    DraftModelSpeculation,
     RecurrentState,
     Offload,
     KVTransfer,
