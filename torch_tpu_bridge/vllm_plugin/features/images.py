@@ -110,6 +110,11 @@ class Images(ServingFeature):
     def feed(self, batch: Batch) -> Mapping[str, np.ndarray]:
         return self._inputs.feed(batch) if self._inputs else {}
 
+    def sleep(self) -> None:
+        """The encoder's next run puts its weights back."""
+        if self._encoder:
+            self._encoder.release()
+
     def forget(self) -> None:
         self._encoder_cache.clear()
 

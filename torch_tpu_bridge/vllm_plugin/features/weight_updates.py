@@ -31,7 +31,7 @@ class WeightUpdates(ServingFeature):
     def __init__(self, config: VllmConfig) -> None:
         super().__init__(config)
         self._pieces: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # of the weights that are not yet whole
-        self._has_computed = True  # since the caches were last cleared
+        self._has_stepped = True  # since the caches were last cleared
 
     @staticmethod
     def is_enabled(config: VllmConfig) -> bool:
@@ -42,8 +42,10 @@ class WeightUpdates(ServingFeature):
         self._params = loaded.params
         self._invalidate = loaded.invalidate
 
+    def release(self, schedule: SchedulerOutput) -> None:
+        self._has_stepped = True
+
     def prepare(self, scheduled: ScheduledRequests, schedule: SchedulerOutput | None) -> Mapping[int, Exception]:
-        self._has_computed = True
         if not (self._model.param_store.discarded or self._pieces):
             return {}
         lacking = sorted({*self._model.param_store.discarded, *self._pieces})
@@ -51,7 +53,7 @@ class WeightUpdates(ServingFeature):
         return dict.fromkeys(scheduled.slots.tolist(), InputError(f"{problem}, such as {lacking[0]}. Load them first."))
 
     def forget(self) -> None:
-        self._has_computed = False
+        self._has_stepped = False
 
     def replace(self, weights: Any, mapping: NameMap = None) -> None:
         """As `Model.sync_weights`. Requests that are under way compute their tokens again."""
@@ -116,7 +118,7 @@ class WeightUpdates(ServingFeature):
 
     def _outdate(self) -> None:
         """Clear the caches, once for all the parts of an update."""
-        if self._has_computed:
+        if self._has_stepped:
             self._invalidate()
 
     def _check_awake(self) -> None:
