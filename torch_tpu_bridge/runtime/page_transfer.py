@@ -163,7 +163,7 @@ def _read(group: CacheGroup, stacks: list[list[int]], cache: list[Array], number
 def _write(
     group: CacheGroup, stacks: list[list[int]], cache: list[Array], numbers: Array, rounds: list[list[Array]]
 ) -> list[Array]:
-    layers = {}
+    layers: dict[int, Array] = {}
     for stack, parts in zip(stacks, zip(*rounds, strict=True), strict=True):
         pages = jax.lax.collapse(jnp.stack(parts, 1), 0, 2)
         layers |= {number: pages[:, at] for at, number in enumerate(stack)}

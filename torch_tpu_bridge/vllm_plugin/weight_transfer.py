@@ -1,6 +1,7 @@
 """The engines behind vLLM's weight-transfer calls. Its own need CUDA, so ours reads safetensors files."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -39,9 +40,10 @@ class FileTransferEngine(WeightTransferEngine[WeightTransferInitInfo, FileUpdate
                 tensors = safe_open(file, "pt")
             except (OSError, SafetensorError) as error:
                 raise InputError(f"The weights in {file} cannot be read: {error}.") from error
-            self.model.load_weights((name, tensors.get_tensor(name)) for name in tensors.offset_keys())  # type: ignore[operator]
+            model: Any = self.model
+            model.load_weights((name, tensors.get_tensor(name)) for name in tensors.offset_keys())
 
-    def _nothing(self, *args: object) -> None:
+    def _nothing(self, *args: Any, **kwargs: Any) -> None:
         """A file needs no connection."""
 
     init_transfer_engine = start_weight_update = finish_weight_update = shutdown = _nothing

@@ -137,7 +137,7 @@ def _is_spread(array: Any, mesh: Mesh) -> bool:
     """Whether it is a JAX array on several devices of the mesh's kind, or on the mesh's only one."""
     if not isinstance(array, jax.Array):
         return False
-    devices = array.sharding.device_set
+    devices: set[Any] = array.sharding.device_set
     is_same_kind = next(iter(devices)).client is mesh.devices.flat[0].client
     return is_same_kind and (len(devices) > 1 or devices == set(mesh.devices.flat))
 

@@ -111,7 +111,7 @@ class KVTransfer(ServingFeature):
         self._identities = {}
         for key in list(self._unreported):
             pull = self._pulls[key]
-            has_arrived = all(array.is_ready() for page in pull.contents.values() for array in page)
+            has_arrived = all(array.is_ready() for array in jax.tree.leaves(pull.contents))
             if has_arrived or time.monotonic() > pull.deadline:
                 self._unreported.remove(key)
                 report.pulled.append((key, self._error_of(pull, has_arrived)))
