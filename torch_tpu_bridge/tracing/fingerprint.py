@@ -20,7 +20,9 @@ from .named_weights import NamedWeights
 _PLAIN = bool | int | float | str | bytes | enum.Enum | torch.dtype | range | None
 # Where a checkpoint lies has no effect, and nor has whatever a library keeps for its own bookkeeping.
 _UNRELATED = {"_name_or_path", "name_or_path", "_commit_hash", "generation_config", "warnings_issued"}
-_LATE = "smart_apply"  # Transformers adds this method to every module when it first initializes a model's weights
+# Code that no trace runs, and that depends on what the process has done before. Transformers adds the first to every
+# module when it initializes a model's weights. vLLM wraps the second, before or after Transformers imports it by name.
+_UNSTABLE = "smart_apply", "get_class_in_module"
 # The first use of `torch.compile` wraps these methods of `Module`. What they do shows in a module's attributes.
 _CONSTRUCTORS = "__init__", "__setstate__"
 _DEPTH = 4
@@ -106,7 +108,7 @@ def fingerprint(weights: NamedWeights) -> Fingerprint:
 
 def _is_code(name: str, value: Any) -> bool:
     if isinstance(value, FunctionType | staticmethod | classmethod | property | partial):
-        return name != _LATE
+        return name not in _UNSTABLE
     return isinstance(value, bool | int | float) and not name.startswith("__")
 
 

@@ -1,5 +1,11 @@
 """Speculation with a draft model, against eager PyTorch for both the output and the drafts."""
 
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import drafts
 import hybrids
 import packers
@@ -63,6 +69,24 @@ def test_cached_prefixes_and_chunks_change_no_draft(options, tmp_path):
     target, draft = save_pair(tmp_path, "mixtral", num_local_experts=4)
     with serve(tmp_path / "target", tmp_path / "draft", **options) as llm:
         drafts.assert_right_under_pressure(llm, target, drafts.eager_draft(draft))
+
+
+@pytest.mark.long
+def test_after_precompile_the_engine_compiles_nothing(tmp_path):
+    """The draft has enough layers for a loop, whose weights are loaded by programs of their own."""
+    target = tiny.save(tmp_path / "target", num_hidden_layers=1)
+    tiny.save(tmp_path / "draft", num_hidden_layers=4)
+    cache = str(tmp_path / "cache")
+    config = json.dumps({"method": "draft_model", "model": str(tmp_path / "draft"), "num_speculative_tokens": 3})
+    flags = "--dtype=float32", "--max-num-seqs=8", "--max-model-len=64", "--max-num-batched-tokens=16"
+    args = ["precompile", tmp_path / "target", "--vllm", f"--compile-cache={cache}", *flags]
+    command = [Path(sys.executable).with_name("torch-tpu-bridge"), *args, "--", f"--speculative-config={config}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert re.search("Compiled [1-9]", done.stdout), done.stderr
+    options = {"enforce_eager": False, "additional_config": {"compile_cache": cache}}
+    with tiny.counted() as events, serve(tmp_path / "target", tmp_path / "draft", **options) as llm:
+        drafts.assert_greedy(llm, target, tiny.prompts(20), 4)
+    assert not events["backend_compile"]
 
 
 @pytest.mark.long
