@@ -21,8 +21,8 @@ _PLAIN = bool | int | float | str | bytes | enum.Enum | torch.dtype | range | No
 # Where a checkpoint lies has no effect, and nor has whatever a library keeps for its own bookkeeping.
 _UNRELATED = {"_name_or_path", "name_or_path", "_commit_hash", "generation_config", "warnings_issued"}
 # Code that no trace runs, and that depends on what the process has done before. Transformers adds the first to every
-# module when it initializes a model's weights. vLLM wraps the second, before or after Transformers imports it by name. pytest
-# rewrites the third.
+# module when it initializes a model's weights. vLLM wraps the second, before or after Transformers imports it by name.
+# pytest rewrites the third.
 _UNSTABLE = "smart_apply", "get_class_in_module", "snapshot_download"
 # The first use of `torch.compile` wraps these methods of `Module`. What they do shows in a module's attributes.
 _CONSTRUCTORS = "__init__", "__setstate__"
