@@ -282,6 +282,7 @@ FORMS = {
     "attention, bidirectional runs": attention(
         4, 2, 256, 256, in_runs=True, window=1024, right_window=UNLIMITED_WINDOW
     ),
+    "attention, read only": attention(20, 20, 64, 64, context=1500, read_only=True, right_window=UNLIMITED_WINDOW),
     "attention, vision windows": vision_attention(16, 80, slots=4099),
     "experts": experts(256, 7168, 4096, "bfloat16"),
     "experts, float32, transposed": experts(128, 2880, 2880, "float32", transposed=True),

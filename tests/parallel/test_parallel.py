@@ -81,3 +81,9 @@ def test_a_latent_cache_may_be_of_eight_bits(tmp_path):
     module, (prompt,) = tiny.save(tmp_path, "deepseek_v3", **LATENT | {"first_k_dense_replace": 4}), tiny.prompts(40)
     got = tiny.torch.tensor(ttb.load(tmp_path, tensor_parallel=2, kv_cache_dtype="int8").score(prompt)[0])
     assert (got - tiny.eager_logprobs(module, prompt)[range(39), prompt[1:]]).abs().mean() < 0.1
+
+
+def test_stages_are_refused_in_the_interpreter_where_they_would_hang(tmp_path):
+    tiny.save(tmp_path)
+    with pytest.raises(ttb.UnsupportedError, match="Off a TPU, pipeline stages"):
+        ttb.load(tmp_path, tensor_parallel=1, pipeline_parallel=2, attention="pallas")

@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from ..errors import UnsupportedError
+from ..parallel.mesh import stages_of
 from ..weights.store import Params
+from ..wrappers.base import CausalModel
 from .batch import Batch, Chunk
 from .feature import Feature
 from .sampler import LogitsAdjustments, RowsToSample
@@ -22,6 +25,7 @@ class ModelRunner:
     """
 
     def __init__(self, step: Step, params: Params, features: Sequence[Feature] = ()) -> None:
+        _check_can_run(step.model)
         self.step = step
         self.params = params
         self.features = features
@@ -93,3 +97,10 @@ class ModelRunner:
     def _run_again(self, cache: list[Array], chunk: Chunk, tokens: Sequence[int], span: range) -> list[Array]:
         again = chunk._replace(token_ids=tokens[span.start : span.stop], num_computed=span.start)
         return self.run(cache, self.step.limits.pack([again], self.step.bucket_for(len(span))))[1]
+
+
+def _check_can_run(model: CausalModel) -> None:
+    """Pallas's interpreter waits for every device to reach a kernel, which a pipeline's idle stages never do."""
+    is_interpreted = model.options.attention == "pallas" and model.mesh.devices.flat[0].platform != "tpu"
+    if is_interpreted and stages_of(model.mesh) > 1:
+        raise UnsupportedError('Off a TPU, pipeline stages cannot run with attention="pallas". Use "xla".')
