@@ -45,6 +45,10 @@ def test_the_drafts_are_the_eager_drafts_and_nothing_compiles_after_the_warm_up(
         assert drafts.preemptions(llm)
         llm.reset_prefix_cache()
         serving.generate(llm, tiny.prompts(*[1] * 6), serving.greedy(6))
+        llm.sleep(1)
+        llm.wake_up()
+        with drafts.checking(llm, drafts.eager_draft(draft)):
+            drafts.assert_greedy(llm, target, tiny.prompts(9), 8)
         assert not events["backend_compile"]
 
 

@@ -27,6 +27,10 @@ def test_images_with_an_adapter_speculation_and_new_weights(tmp_path):
         llm.chat(*request, lora_request=(adapter := LoRARequest("a", 1, str(tmp_path / "adapter"))))
         llm.collective_rpc("sync_weights", args=(weights,))
         seeing.assert_as_generate(merged, [question], serving.completions(llm.chat(*request, lora_request=adapter)))
+        llm.sleep(2)
+        llm.wake_up()
+        llm.collective_rpc("sync_weights", args=(weights,))
+        seeing.assert_as_generate(merged, [question], serving.completions(llm.chat(*request, lora_request=adapter)))
 
 
 @pytest.mark.parametrize("impl", ["vllm", "flax_nnx"])

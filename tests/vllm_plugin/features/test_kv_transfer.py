@@ -10,6 +10,7 @@ import hybrids
 import indexed
 import numpy as np
 import pytest
+import seeing
 import serving
 import tiny
 from msgspec.structs import replace
@@ -300,6 +301,24 @@ def test_recurrent_state_travels_and_no_slot_leaks(family, producer, consumer, t
         prompts = [prompts[-1][:82]]  # a prefix hit leaves the producer one token, which vLLM pads with any drafts
         tiny.assert_greedy(module, prompts, serving.completions(pair.decode(prompts, pair.tickets(prompts))), 4)
         assert mix_with_aborts(pair, module, 200) > 50
+
+
+@pytest.mark.long
+def test_a_prompt_with_a_picture_travels_and_its_ticket_is_for_no_other_picture(tmp_path):
+    seeing.save(tmp_path, "qwen2_5_vl")
+    with fleet.pair(tmp_path, {}, {}, skip_tokenizer_init=False) as pair:
+
+        def ask(llm, seed, count, transfer):
+            messages = seeing.for_vllm("ab", seeing.picture(seed), "ba")
+            (name,) = llm.enqueue_chat(messages, serving.greedy(count, extra_args={"kv_transfer_params": transfer}))
+            return pair.results([name.partition("-")[0]])[0]
+
+        ticket = ask(pair.producer, 0, 1, fleet.PREFILL).kv_transfer_params
+        assert "another prompt" in cause(ask(pair.consumer, 1, 4, ticket))
+        with pair.counting() as counts:
+            answer = ask(pair.consumer, 0, 4, ticket)
+        assert sum(counts) == 4
+    seeing.assert_as_generate(tmp_path, [("ab", seeing.picture(0), "ba")], serving.completions([answer]))
 
 
 @pytest.mark.long
