@@ -97,6 +97,7 @@ def test_the_code_names_model_families_in_one_table_only():
 
     MLA compares a model's code with that of the first family to have it. vLLM names a format for gpt-oss.
     A family shares its name with Git. Two scans, and vLLM's recurrent state, are named for Mamba.
+    Three features each have a table of the families that they serve: speech, MTP layers and video.
     """
     classes = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     names = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *(re.sub("ForCausalLM|LMHeadModel", "", name) for name in classes)}
@@ -114,11 +115,14 @@ def test_the_code_names_model_families_in_one_table_only():
     allowed = {
         "ops/hooks/mla.py": 2,
         "ops/hooks/scans.py": 1,
+        "vllm_plugin/audio.py": 4,
+        "vllm_plugin/models/mtp_draft.py": 5,
         "vllm_plugin/state_manager.py": 5,
         "vllm_plugin/support.py": 2,
         "vllm_plugin/worker.py": 1,
         "weights/faults.py": 3,
         "weights/quantization/formats.py": 1,
+        "weights/source.py": 6,
     }
     assert Counter(found) == allowed
 

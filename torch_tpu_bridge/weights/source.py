@@ -27,6 +27,7 @@ from .remote_code import failure_of, own_classes, standing_in
 from .rope_settings import keep_saved_theta
 
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
+_VIDEO_MODELS = "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"
 _LENGTH_NAMES = "max_position_embeddings", "max_target_positions", "max_seq_len"
 _SIZES = "num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size"
 _LENGTH_IF_UNSTATED = 8192
@@ -251,7 +252,7 @@ class Source:
 
 def takes_videos(config: PreTrainedConfig) -> bool:
     """Whether its tower encodes a video as it would an image for each step in time."""
-    return config.model_type in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+    return config.model_type in _VIDEO_MODELS
 
 
 def context_length(config: PreTrainedConfig, wanted: int | None) -> int:
