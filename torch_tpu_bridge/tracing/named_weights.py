@@ -43,6 +43,11 @@ class NamedWeights:
         self.tensors = {name: named[name] for name in self.names.values()}
         self.stand_ins: dict[str, torch.Tensor] = {}  # for `tensors`, in the trace under way
 
+    @property
+    def trained(self) -> list[str]:
+        """The names of those `tensors` that are parameters, not buffers or plain attributes."""
+        return [name for name, tensor in self.tensors.items() if isinstance(tensor, torch.nn.Parameter)]
+
     def trace(
         self,
         call: Callable[[Sequence[Array], Snapshot], Any],

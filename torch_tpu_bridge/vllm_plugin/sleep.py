@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import torch
 from jax import Array
 
 from ..compile_cache.jit import Call, Jitted
@@ -21,9 +20,8 @@ class SleepingWeights:
         self._params = params
         self._all = [params, *drafts]
         self._fillers: dict[Any, Jitted] = {}
-        tensors = model.weights.tensors
         store = model.param_store
-        trained = {name for name in store.placements if isinstance(tensors.get(name), torch.nn.Parameter)}
+        trained = store.placements.keys() & model.weights.trained
         key_of = {name: store.stacked.get(name, (name,))[0] for name in store.placements}
         kept = {key for name, key in key_of.items() if name not in trained}
         self._discardable = {name: key_of[name] for name in trained if key_of[name] not in kept}

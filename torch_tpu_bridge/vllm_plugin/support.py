@@ -70,7 +70,8 @@ _SETTINGS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("--decode-context-parallel-size", "parallel_config.decode_context_parallel_size", (1,)),
     ("--nnodes", "parallel_config.nnodes", (1,)),
 ]
-TRANSFORMERS_FORMATS = "auto", "hf", "safetensors", "runai_streamer"  # those that read what Transformers saves
+CHECKPOINT_FORMATS = "auto", "hf", "safetensors"  # those whose files `Checkpoint` can read in place of vLLM's loader
+TRANSFORMERS_FORMATS = *CHECKPOINT_FORMATS, "runai_streamer"  # those that read what Transformers saves
 _GPU_LOAD_FORMATS = "fastsafetensors", "instanttensor", "ipc_cache", "modelexpress"
 _EXECUTOR_BACKENDS = None, "uni", "mp", "ray", "external_launcher"
 _UNSUPPORTED_PARAMETERS = (

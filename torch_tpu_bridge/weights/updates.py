@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError
 from ..ops.tensor import to_torch
+from ..tracing.attributes import configs
 from .architecture import differences, layer_numbers, stack_of
 from .conversion import Conversion
 from .peft_weights import MergedWeight, adapted_layers, materialized, merged_state
@@ -62,7 +63,7 @@ class WeightUpdate:
         if self._module is None:
             return
         new = type(self._module).__name__
-        new_config = _config_of(self._module)
+        new_config = next(iter(configs(self._module)), None)  # the outermost model's
         if new_config and (changed := differences(new_config, config)):
             raise InputError(f"{new} is not configured as the loaded model is: {'; '.join(changed)}. {_WAY_OUT}")
         self._check_ties(loaded)
@@ -147,15 +148,6 @@ def _renamed(name: str, mapping: NameMap) -> str | None:
     if isinstance(mapping, Mapping):
         return mapping.get(name, name)
     return mapping(name) if mapping else name
-
-
-def _config_of(root: torch.nn.Module) -> PreTrainedConfig | None:
-    """The config of the outermost Transformers model in `root`."""
-    for module in root.modules():
-        config = vars(module).get("config")
-        if isinstance(config, PreTrainedConfig):
-            return config
-    return None
 
 
 def _layers(module: torch.nn.Module) -> list[int]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import torch
 from jax import Array
 from jax.sharding import NamedSharding
 from jaxtyping import Float, Int32
@@ -164,7 +163,7 @@ class PagedModel(CausalModel):
 
     def _pass_options(self) -> PassOptions:
         options = self.options
-        trained = [name for name, tensor in self.weights.tensors.items() if isinstance(tensor, torch.nn.Parameter)]
+        trained = self.weights.trained
         lora = options.adapters
         return PassOptions(
             devices=self.mesh.shape[AXIS],

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import torch
 from jax import Array
 from vllm.config import VllmConfig
 from vllm.utils.network_utils import get_ip
@@ -162,7 +161,7 @@ class KVTransfer(ServingFeature):
         """All that must be the same on two servers for their pages to be. None of it depends on the sharding."""
         model = self._model
         quantization = model.options.quantization
-        trained = [name for name, tensor in model.weights.tensors.items() if isinstance(tensor, torch.nn.Parameter)]
+        trained = model.weights.trained
         scales = {at: {kind: x.tolist() for kind, x in own.items()} for at, own in quantization.cache_scales.items()}
         layers = [[member.spec.number for member in getattr(group, "members", ())] for group in model.cache_groups]
         windows = [getattr(group, "window", None) for group in model.cache_groups]

@@ -13,6 +13,7 @@ from ...weights.quantization.scheme import Quantization
 from ...weights.store import Params
 from ...wrappers.base import CausalModel
 from ...wrappers.options import CompileOptions
+from ..support import CHECKPOINT_FORMATS
 from .weight_files import weight_source
 
 
@@ -23,7 +24,7 @@ def draft_checkpoint(
     load_format = config.load_config.load_format
     if load_format == "dummy":
         return None
-    if load_format not in ("auto", "hf", "safetensors"):
+    if load_format not in CHECKPOINT_FORMATS:
         raise UnsupportedError(f"--load-format ({load_format}) is not supported with mtp or draft_model.")
     return Checkpoint(weight_source(config, settings), saved, rename)
 

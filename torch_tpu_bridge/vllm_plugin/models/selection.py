@@ -31,7 +31,7 @@ from ...wrappers.options import CompileOptions
 from ...wrappers.pooling import auto_class
 from ..audio import transcribes
 from ..hf_overrides import complete_vllms_rope, overridden
-from ..support import quantization_of, serves_a_trainer, takes_images
+from ..support import CHECKPOINT_FORMATS, quantization_of, serves_a_trainer, takes_images
 from .agreement import check_agreement
 from .native import VllmForCausalLM
 from .registry import vllm_has
@@ -208,7 +208,7 @@ def _checkpoint(config: VllmConfig) -> Checkpoint | None:
     settings = config.model_config
     quantized = format_of(settings.hf_config)
     load_format = config.load_config.load_format
-    if quantized and load_format not in ("auto", "hf", "safetensors"):
+    if quantized and load_format not in CHECKPOINT_FORMATS:
         raise UnsupportedError(f"--load-format ({load_format}) is not supported for a quantized checkpoint.")
     if quantized or weight_files(config, settings):
         return Checkpoint(weight_source(config, settings), settings.hf_config)
