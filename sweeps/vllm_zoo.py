@@ -11,8 +11,24 @@ import os
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from zoo import agrees, arguments, chosen
+
+
+def in_this_process() -> None:
+    """Make vLLM's engines run in this process, quietly and on loopback."""
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+
+
+def answers_of(results: list[Any]) -> list[tuple[list[int], list[float]]]:
+    """The tokens of each of vLLM's results, and their log-probabilities."""
+    outputs = [result.outputs[0] for result in results]
+    return [
+        (list(each.token_ids), [row[token].logprob for row, token in zip(each.logprobs, each.token_ids, strict=True)])
+        for each in outputs
+    ]
 
 
 def verdict(folder: Path, devices: int) -> tuple[str, str]:
@@ -32,17 +48,14 @@ def verdict(folder: Path, devices: int) -> tuple[str, str]:
     finally:
         llm.llm_engine.engine_core.shutdown()
         jax.clear_caches()
-    outputs = [result.outputs[0] for result in results]
-    scores = [[row[token].logprob for row, token in zip(o.logprobs, o.token_ids, strict=True)] for o in outputs]
-    if not agrees(cases, [(list(output.token_ids), each) for output, each in zip(outputs, scores, strict=True)]):
+    if not agrees(cases, answers_of(results)):
         return "WRONG", f"with the class from {origin}"
     return f"matches with the class from {origin}", ""
 
 
 def main() -> int:
     args = arguments(__doc__).parse_args()
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    in_this_process()
     counts = Counter()
     for name in chosen(args):
         outcome, detail = verdict(args.zoo / name, args.tensor_parallel)

@@ -82,6 +82,11 @@ def verdict(folder: Path, devices: int) -> Verdict:
     )
 
 
+def without_locations(reason: str) -> str:
+    """A refusal without the modules and files that it names in parentheses."""
+    return re.sub(r" \((in|\w+ in) [^()]*(\([^()]*\)[^()]*)*\)", "", reason)
+
+
 def last_sections(not_run: list[str]) -> str:
     """The end of the page, from the tables in make_zoo.py."""
     import make_zoo
@@ -119,7 +124,7 @@ def main() -> int:
         route, result, reason = verdict(args.zoo / name, args.tensor_parallel)
         jax.clear_caches()
         counts[route if result == "matches" else result.lower()] += 1
-        reason = re.sub(r" \((in|\w+ in) [^()]*(\([^()]*\)[^()]*)*\)", "", reason).removeprefix("It cannot be paged. ")
+        reason = without_locations(reason).removeprefix("It cannot be paged. ")
         rows.append(f"| {name} | {route} | {result} | {reason} |\n")
         print(rows[-1], end="", flush=True)
     print(f"Of {len(names)}:", ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))

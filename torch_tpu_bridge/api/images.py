@@ -5,7 +5,8 @@ from typing import Any
 
 from ..errors import InputError, UnsupportedError
 from ..runtime.images import PromptImages
-from ..runtime.vision_encoder import VisionEncoder
+from ..runtime.vision.encoder import VisionEncoder
+from ..runtime.vision.samples import for_one_prompt
 
 _MEDIA = {"audio", "audio_url", "image", "image_url", "input_audio", "video", "video_url"}
 
@@ -51,7 +52,8 @@ def with_media(encoder: VisionEncoder, prompt: Mapping[str, Any], max_model_len:
         raise InputError('A prompt with media must be {"prompt": text, "multi_modal_data": {"image": image}}.')
     _check_kinds(encoder, set(media))
     try:
-        given = {f"{kind}s": [each if isinstance(each, list) else [each]] for kind, each in media.items()}
+        listed = {kind: each if isinstance(each, list) else [each] for kind, each in media.items()}
+        given = {f"{kind}s": for_one_prompt(each) if kind == "image" else [each] for kind, each in listed.items()}
         inputs = encoder.processor(text=[prompt["prompt"]], **given, return_tensors="pt")
     except Exception as error:  # from a download or a decoder
         raise InputError(f"The prompt cannot be prepared: {error}") from error
@@ -68,9 +70,9 @@ def _encoded(encoder: VisionEncoder, inputs: Mapping[str, Any], kinds: set[str],
     """A prompt that is too long is not encoded, since it is about to be refused."""
     tokens = MultimodalPrompt(inputs["input_ids"][0].tolist())
     if kinds and len(tokens) < longest:
-        encoder.check()
-        tokens.images = images = encoder.locate(tokens, [(kind, range(len(tokens))) for kind in sorted(kinds)], inputs)
-        encoder.check_spans(images)
-        counts = map(len, images.positions)
-        images.embeddings = [encoder.encode(inputs, n, kind) for n, kind in zip(counts, sorted(kinds), strict=True)]
+        extents = [(kind, range(len(tokens))) for kind in sorted(kinds)]
+        tokens.images = encoder.locate(tokens, extents, inputs)
+        for index, (kind, _) in enumerate(extents):
+            encoded = encoder.encode(inputs, tokens, kind)
+            tokens.images.fill(index, encoded.offsets, encoded.rows)
     return tokens

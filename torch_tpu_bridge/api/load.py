@@ -19,7 +19,7 @@ from ..runtime.config import EngineConfig
 from ..runtime.images import ImageInputs
 from ..runtime.memory import device_memory
 from ..runtime.routes import make_step
-from ..runtime.vision_encoder import VisionEncoder
+from ..runtime.vision.encoder import VisionEncoder
 from ..tracing.hooks import has_user_hooks
 from ..tracing.user_code import user_method
 from ..weights.adapter import Adapter

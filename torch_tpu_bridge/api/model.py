@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from ..compiler.printer import to_text
 from ..errors import BridgeError, InputError, UnsupportedError
 from ..progress import quiet
-from ..runtime.vision_encoder import VisionEncoder
+from ..runtime.vision.encoder import VisionEncoder
 from ..weights.adapter import Adapter
 from ..weights.conversion import Conversion
 from ..weights.updates import NameMap, WeightUpdate

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..compiler.primitives.paged_attention import SPANS
-from ..wrappers.embedded import EMBEDDED, EMBEDDINGS, EmbeddedModel
+from ..wrappers.embedded import EMBEDDED, EMBEDDINGS, EmbeddedModel, EntryPoint
 from ..wrappers.multimodal import SHIFTS
 from .batch import Batch, Chunk
 from .feature import Feature
@@ -20,14 +20,21 @@ class PromptImages:
     Attributes:
         positions: Those of each image's tokens.
         embeddings: Each image's, once it is encoded.
-        shifts: What takes each position to its three of M-RoPE. The last row serves for all later tokens.
+        shifts: What takes each position to its axes of M-RoPE. The last row serves for all later tokens.
         spans: The runs of tokens that attend bidirectionally, in order, if the model lets any.
+        entry_point: Where `embeddings` enter the model.
     """
 
     positions: list[np.ndarray]
     embeddings: list[Any]
     shifts: np.ndarray | None = None
     spans: Sequence[range] = ()
+    entry_point: EntryPoint = EntryPoint.TABLE
+
+    def fill(self, index: int, offsets: np.ndarray, embeddings: np.ndarray) -> None:
+        """Give an image its embeddings, for the tokens at `offsets` from its first."""
+        self.positions[index] = self.positions[index][0] + offsets
+        self.embeddings[index] = embeddings
 
 
 class ImageInputs(Feature):
@@ -66,7 +73,7 @@ class ImageInputs(Feature):
                 if here.start < here.stop:
                     at = positions[here] - start + rows.start
                     array(EMBEDDINGS)[at, : embeddings.shape[1]] = embeddings[here]
-                    array(EMBEDDED)[at] = 1
+                    array(EMBEDDED)[at] = images.entry_point
             for span in images.spans if images.spans and start < images.spans[-1].stop else ():
                 if span.start < end and start < span.stop:
                     array(SPANS)[rows][max(span.start - start, 0) : span.stop - start] = 1

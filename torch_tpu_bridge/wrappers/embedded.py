@@ -1,5 +1,6 @@
 """A language model whose tokens may bring their own embeddings."""
 
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -13,9 +14,16 @@ from .options import CompileOptions
 from .paged_trace import trace_module
 from .transformers import TransformersForCausalLM
 
-# Token inputs: an embedding, and 1 where a token is to have that in place of its id's.
+# Token inputs: an embedding, and its `EntryPoint`, or 0 for a token that brings none.
 EMBEDDINGS = "embeddings"
 EMBEDDED = "embedded"
+
+
+class EntryPoint(IntEnum):
+    """Where an embedding that a token brings enters the model."""
+
+    TABLE = 1  # in place of the table's output
+    DECODER = 2  # in place of what a vision-language model would give its language model
 
 
 class EmbeddedModel(TransformersForCausalLM):
@@ -47,7 +55,7 @@ class EmbeddedModel(TransformersForCausalLM):
             raise UnsupportedError("It does more with a token's id than look up its embedding")
 
     def _call(self, token_ids: torch.Tensor, positions: torch.Tensor, **given: Any) -> Any:
-        is_embedded = given.pop(EMBEDDED)[..., None] > 0
+        is_embedded = given.pop(EMBEDDED)[..., None] == EntryPoint.TABLE.value
         embeddings = given.pop(EMBEDDINGS)[..., : self.width]
 
         def replace(table: torch.nn.Module, args: Any, looked_up: torch.Tensor) -> torch.Tensor:

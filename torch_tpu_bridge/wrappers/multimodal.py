@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,11 @@ from ..compiler.graph import RowSpec
 from ..compiler.primitives.paged_attention import KERNELS, SPANS
 from ..errors import UnsupportedError
 from ..ops.hooks.attention import bidirectional_attention, keep_mask, register_packed
-from .embedded import EMBEDDED, EMBEDDINGS, EmbeddedModel
+from .embedded import EMBEDDED, EMBEDDINGS, EmbeddedModel, EntryPoint
 from .options import CompileOptions, choose_attention
 
-# A token input: what M-RoPE adds to a token's position in each of its three axes.
+# A token input: what M-RoPE adds to a token's position in each of its axes.
 SHIFTS = "shifts"
-# The argument by which a language model takes features to add to its first layers' outputs.
-DEEPSTACK = "deepstack_visual_embeds"
 # Towers that crop each image of a padded batch to its size: their rotary embedding, and their stack of layers.
 CROPPING_TOWERS = {"pixtral": ("patch_positional_embedding", "transformer")}
 # Models in which all of a prompt with an image attends bidirectionally, and the position of their first token.
@@ -34,10 +33,18 @@ def is_cropping(tower: torch.nn.Module) -> bool:
     return isinstance(tower, PreTrainedModel) and tower.config.model_type in CROPPING_TOWERS
 
 
+def takes_any_size(tower: torch.nn.Module) -> bool:
+    """Whether its attention runs over packed sequences of patches."""
+    return is_cropping(tower) or any("cu_seqlens" in inspect.signature(x.forward).parameters for x in tower.modules())
+
+
 class VisionLanguageModel(EmbeddedModel):
     """A model whose image tokens take their embeddings from a vision encoder.
 
-    `owner` is the part that has `get_image_features`, and `towers` are its children outside the language model.
+    Attributes:
+        owner: The part that has `get_image_features`.
+        towers: Its children outside the language model, but for an audio tower.
+        deep_layers: The layers that have more of an image's features added to their input.
     """
 
     def __init__(self, module: Any, options: CompileOptions) -> None:
@@ -47,19 +54,23 @@ class VisionLanguageModel(EmbeddedModel):
             raise UnsupportedError("It has no get_image_features, or no token that stands for an image")
         self.owner = owners[0]
         language = {module.get_decoder(), module.get_input_embeddings(), module.get_output_embeddings()}
-        self.towers = [part for part in self.owner.children() if language.isdisjoint(part.modules())]
+        self.towers = [
+            part
+            for name, part in self.owner.named_children()
+            if language.isdisjoint(part.modules()) and not ("audio" in name and isinstance(part, PreTrainedModel))
+        ]
         for tower in self.towers:
             _set_attention(tower, module, options)
 
         self.is_prefix_lm = module.config.model_type in _PREFIX_LMS
         self.first_position = _PREFIX_LMS.get(module.config.model_type, 0)
-        self.deep_layers = 0
-        if DEEPSTACK in inspect.signature(module.get_decoder().forward).parameters:
-            self.deep_layers = len(getattr(module.config.vision_config, "deepstack_visual_indexes", ()))
+        self.deep_layers = _deep_layers(module.config)
         self.token_inputs = {SPANS: RowSpec()}
         if hasattr(self.owner, "get_rope_index"):
-            self.token_inputs |= {SHIFTS: RowSpec((3,))}
-        super().__init__(module, options, 1 + self.deep_layers)
+            rope = getattr(module.config.get_text_config(), "rope_parameters", None) or {}
+            axes = max(len(rope.get("mrope_section", ())), 3)
+            self.token_inputs |= {SHIFTS: RowSpec((axes,))}
+        super().__init__(module, options, 1 + len(self.deep_layers))
         self.weights.on_host += self._encoder_weights()
 
     def lookback(self) -> int:
@@ -84,31 +95,46 @@ class VisionLanguageModel(EmbeddedModel):
         passed |= {name: given[name] for name in (EMBEDDINGS, EMBEDDED)}
         with (
             self.module.get_decoder().register_forward_pre_hook(keep_mask, with_kwargs=True),
-            self._deepstack(given[EMBEDDINGS]),
+            self._merging(given[EMBEDDINGS], given[EMBEDDED][..., None] == EntryPoint.DECODER.value),
             bidirectional_attention("in images"),
         ):
             return super()._call(token_ids, positions, **passed)
 
     @contextmanager
-    def _deepstack(self, rows: torch.Tensor) -> Iterator[None]:
-        """The model adds its deep features to the rows that a mask picks. Ours are for all rows, and zero for text."""
-        if not self.deep_layers:
+    def _merging(self, rows: torch.Tensor, is_image: torch.Tensor) -> Iterator[None]:
+        """Within this, the language model gets the images' embeddings and deep features. Those of text are zero."""
+        embeddings, *deep = rows.split(self.width, -1)
+
+        def merge(_: torch.nn.Module, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            words = given.get("inputs_embeds")
+            if words is None:
+                raise UnsupportedError("It does not give its language model embeddings")
+            return args, given | {"inputs_embeds": torch.where(is_image, embeddings, words)}
+
+        def add(features: torch.Tensor, _: torch.nn.Module, args: Any) -> Any:
+            return args[0] + features.to(args[0].dtype), *args[1:]
+
+        with ExitStack() as hooks:
+            hooks.enter_context(self.module.get_decoder().register_forward_pre_hook(merge, with_kwargs=True))
+            for number, features in zip(self.deep_layers, deep, strict=True):
+                hooks.enter_context(self._layer(number).register_forward_pre_hook(partial(add, features)))
             yield
-            return
-        decoder = self.module.get_decoder()
-        features = {DEEPSTACK: rows.split(self.width, -1)[1:]}
-        decoder._deepstack_process = lambda hidden, _, deep: hidden + deep.to(hidden.dtype)
-        try:
-            with decoder.register_forward_pre_hook(lambda _, args, given: (args, given | features), with_kwargs=True):
-                yield
-        finally:
-            del decoder._deepstack_process
 
     def _encoder_weights(self) -> list[str]:
         tensors = [*self.owner.parameters(recurse=False)]
         tensors += [x for tower in self.towers for x in tower.state_dict(keep_vars=True).values()]
+        if hasattr(self.owner, "get_image_tokens"):  # a VQ tokenizer, whose codes are embedded as text is
+            tensors.append(self.module.get_input_embeddings().weight)
         theirs = set(map(id, tensors))
         return [name for name, tensor in self.weights.tensors.items() if id(tensor) in theirs]
+
+
+def _deep_layers(config: Any) -> list[int]:
+    """Qwen3-VL and its kin add to their first layers' outputs. Granite Vision names the layers."""
+    if pairs := getattr(config, "deepstack_layer_map", None):
+        return sorted({layer for _, layer in pairs} | {*config.spatial_target_layers})
+    levels = getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", None) or ()
+    return list(range(1, len(levels) + 1))
 
 
 def _set_attention(tower: torch.nn.Module, root: Any, options: CompileOptions) -> None:
@@ -117,5 +143,4 @@ def _set_attention(tower: torch.nn.Module, root: Any, options: CompileOptions) -
     kernel = KERNELS[choose_attention(options.attention, mesh)]
     for part in tower.modules():
         if isinstance(part, PreTrainedModel) and part.config not in (root.config, root.config.get_text_config()):
-            any_size = is_packed(tower) or is_cropping(tower)
-            part.config._attn_implementation = register_packed(kernel, mesh) if any_size else "eager"
+            part.config._attn_implementation = register_packed(kernel, mesh) if takes_any_size(tower) else "eager"

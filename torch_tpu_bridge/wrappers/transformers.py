@@ -61,7 +61,7 @@ def build_module(
         )
     options = {
         "dtype": dtype,
-        "attn_implementation": attention_hook.register() if paged else "eager",
+        "attn_implementation": _paged_attention(config) if paged else "eager",
         "experts_implementation": experts or experts_hook.register(),
     }
 
@@ -89,6 +89,12 @@ def build_module(
                 parameter.data = parameter.data.to(kept)
     vars(module).setdefault("all_tied_weights_keys", {})  # a model that never calls `post_init` has none
     return module.eval()
+
+
+def _paged_attention(config: PreTrainedConfig) -> dict[str, str]:
+    """The attention implementation of each sub-config. Some vision towers can be built only with Transformers' own."""
+    ours = attention_hook.register()
+    return {name: "eager" if "vision" in name else ours for name in ("", *config.sub_configs)}
 
 
 def with_our_hooks(module: PreTrainedModel, paged: bool = True) -> PreTrainedModel:

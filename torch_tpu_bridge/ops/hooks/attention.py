@@ -1,6 +1,7 @@
 """Our implementation of Transformers' `AttentionInterface`, and of the mask interface that goes with it."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,17 +22,22 @@ from ...errors import UnsupportedError
 from ...kernels.attention.packed import packed_attention
 from ...kernels.attention.paged import UNLIMITED_WINDOW, AttentionConfig
 from ..dispatch import traced, value_of
+from ..tensor import TracedTensor
 from .indexer import ChosenKeys, IndexerMask, StandIn
 from .mla import attend_to_latents
 
 NAME = "torch_tpu_bridge"
 # Eager attention, the oracle, reads none of these: the mask holds the window and the causality.
 _WITHOUT_EFFECT = {"position_ids", "use_cache", "sliding_window", "is_causal", "return_dict", "logits_to_keep"}
-_WITHOUT_EFFECT |= {"output_router_logits", "output_hidden_states", "deterministic"}
+_WITHOUT_EFFECT |= {"output_router_logits", "output_hidden_states", "deterministic", "mm_token_type_ids"}
+# Nor does it read what a vision tower is told of its patches, and hands on to every layer.
+_OF_THE_GRID = re.compile(r"(cu|max|interp)_.*|grid_thw|frame_lengths|(frame|temporal_merge|pixel_shuffle)_index")
 # How far on each side of a query `_probe_band` looks.
 _PROBED_DISTANCE = 2**17
 # Where a mask may let tokens attend to later ones: the argument of `bidirectional_attention`.
 _BIDIRECTIONAL = ContextVar("bidirectional", default="")
+# What runs packed attention for tensors on the host: the argument of `packed_attention_by`.
+_FOR_HOST_TENSORS = ContextVar[Callable[..., torch.Tensor] | None]("for_host_tensors", default=None)
 # Stands for a mask function that is causal, but bidirectional within each image.
 _WITHIN_IMAGES = "images"
 
@@ -77,6 +83,16 @@ def _causal_window(function: _MaskFunction) -> int | None:
     return _closure_variables(others[0], masking_utils.sliding_window_overlay(1)).get("sliding_window")
 
 
+@contextmanager
+def packed_attention_by(run: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """Within this, packed attention outside a trace calls `run` with its name, scale, [q, k, v] and sequence starts."""
+    token = _FOR_HOST_TENSORS.set(run)
+    try:
+        yield
+    finally:
+        _FOR_HOST_TENSORS.reset(token)
+
+
 def register_packed(kernel: Callable[..., Any], mesh: Mesh) -> str:
     """Register bidirectional attention over packed sequences, for a vision encoder, and return its name.
 
@@ -91,13 +107,17 @@ def register_packed(kernel: Callable[..., Any], mesh: Mesh) -> str:
         attention_mask: Any = None,
         *,
         scaling: float,
-        cu_seq_lens_q: torch.Tensor,
+        cu_seq_lens_q: torch.Tensor | None = None,
         **others: Any,
     ) -> tuple[torch.Tensor, None]:
         others["attention_mask"] = attention_mask
-        _refuse_unknown({name: x for name, x in others.items() if not name.startswith(("cu_", "max_"))})
-        if others.get("is_causal", getattr(module, "is_causal", None)) is not False or query.shape[0] != 1:
-            raise UnsupportedError("A vision tower's attention is causal, or takes a batch")
+        _refuse_unknown({each: x for each, x in others.items() if not _OF_THE_GRID.fullmatch(each)})
+        if others.get("is_causal", getattr(module, "is_causal", None)) is not False:
+            raise UnsupportedError("A vision tower's attention is causal")
+        if (for_host_tensors := _FOR_HOST_TENSORS.get()) and not isinstance(query, TracedTensor):
+            return for_host_tensors(name, float(scaling), [query, key, value], cu_seq_lens_q), None
+        if cu_seq_lens_q is None or query.shape[0] != 1:
+            raise UnsupportedError("A vision tower's attention takes a batch")
         heads_divide = key.shape[1] % mesh.axis_sizes[-1] == 0
         by_heads = PartitionSpec(None, mesh.axis_names[-1] if heads_divide else None)
         attention_config = AttentionConfig(float(scaling), right_window=UNLIMITED_WINDOW)

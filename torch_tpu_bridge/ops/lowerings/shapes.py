@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -40,11 +41,14 @@ lowers(aten.triu)(jnp.triu)
 
 @lowers(aten.arange)
 def _arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Array:
-    """Always from an iota, so that traces at different lengths differ only in numbers."""
+    """From an iota wherever that is exact, so that traces at different lengths differ only in numbers."""
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     integral = all(isinstance(bound, int) for bound in bounds) or dtype == torch.int64
     count = max(math.ceil((end - start) / step), 0)
-    steps = lax.iota(jax_dtype(torch.int64 if integral else torch.float64), count)
+    held_as = jax_dtype(torch.int64 if integral else torch.float64)
+    if not integral and np.asarray(step, held_as).item() != step:  # PyTorch rounds only the results to 32 bits
+        return jnp.asarray(np.arange(count) * step + start, held_as)
+    steps = lax.iota(held_as, count)
     return steps if len(bounds) == 1 else steps * step + start
 
 

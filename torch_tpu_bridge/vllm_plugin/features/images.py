@@ -13,7 +13,8 @@ from ...errors import InputError, UnsupportedError
 from ...ops.tensor import to_numpy
 from ...runtime.batch import Batch, Chunk
 from ...runtime.images import ImageInputs, PromptImages
-from ...runtime.vision_encoder import VisionEncoder
+from ...runtime.vision.decoder_inputs import ImageRows
+from ...runtime.vision.encoder import VisionEncoder
 from ...weights.source import Source
 from ...wrappers.embedded import EmbeddedModel
 from ...wrappers.multimodal import VisionLanguageModel
@@ -43,7 +44,7 @@ class Images(ServingFeature):
         self._is_warm = False
         self._width = 0
         self._inputs: ImageInputs | None = None
-        self._encoder_cache: dict[str, np.ndarray] = {}
+        self._encoder_cache: dict[str, ImageRows] = {}
         self._requests: dict[int, NewRequestData] = {}  # those that have media or embeddings, by slot
         self._prompts: dict[int, PromptImages | None] = {}
 
@@ -128,16 +129,19 @@ class Images(ServingFeature):
         images = self._prompts.get(slot) or _locate(self._encoder, request)
         for index, (feature, positions) in enumerate(zip(request.mm_features, images.positions, strict=True)):
             start = feature.mm_position.offset
-            is_needed = start < chunk.stop and chunk.start < start + feature.mm_position.length
+            end = start + feature.mm_position.length
+            is_needed = start < chunk.stop and chunk.start < end
             if is_needed and images.embeddings[index] is None:
                 key = feature.identifier
                 if key not in self._encoder_cache:
                     if not (item := updates.get(index) or feature.data):
                         raise InputError("One of its images is neither in the request nor in the encoder cache.")
-                    self._encoder_cache[key] = self._encoder.encode(item.get_data(), len(positions), feature.modality)
-                if len(self._encoder_cache[key]) != len(positions):
+                    token_ids = request.prefill_token_ids[start:end]
+                    self._encoder_cache[key] = self._encoder.encode(item.get_data(), token_ids, feature.modality)
+                encoded = self._encoder_cache[key]
+                if encoded.num_image_tokens != len(positions):
                     raise InputError("One of its images has the identifier of another.")
-                images.embeddings[index] = self._encoder_cache[key]
+                images.fill(index, encoded.offsets, encoded.rows)
         self._prompts[slot] = images
 
     def _given(self, request: NewRequestData, embeddings: torch.Tensor) -> PromptImages:
@@ -154,13 +158,10 @@ class Images(ServingFeature):
 
 
 def _locate(encoder: VisionEncoder, request: NewRequestData) -> PromptImages:
-    encoder.check()
     features = request.mm_features
     extents = [(f.modality, range(f.mm_position.offset, f.mm_position.offset + f.mm_position.length)) for f in features]
     sizes = {}
     for name, shape in _SIZES.items():
         if found := [torch.as_tensor(f.data[name].data) for f in features if f.data and name in f.data]:
             sizes[name] = torch.stack(found).reshape(shape)
-    images = encoder.locate(request.prefill_token_ids[: request.prompt_len], extents, sizes)
-    encoder.check_spans(images)
-    return images
+    return encoder.locate(request.prefill_token_ids[: request.prompt_len], extents, sizes)

@@ -1,0 +1,205 @@
+"""Encodes images. A model's own `forward` runs on the host, and each tower that it calls on the devices."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...blame import ModelCodeError, model_code
+from ...compile_cache.jit import ProgramMemory
+from ...errors import BridgeError, InputError, UnsupportedError, cause_of
+from ...weights.source import takes_videos
+from ...wrappers.embedded import EntryPoint
+from ...wrappers.multimodal import SHIFTS, VisionLanguageModel
+from ..batch import BatchLimits
+from ..images import PromptImages
+from ..module_executor import ModuleExecutor
+from .buckets import merge_size
+from .decoder_inputs import EncoderForward, ImageRows
+from .probe import ImageBehavior, probe
+from .samples import sample_inputs
+from .towers import Towers
+
+# Heights and widths. The first is checked. The others show whether a tower's shapes follow an image's.
+_SAMPLE_SIZES = (224, 168), (800, 1100), (500, 330)
+# vLLM's names for a processor's outputs, where they differ.
+_RENAMED = {"pixel_position_ids": "image_position_ids"}
+_OF_TEXT = {"input_ids", "attention_mask", "labels"}
+_TOKEN_TYPES = {"image": 1, "video": 2}
+
+
+class VisionEncoder:
+    """Turns a processor's pixels into the embeddings of image tokens, as the model's own code does."""
+
+    def __init__(self, model: VisionLanguageModel, processor: Any, limits: BatchLimits) -> None:
+        self.processor = processor
+        self.tokens = {"image": model.image_token}  # the one that stands for each kind of media that it takes
+        if takes_videos(model.module.config):
+            self.tokens["video"] = model.module.config.video_token_id
+        self._model = model
+        self._limits = limits
+        self._executor = ModuleExecutor(model.options.compiler, x64=False, pads=False)
+        self._towers = Towers(model.towers, self._executor)
+        self._forward = EncoderForward(model, self._towers.stand_ins)
+        self._sample: Mapping[str, Any] = {}
+        self._behavior: ImageBehavior | None = None
+        self._fault: str | None = None
+
+    def check(self) -> ImageBehavior:
+        """Raise unless the model's own `forward` does with an image just what our step does."""
+        if not self._behavior and not self._fault:
+            try:
+                self._behavior = self._probe()
+            except BridgeError as error:
+                self._fault = cause_of(error)
+        if not self._behavior:
+            raise UnsupportedError(f"{type(self._model.module).__name__} takes only text here. {self._fault}.")
+        return self._behavior
+
+    def release(self) -> None:
+        self._executor.release()
+
+    def program_memory(self) -> list[ProgramMemory]:
+        return self._executor.program_memory()
+
+    def warm_up(self, only_largest: bool = False) -> None:
+        """Run each tower on every size of image that a prompt has room for, or on the largest."""
+        self._rows_of(self._sample)
+        if self._towers.takes_any_size:
+            self._towers.warm_up(self._most_patches(), only_largest)
+        elif not only_largest:
+            for size in _SAMPLE_SIZES[1:]:
+                self._rows_of(sample_inputs(self.processor, self._model.image_token, *size))
+
+    def encode(self, inputs: Mapping[str, Any], token_ids: Sequence[int], kind: str = "image") -> ImageRows:
+        """Encode the media of a kind in `token_ids`. `inputs` are a processor's, with or without their leading axes."""
+        self.check()
+        ids = torch.as_tensor(token_ids)[None]
+        given = {_RENAMED.get(name, name): x for name, x in inputs.items()}
+        if kind == "video":
+            given = _frames(given)
+            as_images = ids.where(ids != self.tokens["image"], self.tokens["video"])
+            ids = as_images.where(ids != self.tokens["video"], self.tokens["image"])
+        pixels = self._like_sample(given)
+        if not pixels.keys() & {name for name in self._sample if "pixel" in name or "patches" in name}:
+            raise UnsupportedError(f"Each {kind} must be given by its pixels, and not by {', '.join(inputs)}.")
+        try:
+            encoded = self._forward.image_rows(ids, pixels)
+        except ModelCodeError as error:
+            raise InputError(f"The prompt's {kind}s cannot be encoded. {cause_of(error)}.") from error
+        if not np.isfinite(encoded.rows).all():
+            raise InputError(f"The encoder's output for one of the prompt's {kind}s is not finite.")
+        return encoded
+
+    def locate(
+        self, tokens: Sequence[int], extents: Sequence[tuple[str, range]], inputs: Mapping[str, Any]
+    ) -> PromptImages:
+        """The media of a prompt that has one of a kind in each of `extents`, not yet encoded. `inputs` give sizes."""
+        behavior = self.check()
+        ids = np.asarray(tokens)
+        for position in np.flatnonzero(np.isin(ids, behavior.marks)):
+            if not any(position in extent for _, extent in extents):
+                raise UnsupportedError(f"Token {ids[position]} belongs to an image, but lies outside its placeholder.")
+        images = self._locate(ids, extents, inputs)
+        self._check_spans(images, behavior.longest_span)
+        return images
+
+    def _locate(self, ids: np.ndarray, extents: Sequence[tuple[str, range]], inputs: Mapping[str, Any]) -> PromptImages:
+        positions = [at.start + np.flatnonzero(ids[at.start : at.stop] == self.tokens[kind]) for kind, at in extents]
+        for (kind, _), at in zip(extents, positions, strict=True):
+            if not len(at):
+                raise InputError(f"The prompt has no {kind} token for its {kind}.")
+        images = PromptImages(positions, [None] * len(positions), entry_point=EntryPoint.DECODER)
+        images.spans = [range(len(ids))] if self._model.is_prefix_lm else _runs(positions)
+        if SHIFTS in self._model.token_inputs:
+            types = torch.zeros(1, len(ids), dtype=torch.int32)
+            for (kind, _), at in zip(extents, positions, strict=True):
+                types[0, at] = _TOKEN_TYPES[kind]
+            offered = {**inputs, "input_ids": torch.from_numpy(ids)[None], "mm_token_type_ids": types}
+            number = self._model.owner.get_rope_index
+            accepted = inspect.signature(number).parameters
+            mrope, later = number(**{name: x for name, x in offered.items() if name in accepted})
+            shifts = mrope[:, 0].T.numpy() - np.arange(len(ids))[:, None]
+            images.shifts = np.vstack([shifts, [int(later)] * len(mrope)])
+        return images
+
+    def _check_spans(self, images: PromptImages, longest_span: int | None) -> None:
+        """Tokens that attend bidirectionally are computed in one step, with the window before them still cached."""
+        if not self._model.model_spec.bidirectional:
+            return
+        tokens = max(map(len, images.spans), default=0)
+        what = "A prompt with an image" if self._model.is_prefix_lm else "An image"
+        most = self._limits.max_num_batched_tokens
+        if tokens > most:
+            raise InputError(
+                f"{what} has {tokens} tokens that must share a step, but max_num_batched_tokens is {most}."
+            )
+        if longest_span and tokens > longest_span:
+            raise InputError(f"{what} has {tokens} tokens, but the sliding window is {longest_span}.")
+        if self._model.gives_back_pages and tokens > self._model.lookback():
+            raise InputError(f"{what} has {tokens} tokens, but the config's mm_tokens_per_image is smaller.")
+
+    def _probe(self) -> ImageBehavior:
+        sample = sample_inputs(self.processor, self._model.image_token, *_SAMPLE_SIZES[0])
+        ids = sample["input_ids"]
+        if SHIFTS in self._model.token_inputs and hasattr(self.processor, "create_mm_token_type_ids"):
+            types = torch.tensor(self.processor.create_mm_token_type_ids(ids.tolist()))
+            sample.setdefault("mm_token_type_ids", types)
+        with model_code(prober=__name__):
+            images = self._locate(ids[0].numpy(), [("image", range(ids.shape[1]))], sample)
+        self._sample = sample
+        return probe(self._model, self._forward, sample, images, self._rows_of(sample))
+
+    def _rows_of(self, sample: Mapping[str, Any]) -> ImageRows:
+        return self._forward.image_rows(sample["input_ids"], _without_text(sample))
+
+    def _like_sample(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The images' inputs, with the sample's dtypes and axes. vLLM's processors drop some of each."""
+        like = _without_text(self._sample)
+        accepted = {*like, *inspect.signature(self._model.module.forward).parameters}
+        pixels = {name: x for name, x in _without_text(given).items() if name in accepted and "video" not in name}
+        for name, x in pixels.items():
+            if torch.is_tensor(x) and torch.is_tensor(like.get(name)):
+                pixels[name] = x.to(like[name].dtype)[(None,) * (like[name].ndim - x.ndim)]
+        if "image_sizes" in like.keys() - pixels.keys() and pixels and _sizes(like).equal(like["image_sizes"]):
+            pixels["image_sizes"] = _sizes(pixels)
+        return pixels
+
+    def _most_patches(self) -> int:
+        """Of an image or a frame. A processor's `longest_edge` is a side if it has no `shortest_edge`, else an area."""
+        parts = (getattr(self.processor, f"{kind}_processor", None) for kind in self.tokens)
+        sizes = [size for part in parts if (size := getattr(part, "size", None)) and size.get("longest_edge")]
+        areas = (size["longest_edge"] ** (1 if size.get("shortest_edge") else 2) for size in sizes)
+        config = self._model.module.config
+        patch_area = config.vision_config.patch_size**2
+        merge = max(map(merge_size, (config, config.vision_config)))
+        by_size = max((area // patch_area for area in areas if area >= patch_area), default=2**31)
+        return min(by_size, self._limits.max_model_len * merge**2)
+
+
+def _without_text(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in inputs.items() if name not in _OF_TEXT and not name.endswith("token_type_ids")}
+
+
+def _sizes(inputs: Mapping[str, Any]) -> torch.Tensor:
+    """The height and width of images that have no padding."""
+    pixels = inputs["pixel_values"]
+    return torch.tensor([pixels.shape[-2:]] * len(pixels))
+
+
+def _frames(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Videos as images, one for each step in time. A tower's attention does not cross those."""
+    if "pixel_values_videos" not in inputs:
+        return {}
+    grids = [
+        [1, height, width] for steps, height, width in inputs["video_grid_thw"].reshape(-1, 3) for _ in range(steps)
+    ]
+    return {"pixel_values": inputs["pixel_values_videos"], "image_grid_thw": torch.tensor(grids)}
+
+
+def _runs(positions: Sequence[np.ndarray]) -> list[range]:
+    """The runs of neighbouring tokens, in order."""
+    runs = (run for at in positions for run in np.split(at, np.flatnonzero(np.diff(at) != 1) + 1))
+    return sorted((range(run[0], run[-1] + 1) for run in runs if len(run)), key=lambda span: span.start)
