@@ -21,6 +21,7 @@ class Recipe:
         call: Arguments with which the processor is called.
         mark: What stands for a picture in a prompt, if that is not the processor's `image_token`.
         tokens: Other special tokens that the processor writes.
+        names: The text of the tokenizer's named tokens, where vLLM expects the published one.
         unnamed: Attributes that the processor looks for, and the tokenizer must not have.
         ids: The token whose id each of these config fields has.
         space_before: A token whose run at the start of a text gets a space before it, as from SentencePiece.
@@ -37,6 +38,7 @@ class Recipe:
     call: dict[str, Any] = field(default_factory=dict)
     mark: str | None = None
     tokens: tuple[str, ...] = ()
+    names: dict[str, str] = field(default_factory=dict)
     unnamed: tuple[str, ...] = ()
     ids: dict[str, str] = field(default_factory=dict)
     space_before: str | None = None
@@ -83,14 +85,20 @@ GRIDS = {"image_grid_pinpoints": [[32, 64], [64, 32], [64, 64], [96, 32], [32, 9
 CLIP = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
 THIRDS = {"text_config.rope_parameters.mrope_section": [4, 2, 2]}
 QWEN_IDS = {"vision_start_token_id": "<|vision_start|>", "vision_end_token_id": "<|vision_end|>"}
-QWEN = {"mark": "<|vision_start|><image_token><|vision_end|>", "ids": QWEN_IDS}
+QWEN_NAMES = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
+QWEN = {"mark": "<|vision_start|><|image_pad|><|vision_end|>", "ids": QWEN_IDS, "names": QWEN_NAMES}
 OMNI = {
     "mark": "<vision_bos_token><image_token><vision_eos_token>",
     "config": {"vision_start_token_id": 0},
     "ids": {"vision_start_token_id": "<vision_bos_token>"},
 }
 GLM_IDS = {"image_start_token_id": "<|begin_of_image|>", "image_end_token_id": "<|end_of_image|>"}
-GLM = {"mark": "<|begin_of_image|><image_token><|end_of_image|>", "ids": GLM_IDS}
+GLM_IDS |= {"video_start_token_id": "<|begin_of_video|>", "video_end_token_id": "<|end_of_video|>"}
+GLM = {
+    "mark": "<|begin_of_image|><|image|><|end_of_image|>",
+    "ids": GLM_IDS,
+    "names": {"image_token": "<|image|>", "video_token": "<|video|>"},
+}
 IDEFICS3 = Recipe(
     config=tower(32, 8),
     processor={"image_seq_len": 4},
@@ -103,8 +111,12 @@ INTERNVL = {
     "processor": {"image_seq_length": 4},
     "images": square(32) | TILES,
 }
+NEWLINES = tuple("\n" * count for count in range(1, 5))
 GEMMA3_IDS = {"image_token_index": "<image_token>"}
-GEMMA4 = {"images": {"max_soft_tokens": 70}, "default": {"vision_config": {}}}
+GEMMA4 = {
+    "images": {"max_soft_tokens": 70},
+    "default": {"vision_config": {"default_output_length": 70, "num_soft_tokens": 70}},
+}
 MUSE = {"out_hidden_size": 256}
 BLIP2 = Recipe(
     config={"qformer_config.encoder_hidden_size": 64} | tower(32, 8),
@@ -191,6 +203,7 @@ RECIPES = {
             "vocabulary_map": {"<|extra_200|>": 999} | {f"<|visual token {n:06}|>": 1000 + n for n in range(16)},
         },
         images={"size": {"min_pixels": 1024, "max_pixels": 4096}, "min_pixels": 1024, "max_pixels": 4096},
+        takes_one_picture=True,  # Transformers pads several to one size, and its tokenizer then sees the padding
     ),
     "ernie4_5_vl_moe": Recipe(
         config={"text_config.rope_parameters.mrope_section": [3, 3, 2], "text_config.moe_intermediate_size": [32, 16]},
@@ -223,6 +236,7 @@ RECIPES = {
         processor={"image_seq_length": 9},
         images=square(48),
         ids=GEMMA3_IDS,
+        tokens=NEWLINES,
     ),
     "gemma3n": Recipe(
         config={
@@ -233,6 +247,7 @@ RECIPES = {
             "audio_config.vocab_offset": VOCAB - 2,
         },
         images=square(128),
+        tokens=NEWLINES,
     ),
     "gemma4": Recipe(**GEMMA4),
     "gemma4_unified": Recipe(
@@ -265,7 +280,7 @@ RECIPES = {
         processor=CLIP | {"downsample_rate": "2/4"},
         images=cropped(32) | GRIDS,
     ),
-    "granite_docling": Recipe(config=tower(64, 8), processor={"image_seq_len": 4}, images=square(64) | TILES),
+    "granite_docling": Recipe(config=tower(128, 8), processor={"image_seq_len": 16}, images=square(128) | TILES),
     "hunyuan_vl": Recipe(
         config={"text_config.head_dim": 16, "text_config.rope_parameters.mrope_section": [2, 2, 2, 2]},
         images=ANY_SIZE,
@@ -305,6 +320,9 @@ RECIPES = {
         mark="",
         takes_one_picture=True,
     ),
+    "lfm3_vl": Recipe(
+        mark="<|vision_start|><|image|><|vision_end|>", names=GLM["names"], tokens=tuple(QWEN_IDS.values())
+    ),
     "llama4": Recipe(
         config=tower(32, 8)
         | {"vision_config.intermediate_size": 256}
@@ -325,6 +343,7 @@ RECIPES = {
         generate_differs="`generate` drops `batch_num_images`, and so tiles images that the processor did not.",
     ),
     "llava_onevision1_5": Recipe(images={"temporal_patch_size": 1}),
+    "minimax_m3_vl": Recipe(tokens=("]<]start of image[>[", "]<]end of image[>[")),
     "mistral3": MISTRAL3,
     "mistral_large4": MISTRAL3,
     "mllama": Recipe(images=square(28)),
@@ -353,7 +372,9 @@ RECIPES = {
         ids={"image_token_id": "<IMG_ATOM>"},
     ),
     "ovis2_5": Recipe(images=ANY_SIZE),
-    "paligemma": Recipe(config=tower(32, 8), images=square(32) | {"image_seq_length": 16}),
+    "paligemma": Recipe(
+        config=tower(32, 8), images=square(32) | {"image_seq_length": 16}, tokens=NEWLINES, takes_one_picture=True
+    ),
     "perception_lm": Recipe(
         config={
             "vision_config.architecture": "vit_pe_core_large_patch14_336",
@@ -412,6 +433,7 @@ RECIPES = {
         processor={"image_seq_length": 9},
         images=square(48),
         ids=GEMMA3_IDS,
+        tokens=NEWLINES,
     ),
     "unlimited_ocr": Recipe(
         config=sam(128, "vision_config.sam_config")

@@ -7,16 +7,18 @@ A refusal is reported. A wrong answer fails the run.
 """
 
 import json
+import math
 import re
 import sys
 import warnings
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import transformers
 from image_recipes import NOT_IMAGE_TO_TEXT, RECIPES
-from make_image_zoo import LONGEST, NEW_TOKENS, prompt_of
+from make_image_zoo import LONGEST, NEW_TOKENS, pixel_sum, prompt_of
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from vllm_zoo import answers_of, in_this_process
 from zoo import TOLERANCE, agrees, arguments, chosen, without_locations
@@ -86,13 +88,16 @@ def through_vllm(folder: Path, devices: int) -> Verdict:
     """vLLM prepares a prompt with a processor of its own, which may need the tokens of the published tokenizer."""
     from vllm import LLM, SamplingParams
 
+    from torch_tpu_bridge.runtime.vision.encoder import VisionEncoder
+
     cases = json.loads((folder / "reference.json").read_text())
     greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True)
     options = {"limit_mm_per_prompt": {"image": 2, "video": 0, "audio": 0}, "enforce_eager": True}
     llm = None
     try:
         llm = LLM(str(folder), tensor_parallel_size=devices, kv_cache_memory_bytes=2**26, **LIMITS, **options)
-        results = llm.generate([prompt_of(case) for case in cases], greedy, use_tqdm=False)
+        with mock.patch.object(VisionEncoder, "encode", autospec=True, side_effect=VisionEncoder.encode) as encode:
+            results = llm.generate([prompt_of(case) for case in cases], greedy, use_tqdm=False)
     except Exception as error:
         return Verdict("refused", f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
     finally:
@@ -101,9 +106,14 @@ def through_vllm(folder: Path, devices: int) -> Verdict:
     for result in results:
         if result.outputs[0].finish_reason == "error":
             return Verdict("refused", str(result.outputs[0].stop_reason))
+    if agrees(cases, answers_of(results)):
+        return Verdict("matches")
     if any(result.prompt_token_ids != case["ids"] for result, case in zip(results, cases, strict=True)):
-        return Verdict("has other prompt tokens")
-    return Verdict("matches" if agrees(cases, answers_of(results)) else "WRONG")
+        return Verdict("not comparable", "vLLM's processor gives other tokens than Transformers'.")
+    pixels = sum(pixel_sum(call.args[1]) for call in encode.call_args_list)
+    if not math.isclose(pixels, sum(case["pixel_sum"] for case in cases), rel_tol=1e-6):
+        return Verdict("not comparable", "vLLM's processor gives other pixels than Transformers'.")
+    return Verdict("WRONG")
 
 
 def page(verdicts: dict[str, Verdict], devices: int) -> str:

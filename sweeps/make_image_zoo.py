@@ -14,6 +14,7 @@ import re
 import shutil
 import sys
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,7 @@ def make_tokenizer(kind: type, recipe: Recipe) -> Any:
     usual = {f"{name}_token": f"<{name}>" for name in ("pad", "bos", "eos")}
     wanted = re.findall(r"tokenizer(?:\.|, \")(\w+_token)(?:_id)?\b", inspect.getsource(kind))
     names = {"image_token", *wanted} - {*usual, "add_bos_token", "add_eos_token", *recipe.unnamed}
-    named = {name: f"<{name}>" for name in sorted(names)}
+    named = {name: f"<{name}>" for name in sorted(names)} | recipe.names
     tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, **usual, extra_special_tokens=named)
     tokenizer.add_tokens([*recipe.tokens, *recipe.ids.values()], special_tokens=True)
     return tokenizer
@@ -178,6 +179,11 @@ def make_model(model_type: str, values: dict[str, Any]) -> Any:
     return model
 
 
+def pixel_sum(inputs: Mapping[str, Any]) -> float:
+    """A checksum of a processor's pixels that does not depend on their layout."""
+    return sum(float(x.double().abs().sum()) for name, x in inputs.items() if "pixel_values" in name)
+
+
 def by_generate(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
     """The logits of each greedy token."""
     options = {"max_new_tokens": NEW_TOKENS, "output_logits": True, "return_dict_in_generate": True}
@@ -208,7 +214,8 @@ def answer(model: Any, processor: Any, case: dict[str, Any], recipe: Recipe, see
     if len(best.values) != NEW_TOKENS:
         raise ValueError("Transformers stopped early")
     ids = inputs["input_ids"][0].tolist() if "input_ids" in inputs else []
-    return case | {"ids": ids, "tokens": best.indices.tolist(), "logprobs": best.values.tolist()}
+    prepared = {"ids": ids, "pixel_sum": pixel_sum(inputs)}
+    return case | prepared | {"tokens": best.indices.tolist(), "logprobs": best.values.tolist()}
 
 
 @torch.no_grad()
@@ -218,6 +225,8 @@ def build(model_type: str, folder: Path) -> None:
     values = shrunk_values(model_type, recipe)
     processor = make_processor(model_type, recipe, values.get("vision_config") or {})
     model = make_model(model_type, with_token_ids(values, processor, recipe))
+    if recipe.generate_differs:  # `forward` would take one that it had generated for a placeholder
+        model.get_output_embeddings().weight[model.config.image_token_id] = 0
     ids = {"pad_token_id": processor.tokenizer.pad_token_id, "bos_token_id": processor.tokenizer.bos_token_id}
     start = {"decoder_start_token_id": ids["bos_token_id"]} if model.config.is_encoder_decoder else {}
     model.generation_config = hf.GenerationConfig(**ids, **start)

@@ -316,3 +316,14 @@ def test_raises_where_eager_pytorch_does(program, message):
     for function in program, ttb.compile(Program(program)):
         with pytest.raises(RuntimeError, match=message):
             function(sample())
+
+
+def test_a_fractional_arange_is_rounded_once_where_float64_is_held_in_32_bits():
+    """Idefics3's tower takes its positions from such edges, so the last bit decides them."""
+    want = torch.arange(1 / 70, 1.0, 1 / 70)
+
+    def edges(zero):
+        with tracing():
+            return value_of(torch.arange(1 / 70, 1.0, 1 / 70) + traced(zero, torch.float32))
+
+    assert np.array_equal(jax.jit(edges)(np.float32(0)), want)

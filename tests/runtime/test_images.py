@@ -50,8 +50,9 @@ def test_a_model_that_takes_only_text_says_so(tmp_path):
 
 def test_a_model_that_does_more_with_its_pictures_is_refused(tmp_path, monkeypatch):
     seeing.save(tmp_path, "llava")
-    model, scatter = ttb.load(tmp_path), seeing.torch.Tensor.masked_scatter
-    monkeypatch.setattr(seeing.torch.Tensor, "masked_scatter", lambda x, mask, rows: scatter(x, mask, 2 * rows))
+    model = ttb.load(tmp_path)
+    scatter = seeing.torch.Tensor.masked_scatter
+    monkeypatch.setattr(seeing.torch.Tensor, "masked_scatter", lambda x, mask, rows: x + scatter(0 * x, mask, rows))
     with pytest.raises(ttb.UnsupportedError, match="does more with an image"):
         model.chat(seeing.conversation(picture(0)))
 

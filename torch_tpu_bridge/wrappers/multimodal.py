@@ -62,6 +62,7 @@ class VisionLanguageModel(EmbeddedModel):
         for tower in self.towers:
             _set_attention(tower, module, options)
 
+        self.has_vq_tokenizer = hasattr(self.owner, "get_image_tokens")
         self.is_prefix_lm = module.config.model_type in _PREFIX_LMS
         self.first_position = _PREFIX_LMS.get(module.config.model_type, 0)
         self.deep_layers = _deep_layers(module.config)
@@ -123,7 +124,7 @@ class VisionLanguageModel(EmbeddedModel):
     def _encoder_weights(self) -> list[str]:
         tensors = [*self.owner.parameters(recurse=False)]
         tensors += [x for tower in self.towers for x in tower.state_dict(keep_vars=True).values()]
-        if hasattr(self.owner, "get_image_tokens"):  # a VQ tokenizer, whose codes are embedded as text is
+        if self.has_vq_tokenizer:  # its codes are embedded as text is
             tensors.append(self.module.get_input_embeddings().weight)
         theirs = set(map(id, tensors))
         return [name for name, tensor in self.weights.tensors.items() if id(tensor) in theirs]

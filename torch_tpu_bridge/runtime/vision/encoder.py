@@ -18,15 +18,13 @@ from ..images import PromptImages
 from ..module_executor import ModuleExecutor
 from .buckets import merge_size
 from .decoder_inputs import EncoderForward, ImageRows
+from .pixels import frames_as_images, like_sample, without_text
 from .probe import ImageBehavior, probe
 from .samples import sample_inputs
-from .towers import Towers
+from .towers import Towers, warn_of_host
 
 # Heights and widths. The first is checked. The others show whether a tower's shapes follow an image's.
 _SAMPLE_SIZES = (224, 168), (800, 1100), (500, 330)
-# vLLM's names for a processor's outputs, where they differ.
-_RENAMED = {"pixel_position_ids": "image_position_ids"}
-_OF_TEXT = {"input_ids", "attention_mask", "labels"}
 _TOKEN_TYPES = {"image": 1, "video": 2}
 
 
@@ -77,14 +75,11 @@ class VisionEncoder:
         """Encode the media of a kind in `token_ids`. `inputs` are a processor's, with or without their leading axes."""
         self.check()
         ids = torch.as_tensor(token_ids)[None]
-        given = {_RENAMED.get(name, name): x for name, x in inputs.items()}
         if kind == "video":
-            given = _frames(given)
-            as_images = ids.where(ids != self.tokens["image"], self.tokens["video"])
-            ids = as_images.where(ids != self.tokens["video"], self.tokens["image"])
-        pixels = self._like_sample(given)
-        if not pixels.keys() & {name for name in self._sample if "pixel" in name or "patches" in name}:
-            raise UnsupportedError(f"Each {kind} must be given by its pixels, and not by {', '.join(inputs)}.")
+            inputs = frames_as_images(inputs)
+            swapped = ids.where(ids != self.tokens["image"], self.tokens["video"])
+            ids = swapped.where(ids != self.tokens["video"], self.tokens["image"])
+        pixels = like_sample(inputs, self._sample, inspect.signature(self._model.module.forward).parameters)
         try:
             encoded = self._forward.image_rows(ids, pixels)
         except ModelCodeError as error:
@@ -118,6 +113,7 @@ class VisionEncoder:
             for (kind, _), at in zip(extents, positions, strict=True):
                 types[0, at] = _TOKEN_TYPES[kind]
             offered = {**inputs, "input_ids": torch.from_numpy(ids)[None], "mm_token_type_ids": types}
+            offered["attention_mask"] = torch.ones_like(types)
             number = self._model.owner.get_rope_index
             accepted = inspect.signature(number).parameters
             mrope, later = number(**{name: x for name, x in offered.items() if name in accepted})
@@ -149,23 +145,13 @@ class VisionEncoder:
             sample.setdefault("mm_token_type_ids", types)
         with model_code(prober=__name__):
             images = self._locate(ids[0].numpy(), [("image", range(ids.shape[1]))], sample)
+        if self._model.has_vq_tokenizer:  # it is not called through `forward`, and so has no stand-in
+            warn_of_host(self._model.module, "Its images go through a VQ tokenizer")
         self._sample = sample
         return probe(self._model, self._forward, sample, images, self._rows_of(sample))
 
     def _rows_of(self, sample: Mapping[str, Any]) -> ImageRows:
-        return self._forward.image_rows(sample["input_ids"], _without_text(sample))
-
-    def _like_sample(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The images' inputs, with the sample's dtypes and axes. vLLM's processors drop some of each."""
-        like = _without_text(self._sample)
-        accepted = {*like, *inspect.signature(self._model.module.forward).parameters}
-        pixels = {name: x for name, x in _without_text(given).items() if name in accepted and "video" not in name}
-        for name, x in pixels.items():
-            if torch.is_tensor(x) and torch.is_tensor(like.get(name)):
-                pixels[name] = x.to(like[name].dtype)[(None,) * (like[name].ndim - x.ndim)]
-        if "image_sizes" in like.keys() - pixels.keys() and pixels and _sizes(like).equal(like["image_sizes"]):
-            pixels["image_sizes"] = _sizes(pixels)
-        return pixels
+        return self._forward.image_rows(sample["input_ids"], without_text(sample))
 
     def _most_patches(self) -> int:
         """Of an image or a frame. A processor's `longest_edge` is a side if it has no `shortest_edge`, else an area."""
@@ -177,26 +163,6 @@ class VisionEncoder:
         merge = max(map(merge_size, (config, config.vision_config)))
         by_size = max((area // patch_area for area in areas if area >= patch_area), default=2**31)
         return min(by_size, self._limits.max_model_len * merge**2)
-
-
-def _without_text(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: x for name, x in inputs.items() if name not in _OF_TEXT and not name.endswith("token_type_ids")}
-
-
-def _sizes(inputs: Mapping[str, Any]) -> torch.Tensor:
-    """The height and width of images that have no padding."""
-    pixels = inputs["pixel_values"]
-    return torch.tensor([pixels.shape[-2:]] * len(pixels))
-
-
-def _frames(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Videos as images, one for each step in time. A tower's attention does not cross those."""
-    if "pixel_values_videos" not in inputs:
-        return {}
-    grids = [
-        [1, height, width] for steps, height, width in inputs["video_grid_thw"].reshape(-1, 3) for _ in range(steps)
-    ]
-    return {"pixel_values": inputs["pixel_values_videos"], "image_grid_thw": torch.tensor(grids)}
 
 
 def _runs(positions: Sequence[np.ndarray]) -> list[range]:

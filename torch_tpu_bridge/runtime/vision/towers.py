@@ -96,10 +96,7 @@ class Towers:
     def _on_host(self, part: torch.nn.Module, reason: str, args: Any, kwargs: Any) -> Any:
         if _is_tower(part) and part not in self._warned:
             self._warned.add(part)
-            warnings.warn(
-                f"{type(part).__name__} runs partly on the host, which is slower. {reason}.",
-                skip_file_prefixes=(PACKAGE,),
-            )
+            warn_of_host(part, reason)
         for each in part.modules():
             if isinstance(each, PreTrainedModel):
                 maybe_install_capturing_hooks(each)  # or else each view would add them to the layers again
@@ -107,6 +104,11 @@ class Towers:
         view = replacing(part, {each: partial(linear_by_rows, self._executor, each) for each in linears})
         with packed_attention_by(self._attention):
             return view(*args, **kwargs)
+
+
+def warn_of_host(part: torch.nn.Module, reason: str) -> None:
+    message = f"{type(part).__name__} runs partly on the host, which is slower. {reason}."
+    warnings.warn(message, skip_file_prefixes=(PACKAGE,), stacklevel=2)
 
 
 def _is_tower(part: torch.nn.Module) -> bool:
