@@ -1,10 +1,12 @@
 """Send `vllm serve` mixed requests on loopback, with aborts, invalid ones and a cache too small for them all.
 
-    python benchmarks/endurance.py [MODEL] [--requests 2000] [--length 4000]
+    python benchmarks/endurance.py [MODEL] [--requests 2000] [--length 4000] [--hybrid FAMILY]
 
 It fails unless every valid request is answered, every invalid one is refused, greedy ones match their answers alone,
 nothing compiles, and memory stays flat. It also gives the time and memory of a tenth of the requests, and of a prompt
 of a tenth of the length, beside Transformers for the same two prompts.
+
+With `--hybrid`, it serves a small random model of that family, with MODEL's tokenizer.
 """
 
 import argparse
@@ -22,12 +24,16 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import hybrid_models
 import psutil
 import torch
 from loopback import server, wait_for
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-CLIENTS, PROMPTS, PAGE, MOST_GROWTH = 96, 40, 16, 0.05
+CLIENTS = 96
+PROMPTS = 40
+PAGE = 16
+MOST_GROWTH = 0.05
 KINDS = {"greedy": 40, "streamed": 10, "sampled": 20, "chat": 5, "guided": 5, "aborted": 10, "invalid": 10}
 SAMPLED = [
     {"top_p": 0.9},
@@ -170,12 +176,30 @@ def peer(model: str, length: int) -> None:
         print(f"Transformers, for {count:,} tokens: {time.perf_counter() - start:.2f} s.")
 
 
+@torch.no_grad()
+def save_hybrid(family: str, tokenizer_of: str, length: int, folder: Path) -> str:
+    """Its weights are large and its state fades slowly, so that a lost or stale state changes its tokens."""
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_of)
+    changes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": length}
+    module = hybrid_models.make(family, width=128, layers=4, initializer_range=0.1, **changes)
+    for name, parameter in module.named_parameters():
+        if name.endswith("A_log"):
+            parameter.uniform_(-5, -1)
+    module.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--length", type=int, default=4000, help="tokens in the longest prompt, and in the cache")
-    args, folder = parser.parse_args(), Path(tempfile.mkdtemp())
+    parser.add_argument("--hybrid", choices=hybrid_models.KINDS)
+    args = parser.parse_args()
+    folder = Path(tempfile.mkdtemp())
+    if args.hybrid:
+        args.model = save_hybrid(args.hybrid, args.model, args.length + PAGE, folder / "model")
     print(f"The server's log is {folder / 'log'}.", file=sys.stderr)
     faults = endure(args.model, args.requests, args.length, folder)
     peer(args.model, args.length)

@@ -29,7 +29,7 @@ KINDS = {
 }
 
 
-def make(family: str, width: int, layers: int) -> Any:
+def make(family: str, width: int, layers: int, **changes: Any) -> Any:
     """Three layers in four are recurrent, if the family has such layers."""
     head = max(width // 8, 16)
     heads = width // head
@@ -58,7 +58,8 @@ def make(family: str, width: int, layers: int) -> Any:
     }
     depth = {} if family == "nemotron_h" else {"num_hidden_layers": layers}
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | depth | own[family])).eval()
+    config = AutoConfig.for_model(family, **sizes | depth | own[family] | changes)
+    return AutoModelForCausalLM.from_config(config).eval()
 
 
 def first_answer(folder: Path) -> float:
