@@ -52,6 +52,12 @@ jobs:
             run: |
               python sweeps/make_zoo.py "$RUNNER_TEMP/zoo"
               python sweeps/vllm_zoo.py "$RUNNER_TEMP/zoo"
+          - name: image zoo
+            minutes: 180
+            run: |
+              python sweeps/make_image_zoo.py "$RUNNER_TEMP/images"
+              python sweeps/image_zoo.py "$RUNNER_TEMP/images" --tensor-parallel 2
+              python sweeps/image_zoo.py "$RUNNER_TEMP/images" --vllm
           - name: full-size configs
             minutes: 90
             run: python sweeps/published.py tests/configs
