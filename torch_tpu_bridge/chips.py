@@ -34,3 +34,8 @@ CHIPS = {
     "v6e": Chip("TPU v6 lite", 1638e9, 918e12, 31.25, 1, _TOPOLOGIES_2D),
     "tpu7x": Chip("TPU7x", 7380e9 / 2, 2307e12 / 2, 94.75, 2, _TOPOLOGIES_3D),
 }
+
+
+def chip_of(device_kind: str) -> Chip | None:
+    """The generation that has this JAX `device_kind`, or None if it is not a TPU that we know."""
+    return next((chip for chip in CHIPS.values() if chip.kind == device_kind), None)

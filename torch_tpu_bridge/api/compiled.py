@@ -70,7 +70,10 @@ def check_traceable(module: torch.nn.Module) -> None:
 
 
 def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, Any]) -> Any:
-    """Methods such as `generate` find submodules by attribute, and so call the compiled ones."""
+    """The compiled view of a module, which shares its attributes.
+
+    Methods such as `generate` find submodules by attribute, and so call the compiled ones.
+    """
     if module in views:
         return views[module]
     kind: Any = type(module)
@@ -82,7 +85,7 @@ def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, An
 
     @wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """As in PyTorch, this skips the module's own hooks."""
+        """The compiled `forward`. As in PyTorch, it skips the module's own hooks."""
         if "forward" in vars(module):  # a wrapper has taken this method's place, and is calling it
             return _run(executor, unwrapped, unwrapped.forward, args, kwargs)
         return _run(executor, module, lambda *args, **kwargs: module.forward(*args, **kwargs), args, kwargs)
@@ -95,7 +98,7 @@ def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, An
         setattr(module, name, getattr(value, "_uncompiled", value) if isinstance(value, torch.nn.Module) else value)
 
     def another(cls: type, *args: Any, **kwargs: Any) -> Any:
-        """What a slice or `from_pretrained` makes is a module of its own."""
+        """Make a plain module, since what a slice or `from_pretrained` makes is not a view."""
         return kind(*args, **kwargs)
 
     def again(other: torch.nn.Module) -> Any:
@@ -130,7 +133,8 @@ def _view(module: Any, executor: ModuleExecutor, views: dict[torch.nn.Module, An
     if isinstance(getattr(kind, "device", None), property):
         members["device"] = property(lambda self: _device_of(module))
     identity = {"__module__": kind.__module__, "_uncompiled": property(lambda self: module)}
-    views[module] = view = object.__new__(type(kind)(kind.__name__, (kind,), members | identity))
+    view = object.__new__(type(kind)(kind.__name__, (kind,), members | identity))
+    views[module] = view
     object.__setattr__(view, "__dict__", vars(module))
     return view
 
@@ -147,7 +151,7 @@ def _generate_method(kind: Any, executor: ModuleExecutor) -> Callable[..., Any]:
 
 
 def _sample_method(kind: Any, paged: PagedGenerate) -> Callable[..., Any]:
-    """The loop in which `generate` ends, for greedy search and sampling."""
+    """The view's `_sample`: the loop in which `generate` ends, for greedy search and sampling."""
 
     @wraps(kind._sample)
     def sample(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -158,7 +162,10 @@ def _sample_method(kind: Any, paged: PagedGenerate) -> Callable[..., Any]:
 
 
 def _device_of(module: Any) -> torch.device:
-    """`generate` and pipelines make their tensors on a model's device, which must be one that needs no torchax."""
+    """The device that the view reports.
+
+    `generate` and pipelines make their tensors on a model's device, which must be one that needs no torchax.
+    """
     return torch.device("cpu") if module.device.type == "jax" else module.device
 
 
@@ -188,7 +195,7 @@ def _run(
 def _compile_again(
     module: torch.nn.Module, devices: int, compile_cache: bool = True, replicas: int = 1, gradients: bool = False
 ) -> torch.nn.Module:
-    """What a pickle calls. It names no folder to load executables from, so that is the default one."""
+    """Compile a module as it is unpickled. A pickle names no folder to load executables from, so it is the default."""
     return compile(
         module, tensor_parallel=devices, data_parallel=replicas, gradients=gradients, compile_cache=compile_cache
     )

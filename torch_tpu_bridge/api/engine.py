@@ -94,7 +94,8 @@ class Engine:
         cache = self._cache or self._start_afresh()
         self._cache = None  # a step that is interrupted takes it along
         cache = self._admit(cache)
-        if not self._first_token_is_due() and (work := self._scheduler.schedule()):
+        work = [] if self._first_token_is_due() else self._scheduler.schedule()
+        if work:
             output, cache = self._run(cache, work)
             self._collect()
             self._score(work, output)
@@ -141,7 +142,8 @@ class Engine:
 
     def _collect(self) -> None:
         """Wait for the last step's tokens, and give them to their requests."""
-        if not (last := self._in_flight):
+        last = self._in_flight
+        if not last:
             return
         self._in_flight = None
         tokens, logprobs = (array.ravel().tolist() for array in jax.device_get((last.tokens, last.logprobs)))

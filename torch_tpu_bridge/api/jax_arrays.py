@@ -85,7 +85,10 @@ class ArrayArguments:
 
 
 def _refuse_gradients(tensors: Iterable[torch.Tensor]) -> None:
-    """Autograd would take the results for constants. JAX arrays need no such check, since it never sees those."""
+    """Raise if any of the tensors needs a gradient.
+
+    Autograd would take the results for constants. JAX arrays need no such check, since it never sees those.
+    """
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         raise UnsupportedError(
             "A module from ttb.compile computes no gradients for a call on torchax tensors. Use torch.no_grad(), "
@@ -114,7 +117,7 @@ class _ArrayKind:
 
     @staticmethod
     def of(arguments: Iterable[Any], copies: DeviceCopies) -> "_ArrayKind":
-        """Results are torchax tensors if any argument is, and lie whole on the devices of the most widely spread."""
+        """The kind of a call's results: torchax tensors if any argument is, replicated on the widest's devices."""
         arguments = list(arguments)
         arrays = [base_array(x) if is_torchax(x) else x for x in arguments]
         if any(isinstance(x, jax.core.Tracer) for x in arrays):

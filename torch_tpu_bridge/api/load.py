@@ -169,7 +169,8 @@ def _tokenizer(given: Any, source: Source, config: PreTrainedConfig, trust: bool
         return source.tokenizer(config) if source.name else None
     if isinstance(given, str | os.PathLike):
         other = Source.at(given, None, trust)
-        if (found := other.tokenizer()) is None:
+        found = other.tokenizer()
+        if found is None:
             raise CheckpointError(other.hub_status.fault or f"{other.name} has no tokenizer.")
         return found
     found = given.tokenizer if isinstance(given, ProcessorMixin) else given
@@ -188,5 +189,5 @@ def _load_weights(model: CausalModel, checkpoint: Checkpoint | None, lora: Adapt
 
 
 def _free_bytes(mesh: Mesh) -> int:
-    """On the fullest device of any host."""
+    """The free memory of the fullest device of any host."""
     return min(from_each(device_memory(mesh).free))

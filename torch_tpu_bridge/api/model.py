@@ -167,7 +167,7 @@ class Model:
         return to_text(self._engine.step.model.ir(after))
 
     def sync_weights(self, weights: Any, mapping: NameMap = None) -> None:
-        """Replace some or all of the weights, and compile nothing. If any is not fit, none is changed.
+        """Replace some or all of the weights, and compile nothing. If any is not valid, none is changed.
 
         Args:
             weights: A module, or PyTorch, JAX or NumPy arrays by name, in a dict, nested dicts or a list of pairs.
@@ -260,13 +260,12 @@ class Model:
         grammar = None
         if options.json_schema is not None:
             grammar = JsonGrammar(options.json_schema, self._need_tokenizer("json_schema"), vocab_size, end_tokens)
+        detokenizer = None if self.tokenizer is None else IncrementalDetokenizer(self.tokenizer, tokens, options.stop)
         return Request(
             tokens=list(tokens),
             length=min(len(tokens) + options.max_new_tokens, self.max_model_len),
             options=options,
-            detokenizer=None
-            if self.tokenizer is None
-            else IncrementalDetokenizer(self.tokenizer, tokens, options.stop),
+            detokenizer=detokenizer,
             end_tokens=() if options.ignore_eos else end_tokens,
             images=getattr(tokens, "images", None),
             constraints=constraints,

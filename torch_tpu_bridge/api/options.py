@@ -35,7 +35,7 @@ class GenerationOptions:
     json_schema: Any = None
 
     def samples(self) -> list["GenerationOptions"]:
-        """Those of each of its `n` completions. The first has the seed itself, and the rest have seeds far from it."""
+        """The options of each of its `n` completions. The first has the seed itself, and the rest seeds far from it."""
         return [replace(self, n=1, seed=int(self.seed) + index * _SEED_STRIDE) for index in range(self.n)]
 
 

@@ -46,7 +46,7 @@ class PagePool:
         return own
 
     def cache(self, key: bytes, page: int) -> None:
-        """An older page for the same key gives way, so that a repeated call reads what the last one computed."""
+        """Put a page in the prefix cache, in place of any older one, so a repeated call reads what the last wrote."""
         self._keys.pop(self._by_key.get(key, page), None)
         self._by_key[key] = page
         self._keys[page] = key

@@ -153,7 +153,8 @@ class _PagedVariant:
         empty = with_our_hooks(weightless_copy(module))
         empty._tp_plan = {f"{name}{end}": x for name, x in (empty.tp_plan or {}).items() for end in ("", ".base_layer")}
         check_predicts_next_token(empty)
-        self._limits = limits = BatchLimits.on(executor.mesh, context_length(module.config, None), _LEAST_SEQUENCES)
+        limits = BatchLimits.on(executor.mesh, context_length(module.config, None), _LEAST_SEQUENCES)
+        self._limits = limits
         options = CompileOptions(
             executor.compiler,
             layer_loop=executor.compiler.platform == "cpu",  # with no stacks, a loop branches at each matmul
@@ -178,7 +179,8 @@ class _PagedVariant:
             sequences = min(_grown(_LEAST_SEQUENCES, len(prompts)), self._limits.max_num_batched_tokens)
             self.model.slots = sequences
             step = PagedStep(self.model, replace(self._limits, max_num_seqs=sequences))
-            self._engine = engine = LockstepEngine(step, self._limits.pages_for(_LEAST_CACHE_TOKENS))
+            engine = LockstepEngine(step, self._limits.pages_for(_LEAST_CACHE_TOKENS))
+            self._engine = engine
         needed = sum(sequence_pages(self.model, self._limits, len(prompt) + new_tokens) for prompt in prompts)
         free = min(from_each(device_memory(self.model.mesh).free))
         shapes = partial(self.model.cache_shapes, page_size=self._limits.page_size)
@@ -187,7 +189,8 @@ class _PagedVariant:
         if pages is None:
             raise UnsupportedError("The devices have no room for a KV cache of its greatest length")
         if pages != engine.pages:
-            self._engine = engine = LockstepEngine(engine.step, pages)
+            engine = LockstepEngine(engine.step, pages)
+            self._engine = engine
         return engine
 
 
@@ -233,9 +236,8 @@ def _decode(
                 streamer.put(tokens)
             if stopped.all():
                 break
-            tokens = source.send(
-                TokensSoFar(input_ids, (~stopped).nonzero()[:, 0].tolist() if pads else progress.wanted)
-            )
+            wanted = (~stopped).nonzero()[:, 0].tolist() if pads else progress.wanted
+            tokens = source.send(TokensSoFar(input_ids, wanted))
     if streamer is not None:
         streamer.end()
     return input_ids

@@ -44,7 +44,7 @@ def _unless_registered(register: Callable[..., object], kind: type, **options: A
 
 
 def _flatten(x: Any) -> tuple[list[tuple[Any, Any]], _Fields]:
-    """A `ModelOutput` has each item as an attribute too, which counts once."""
+    """An object's children and static fields. A `ModelOutput` has each item as an attribute too, which counts once."""
     items = dict(x.items() if isinstance(x, dict) else enumerate(x) if isinstance(x, list) else ())
     attributes = vars(x) if hasattr(x, "__dict__") else {name: getattr(x, name) for name in x.__slots__}
     attributes = {name: value for name, value in attributes.items() if name not in items}

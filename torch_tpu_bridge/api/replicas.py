@@ -22,7 +22,7 @@ class Replicas:
         call = object()
         with ExitStack() as stack:
             runs = []
-            for engine, share in self._share_out(requests).items():
+            for engine, share in self._partition(requests).items():
                 self._calls[engine].add(call)
                 stack.callback(self._calls[engine].discard, call)
                 runs.append(stack.enter_context(closing(engine.run(share))))
@@ -39,8 +39,8 @@ class Replicas:
         with ThreadPoolExecutor(1) as pool:
             pool.submit(update_all).result()
 
-    def _share_out(self, requests: Sequence[Request]) -> dict[Engine, list[Request]]:
-        """Each request goes to the engine that has the fewest tokens so far."""
+    def _partition(self, requests: Sequence[Request]) -> dict[Engine, list[Request]]:
+        """Partition requests among the engines. Each goes to the one that has the fewest tokens so far."""
         tokens = dict.fromkeys(sorted(self.engines, key=lambda engine: len(self._calls[engine])), 0)
         shares: dict[Engine, list[Request]] = {}
         for request in requests:

@@ -129,7 +129,7 @@ class Request:
         self.finish_reason = "stop" if ended else "length" if full else None
 
     def fail(self) -> None:
-        """The model has computed NaN, which its caller will find among the log-probabilities."""
+        """End the request, since the model has computed NaN. Its caller finds that among the log-probabilities."""
         self.logprobs.append(math.nan)
         self.finish_reason = "stop"
 

@@ -86,8 +86,9 @@ class Scheduler:
                 yield Fork([(a, b) for a, b in pairs if a != b], (parent.state_slot, child.state_slot))
 
     def schedule(self) -> Work:
-        """The oldest go first, so decodes are never kept waiting by a later prompt.
+        """The next step's requests, and how many tokens each has in it.
 
+        The oldest go first, so decodes are never kept waiting by a later prompt.
         At the start of a call, what a prefix cache could have held gets steps of its own. The later steps are then the
         same whether or not it did, and so is their rounding: a call that is repeated repeats its results.
         """
@@ -102,7 +103,8 @@ class Scheduler:
         work = []
         budget = self._limits.max_num_batched_tokens
         for request, end in ends.items():
-            if (count := min(end - request.num_computed, budget)) > 0:
+            count = min(end - request.num_computed, budget)
+            if count > 0:
                 work.append((request, count))
                 budget -= count
         return work
@@ -156,7 +158,10 @@ class Scheduler:
         return True
 
     def _is_shareable(self, request: Request) -> bool:
-        """A score needs every token's logits, and an image's tokens do not say which image it is."""
+        """Whether the request may share its prefix.
+
+        A score needs every token's logits, and an image's tokens do not say which image it is.
+        """
         if not (self._shares and request.options) or request.images:
             return False
         return self._any_length_shares or not self._model.why_prefixes_differ(request.length)
@@ -177,7 +182,10 @@ class Scheduler:
         return best
 
     def _shared_length(self, request: Request, other: Request) -> int:
-        """All but the last token of equal prompts, and otherwise whole pages, so that a parent seldom has to stop."""
+        """How many tokens two requests can share.
+
+        That is all but the last of equal prompts, and otherwise whole pages, so that a parent seldom has to stop.
+        """
         if request.tokens == other.tokens:
             return len(request.tokens) - 1
         size = self._limits.page_size

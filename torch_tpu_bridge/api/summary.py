@@ -15,6 +15,7 @@ from .engine import Engine
 
 
 def summary(name: str, engines: Sequence[Engine]) -> Table:
+    """The table that a `Model` prints: its class, mesh, memory and sharding."""
     engine = engines[0]
     model = engine.step.model
     limits = engine.step.limits
@@ -44,7 +45,7 @@ def summary(name: str, engines: Sequence[Engine]) -> Table:
 
 
 def _sharding(model: CausalModel) -> dict[str, str]:
-    """The weights that differ only in their layer share a row."""
+    """A row for each weight, with its type, shape and sharding. Those that differ only in their layer share one."""
     rows = defaultdict[str, dict[str, None]](dict)
     for name, held in model.param_store.placements.items():
         plain = held if isinstance(held, Placement) else held.plain

@@ -57,7 +57,8 @@ class _PureModule:
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._state = SavedState(module, with_configs=True)
-        self._weights = weights = NamedWeights(module, {})
+        weights = NamedWeights(module, {})
+        self._weights = weights
         self._saved_names = {name: weights.names[name] for name in module.state_dict() if name in weights.names}
         self.params = {name: x for name, x in weights.tensors.items() if name in self._saved_names.values()}
         self.params = {name: x for name, x in self.params.items() if is_differentiable(x) or _is_parameter(x)}
@@ -101,7 +102,10 @@ class _PureModule:
             )
 
     def _tracer(self, given: Skeleton) -> Callable[[Sequence[Source]], TracedCall]:
-        """JAX may ask for a derivative long after the call, and under other settings."""
+        """A function that traces the call under the settings of this moment.
+
+        JAX may ask for a derivative long after the call, and under other settings.
+        """
         x64 = jax.enable_x64.value
 
         def trace(sources: Sequence[Source]) -> TracedCall:
@@ -125,7 +129,7 @@ class _PureModule:
         return trace
 
     def _checked(self, params: Mapping[str, Array]) -> dict[str, Array]:
-        """The arrays in the weights' own types."""
+        """`params` as a dict. It raises unless they have the names, shapes and types of the module's weights."""
         if not isinstance(params, Mapping):
             raise InputError(f"The first argument of apply is the dict of params, not {type(params).__name__}.")
         if missing := [name for name in self.params if name not in params]:
@@ -152,7 +156,7 @@ def _is_parameter(tensor: torch.Tensor) -> bool:
 
 
 def _values(name: str, tensor: Any) -> Array | np.ndarray:
-    """A copy, since a CPU device would share the tensor's memory."""
+    """A tensor's values as an array. It is a copy, since a CPU device would share the tensor's memory."""
     if is_torchax(tensor):
         return tensor.jax()
     if tensor.is_meta:

@@ -1,4 +1,4 @@
-"""The choice of each next token for Transformers' `generate` on the paged engine: on the devices, or on the host."""
+"""Sampling for Transformers' `generate` on the paged engine: on the devices, or on the host."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -55,7 +55,7 @@ def next_tokens(
 
 
 def _on_host(engine: LockstepEngine, progress: TokensSoFar, processors: Any, do_sample: bool) -> TokenSource:
-    """Each step's logits come to the host, for Transformers' own processors."""
+    """Sample on the host, where each step's logits go through Transformers' own processors."""
     batch = len(progress.input_ids)
     while True:
         output = engine.advance(range(batch), progress.input_ids[:, -1].tolist())
@@ -66,7 +66,7 @@ def _on_host(engine: LockstepEngine, progress: TokensSoFar, processors: Any, do_
 def _on_devices(
     engine: LockstepEngine, progress: TokensSoFar, processors: Any, do_sample: bool, max_length: int
 ) -> TokenSource:
-    """The devices run a step ahead of the host. If that step is one too many, its random numbers are put back."""
+    """Sample on the devices, a step ahead of the host. A step too many has its random numbers put back."""
     batch, length = progress.input_ids.shape
 
     def start(sequences: list[int], length: int, token_ids: list[int] | None = None) -> tuple[list[int], jax.Array]:

@@ -1,4 +1,4 @@
-"""Bounds the size of the compile cache's folder, and clears the drafts that killed processes have left in it.
+"""Bounds the size of the compile cache's folder, and clears the temporary files that killed processes leave in it.
 
 There is no lock and no index. An entry's last use is its file's modification time, and removing a file that another
 process is reading does that process no harm.
@@ -21,7 +21,7 @@ NAME = "torch-tpu-bridge"
 SUFFIX = ".ttb"
 DEFAULT_MAX_BYTES = 20 * 2**30
 _SETTING = "JAX_COMPILATION_CACHE_MAX_SIZE"
-_ABANDONED_SECONDS = 3600  # a draft is written in one go. This also allows for a file server's clock.
+_ABANDONED_SECONDS = 3600  # an entry is written in one go. This also allows for a file server's clock.
 
 
 class CacheWarning(UserWarning):
@@ -29,7 +29,7 @@ class CacheWarning(UserWarning):
 
 
 def max_bytes() -> float:
-    """JAX's limit for its own cache. -1 is none, but is also JAX's default, so only the environment can ask for it."""
+    """The cache's size limit, from JAX's setting. -1 is none, but is JAX's default, so only the environment can ask."""
     limit = jax.config.values["jax_compilation_cache_max_size"]
     if limit < -1:
         raise InputError(f"{_SETTING} is {limit}, but it must be a number of bytes, or -1 for no limit.")
@@ -49,7 +49,7 @@ class Evictor:
         # Earlier releases gave their files no suffix. Anywhere but in our own folder, such a name may be a user's.
         suffix = f"({re.escape(SUFFIX)})" + "?" * (folder.name == NAME)
         self._entry_name = re.compile("[0-9a-f]{64}" + suffix)
-        self._draft_name = re.compile(r"\.[0-9a-f]{32}" + suffix)
+        self._temporary_name = re.compile(r"\.[0-9a-f]{32}" + suffix)
 
     def mark_used(self, entry: Path) -> None:
         self._used.add(entry.name)
@@ -75,8 +75,8 @@ class Evictor:
         if spared > self._limit:
             self._warn("which is less than this run's own entries. They stay until another run writes there")
 
-    def clear_drafts(self) -> None:
-        for name, status in self._files(self._draft_name):
+    def clear_temporary_files(self) -> None:
+        for name, status in self._files(self._temporary_name):
             if time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 self._remove(name)
 

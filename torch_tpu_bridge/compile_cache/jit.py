@@ -54,7 +54,7 @@ class XlaCompiler:
         return XlaCompiler(mesh, store.within(devices, mesh.axis_sizes, host, flags, settings), absent)
 
     def within(self, *parts: Any) -> "XlaCompiler":
-        """For programs that also depend on `parts`."""
+        """A compiler for programs that also depend on `parts`."""
         return XlaCompiler(self.mesh, self.store.within(*parts), self.absent)
 
     @property
@@ -75,7 +75,8 @@ class XlaCompiler:
         return jax.make_array_from_callback(array.shape, self.replicated, lambda _: array)
 
     def zeros(self, like: jax.ShapeDtypeStruct) -> "Call":
-        if (sharding := like.sharding or self.replicated) not in self._zeros:
+        sharding = like.sharding or self.replicated
+        if sharding not in self._zeros:
             self._zeros[sharding] = self.jit(jnp.zeros, static=2, out_shardings=sharding)
         return Call(self._zeros[sharding], (like.shape, like.dtype))
 
@@ -130,11 +131,16 @@ class Jitted:
         self._by_sharding: dict[Hashable, jax.stages.Compiled] = {}
 
     def __call__(self, *args: Any) -> Any:
-        """This is in every step, so it goes by the shardings as they are, and only a new one is put in normal form."""
+        """Run the executable for these arguments.
+
+        This is in every step, so it goes by the shardings as they are, and only a new one is put in normal form.
+        """
         arrays = args[self._static :]
         key = args[: self._static], *[(x.shape, x.dtype, getattr(x, "sharding", None)) for x in _leaves(arrays)]
-        if (executable := self._by_sharding.get(key)) is None:
-            executable = self._by_sharding[key] = self._executable(args)
+        executable = self._by_sharding.get(key)
+        if executable is None:
+            executable = self._executable(args)
+            self._by_sharding[key] = executable
         return executable(*arrays)
 
     def trace(self, *args: Any) -> jax.stages.Traced:
@@ -167,7 +173,8 @@ class Jitted:
         lowered = lowered or self._jitted.lower(*args)
 
         def finish() -> None:
-            self.executables[key] = compiled = self._compiler.compile(lowered)
+            compiled = self._compiler.compile(lowered)
+            self.executables[key] = compiled
             self.memory[key] = ProgramMemory.of(compiled)
             if entry.folder:
                 _keep(entry, compiled, self.memory[key])
@@ -219,7 +226,7 @@ class Call(NamedTuple):
 
     @property
     def key(self) -> tuple[Jitted, Hashable]:
-        """Equal for calls that have the same executable."""
+        """A key that is equal for calls that have the same executable."""
         return self.function, self.function._key(self.args)
 
     @property
@@ -229,7 +236,7 @@ class Call(NamedTuple):
 
     @property
     def memory(self) -> ProgramMemory:
-        """That of its executable, which must have been made."""
+        """The memory of its executable, which must have been made."""
         return self.function.memory[self.function._key(self.args)]
 
 
@@ -277,7 +284,7 @@ def _leaves(arrays: tuple[Any, ...]) -> list[Any]:
 
 
 def _spec(sharding: Any) -> tuple[Any, ...]:
-    """Equal for equal placements. What is on the host is replicated, and so is everything on a single device."""
+    """A sharding's spec in normal form. What is on the host is replicated, and so is everything on a single device."""
     spec = tuple(sharding.spec) if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1 else ()
     while spec and spec[-1] is None:
         spec = spec[:-1]

@@ -37,7 +37,7 @@ class DiskCache:
 
     @staticmethod
     def at(option: CacheOption) -> "DiskCache":
-        """From a user's argument: a folder, True for the default one, or False for none. It begins a run."""
+        """The cache for a user's argument: a folder, True for the default one, or False for none. It begins a run."""
         if not isinstance(option, str | os.PathLike | bool) or option == "":
             raise InputError(f"compile_cache is {option!r}, but it must be a folder, True or False.")
         settings = jax.config.values
@@ -48,14 +48,14 @@ class DiskCache:
             option = Path(own if own and "://" not in own else os.environ.get("XDG_CACHE_HOME") or "~/.cache", NAME)
         folder = Path(option).expanduser().absolute()
         evictor = Evictor(folder, max_bytes())
-        evictor.clear_drafts()
+        evictor.clear_temporary_files()
         return DiskCache(folder, evictor=evictor).within(versions())
 
     def within(self, *parts: Any) -> "DiskCache":
         return DiskCache(self.folder, hashlib.sha256(repr((self.key, parts)).encode()).hexdigest(), self.evictor)
 
     def read(self) -> Any:
-        """None if the entry is missing or damaged."""
+        """The entry's value, or None if it is missing or damaged."""
         if not (self.folder and self.evictor):
             return None
         entry = self.folder / f"{self.key}{SUFFIX}"
@@ -69,22 +69,22 @@ class DiskCache:
         return None
 
     def write(self, value: Any) -> None:
-        """Another process sees the whole entry or none of it. Older entries make room for it."""
+        """Store the entry's value atomically. Older entries make room for it."""
         if not (self.folder and self.evictor):
             return
         payload = pickle.dumps(value)
         entry = self.folder / f"{self.key}{SUFFIX}"
-        draft = self.folder / f".{uuid.uuid4().hex}{SUFFIX}"
+        temporary = self.folder / f".{uuid.uuid4().hex}{SUFFIX}"
         self.evictor.mark_used(entry)  # before another thread can see it
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            draft.write_bytes(self._checksum(payload) + payload)
-            draft.replace(entry)
+            temporary.write_bytes(self._checksum(payload) + payload)
+            temporary.replace(entry)
         except OSError as error:
             warnings.warn(f"Nothing is kept in the compile cache {self.folder}: {error.strerror}.", CacheWarning, 1)
         finally:
             with suppress(OSError):
-                draft.unlink()
+                temporary.unlink()
         self.evictor.evict()
 
     def check_writable(self) -> None:
@@ -96,7 +96,8 @@ class DiskCache:
 
     def remember[T](self, make: Callable[[], T]) -> T:
         """What `make` returned before for this entry, or else what it returns now."""
-        if (kept := self.read()) is None:
+        kept = self.read()
+        if kept is None:
             kept = [make()]
             self.write(kept)
         return kept[0]
@@ -107,7 +108,7 @@ class DiskCache:
 
 @cache
 def versions() -> dict[str, str | None]:
-    """Our own source stands for our version, which an edit does not change."""
+    """Each package's version. A hash of our own source stands for ours, which an edit would not change."""
     found = {name: next((each.version for each in metadata.distributions(name=name)), None) for name in _PACKAGES}
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     return found | {NAME: hashlib.sha256(sources).hexdigest()[:16]}

@@ -64,7 +64,10 @@ def _our_options(platform: str) -> dict[str, str]:
 
 
 def _user_flags() -> dict[str, str]:
-    """By name. As in the flags' own parser, the last of a name counts, and `--name` and `--noname` are booleans."""
+    """The XLA flags in the user's environment, by name.
+
+    As in the flags' own parser, the last of a name counts, and `--name` and `--noname` are booleans.
+    """
     flags: dict[str, str] = {}
     name = ""
     for word in f"{os.environ.get('XLA_FLAGS', '')} {os.environ.get('LIBTPU_INIT_ARGS', '')}".split():

@@ -36,10 +36,14 @@ def resized_params(node: Node, operands: Sequence[Any], shape: tuple[int, ...]) 
 
 
 def bind(node: Node, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-    """A quantized weight stays so for a plain matmul, as does a padded table for that and for a lookup."""
+    """Apply the node's primitive to `operands`.
+
+    A quantized weight stays so for a plain matmul, as does a padded table for that and for a lookup.
+    """
     if is_lookup(node) and isinstance(operands[0], PaddedTable):
         return [_look_up(node, params, *operands)]
-    if node.name == "dot_general" and isinstance(table := operands[1], PaddedTable):
+    if node.name == "dot_general" and isinstance(operands[1], PaddedTable):
+        table = operands[1]
         (left, right), batch = params["dimension_numbers"]
         if tuple(right) == (1,) and not batch[0]:  # a tied head
             operands = [pad_axis(widened(operands[0]), left[0], table.rows.shape[1]), table.rows]

@@ -42,7 +42,7 @@ def prefers_row_by_row(node: Node, operands: Sequence[Any], context: Context) ->
 
 
 def weight_first(node: Node, rows: Array, weight: Array) -> Array:
-    """The result of such a node, with the weight as the first operand."""
+    """The result of a node that `prefers_weight_first`, with the weight as the first operand."""
     (contracted, _), batch = node.params["dimension_numbers"]
     transposed = lax.dot_general(weight, rows, (((1,), contracted), batch), node.params["precision"])
     transposed = lax.optimization_barrier(transposed)  # or XLA would swap the operands back
@@ -50,7 +50,7 @@ def weight_first(node: Node, rows: Array, weight: Array) -> Array:
 
 
 def row_by_row(node: Node, rows: Array, weight: Array | Stacked, live: Any) -> Array:
-    """The result of such a node for the `live` rows, each as a product and a sum, which repack nothing."""
+    """The result of a node that `prefers_row_by_row`: a multiply and a sum for each `live` row, with no repacking."""
     flat = rows.reshape(2, -1).astype(jnp.float32)
 
     def one_row(index: Array, out: Array) -> Array:

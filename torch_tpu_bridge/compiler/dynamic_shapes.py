@@ -137,14 +137,17 @@ def run_at_capacity(node: Node, operands: list[Any], context: Context, bind: Cal
 
 
 def _resized(x: Array, shape: Sequence[int]) -> Array:
-    """With padding added to each axis, or taken from it."""
+    """The array padded or cut to `shape`."""
     if x.shape == tuple(shape):
         return x
     return lax.pad(x, jnp.zeros((), x.dtype), [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)])
 
 
 def _reshape(x: Array, source: Sequence[Any], target: Sequence[Any], context: Context) -> Array:
-    """The entries stay where they are, unless padding lies between the live ones of the axes that are regrouped."""
+    """Reshape an array that is at capacity.
+
+    The entries stay where they are, unless padding lies between the live ones of the axes that are regrouped.
+    """
     before, old, new, after = regrouped(source, target)
     outer, old_room, new_room, inner = at((before, old, new, after), context.capacity)
     x = x.reshape(math.prod(outer), math.prod(old_room), math.prod(inner))
@@ -157,15 +160,14 @@ def _reshape(x: Array, source: Sequence[Any], target: Sequence[Any], context: Co
 
 
 def _scan(operands: list[Any], params: dict[str, Any], live: Any) -> list[Array]:
-    """The rounds past the live ones leave the carry as it is."""
+    """Run a scan at capacity. The rounds past the live ones leave the carry as it is."""
     constants, first, rows = map(list, params["ft_in"].update(operands).unpack())
 
     def one_round(carry: list[Array], given: tuple[Array, list[Array]]) -> tuple[list[Array], list[Array]]:
         index, row = given
         results = core.jaxpr_as_fun(params["jaxpr"])(*constants, *carry, *row)
-        return [jnp.where(index < live, new, old) for new, old in zip(results, carry, strict=False)], results[
-            len(carry) :
-        ]
+        new_carry = [jnp.where(index < live, new, old) for new, old in zip(results, carry, strict=False)]
+        return new_carry, results[len(carry) :]
 
     indices = lax.iota("int32", params["length"])
     last, stacked = lax.scan(one_round, first, (indices, rows), reverse=params["reverse"])

@@ -95,12 +95,12 @@ class ModelSpec(NamedTuple):
 
 
 def cache_spec(mesh: Mesh) -> PartitionSpec:
-    """A cache array is partitioned by pipeline stage and by KV head."""
+    """The sharding of a cache array: by pipeline stage and by KV head."""
     return PartitionSpec(STAGE if stages_of(mesh) > 1 else None, None, AXIS)
 
 
 def state_shape(array: StateArraySpec, slots: int, mesh: Mesh) -> jax.ShapeDtypeStruct:
-    """A state array is partitioned by pipeline stage, and by heads or channels."""
+    """The shape of a state array, which is partitioned by pipeline stage, and by heads or channels."""
     one = Placement(*array.state, mesh).abstract
     spec = PartitionSpec(STAGE if stages_of(mesh) > 1 else None, None, *one.sharding.spec)
     return jax.ShapeDtypeStruct((array.layers, slots, *one.shape), one.dtype, sharding=NamedSharding(mesh, spec))
@@ -243,7 +243,10 @@ class CompiledGraph:
         return jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
     def _weights(self, params: Mapping[str, Any]) -> dict[Value, Any]:
-        """In `params`, a stack goes by the name of its first weight, unless each of its weights is there."""
+        """The array of each of the program's weights.
+
+        In `params`, a stack goes by the name of its first weight, unless each of its weights is there.
+        """
         weights = {value: params[name] for name, value in self.program.weights.items() if name in params}
         for stack in self._stacks:
             held = params[stack[0].name]

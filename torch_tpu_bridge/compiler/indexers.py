@@ -85,17 +85,16 @@ class _Matcher:
             self._refuse()
         q, k = self._factors(self._unscaled(dots), "size")
         found = [self._source(q, widened=True), self._source(k, widened=True), weights]
-        if any(
-            not {*term.axes} <= {*axes} or axes[0] not in term.axes for term, axes in zip(found, _AXES, strict=True)
-        ):
-            self._refuse()
+        for term, axes in zip(found, _AXES, strict=True):
+            if not {*term.axes} <= {*axes} or axes[0] not in term.axes:
+                self._refuse()
         if ("head" in q.axes) != ("head" in weights.axes):
             self._refuse()
         return found
 
-    def _factors(self, product: _Term, summed: str) -> list[_Term]:
+    def _factors(self, matmul: _Term, summed: str) -> list[_Term]:
         """The operands of a float32 matmul that sums over the axis `summed`. The one with the keys' axis is last."""
-        value, axes = self._unscaled(product)
+        value, axes = self._unscaled(matmul)
         node = self._makers.get(value)
         if not node or node.name != "dot_general" or value.dtype != np.float32:
             self._refuse()
@@ -108,7 +107,7 @@ class _Matcher:
         return sorted(factors, key=lambda term: "key" in term.axes)
 
     def _unscaled(self, term: _Term) -> _Term:
-        """Before any multiplication by a positive number, which does not change the order of the scores."""
+        """The term before any multiplication by a positive number, which does not change the order of the scores."""
         term = self._source(term)
         operand, factor = self._with_scalar(term, "mul")
         return self._unscaled(operand) if factor is not None and factor > 0 else term
@@ -124,7 +123,7 @@ class _Matcher:
         return term, None
 
     def _source(self, term: _Term, widened: bool = False) -> _Term:
-        """Before any mere rearrangement. If `widened`, also before a cast from 16 bits, which loses nothing."""
+        """The term before any rearrangement. If `widened`, also before a cast from 16 bits, which loses nothing."""
         value, axes = term
         node = self._makers.get(value)
         if not node or len(node.inputs) != 1:

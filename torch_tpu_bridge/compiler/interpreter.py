@@ -49,7 +49,7 @@ def evaluate(program: Program, inputs: Mapping[Value, Any], context: Context | N
 
 @dataclass
 class _Frame:
-    """The arrays computed so far. The `replicated` ones are so whatever their values' layouts say."""
+    """The arrays computed so far. Those in `replicated` are replicated whatever their values' layouts say."""
 
     traced_tokens: int
     arrays: dict[Value, Any]
@@ -104,9 +104,9 @@ class _Frame:
             return [array[index] for array in firsts], partial(frame._run_round, loop, carried)
 
         results = list(dict.fromkeys(loop.results.values()))
-        places = [carried.index(value) for value in results]
+        indices = [carried.index(value) for value in results]
         live = ceil_div(context.live_tokens, cut.size)
-        last, cache = in_stages(len(loop.rounds), context.stages, cut.number, live, microbatch, places, context.cache)
+        last, cache = in_stages(len(loop.rounds), context.stages, cut.number, live, microbatch, indices, context.cache)
         return {value: join(x, value, self._shape(value)) for value, x in zip(results, last, strict=True)}, cache
 
     def _run_round(
@@ -182,20 +182,21 @@ class _Frame:
             return [with_entries(operands, lambda arrays: record.run(node, arrays, self.context))]
         if prefers_row_by_row(node, operands, self.context):
             return [row_by_row(node, operands[0], operands[1], self.context.live_tokens)]
-        if (mesh := self.context.auto_mesh) and mesh.size > 1 and _has_kernel(node.name, params):
-            whole: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(), "check_vma": False}
-            return jax.shard_map(lambda *arrays: bind(node, arrays, params), mesh=mesh, **whole)(*operands)
+        mesh = self.context.auto_mesh
+        if mesh and mesh.size > 1 and _has_kernel(node.name, params):
+            replicated: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec(), "check_vma": False}
+            return jax.shard_map(lambda *arrays: bind(node, arrays, params), mesh=mesh, **replicated)(*operands)
         return bind(node, operands, params)
 
     def _shape(self, value: Value) -> tuple[int, ...]:
-        """That of this device's shard, for this run's number of tokens."""
+        """The shape of this device's shard of a value, for this run's number of tokens."""
         sizes = list(value.shape)
         if value.token_axis is not None and self.context.tokens is not None:
             sizes[value.token_axis] = sizes[value.token_axis] * self.context.tokens // self.traced_tokens
         return local_shape(sizes, value.layout)
 
     def _pin(self, arrays: list[Any]) -> list[Any]:
-        """Keep them replicated."""
+        """Constrain the arrays to be replicated."""
         assert self.context.auto_mesh
         return lax.with_sharding_constraint(arrays, NamedSharding(self.context.auto_mesh, PartitionSpec()))
 
@@ -208,7 +209,10 @@ def _has_kernel(primitive: str, params: dict[str, Any]) -> bool:
 
 
 def _is_partitioned_wrongly(node: Node) -> bool:
-    """XLA takes a convolution that does not slide for a matmul, and partitions it with no regard to its groups."""
+    """Whether it is a grouped convolution that XLA's partitioner would get wrong.
+
+    XLA takes a convolution that does not slide for a matmul, and partitions it with no regard to its groups.
+    """
     if node.name != "conv_general_dilated" or node.params["feature_group_count"] == 1:
         return False
     numbers = node.params["dimension_numbers"]

@@ -59,7 +59,7 @@ def _inline(jaxpr: Any, inputs: Sequence[Value], nodes: list[Node], caller: Any 
 
 
 def _constant(var: Any, constant: Any, nodes: list[Node]) -> Value:
-    """Passes read a constant with NumPy, so a random key is made anew from its bits."""
+    """The value for a jaxpr's constant. Passes read those with NumPy, so a random key is made anew from its bits."""
     if not jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.prng_key):
         return _fresh(var, constant)
     with jax.core.eval_context():

@@ -110,9 +110,9 @@ def _reach(program: Program) -> dict[Value, frozenset[int]]:
 
 
 def _worth_saving(nodes: Sequence[Node], arguments: Sequence[Value]) -> list[Value]:
-    """All but views, widening casts and what depends on no argument. The backward pass computes those again.
+    """The candidates for residuals: all values but views, widening casts and what depends on no argument.
 
-    So a weight is never held a second time, transposed or cast.
+    The backward pass computes those again. So a weight is never held a second time, transposed or cast.
     """
     varying = set(arguments)
     values = []

@@ -60,7 +60,7 @@ def _cut_state_table(table: Array, starts: Array, bounds: Array) -> Array:
     drafts_start = starts[1:] - (table[:, 2:] >= 0).sum(1)
 
     def column(end: Array) -> Array:
-        """The one whose slot holds the state after the tokens before `end`."""
+        """The column whose slot holds the state after the tokens before `end`."""
         return jnp.where(end <= starts[:-1], 0, 1 + jnp.maximum(end - drafts_start, 0))[:, None]
 
     written = column(bounds[:-1] + 1) + jnp.arange(table.shape[1] - 1)

@@ -40,7 +40,7 @@ def giving(node: Node, result: Layout) -> NodeSharding | None:
 
 
 def taking(node: Node, position: int, operand: Layout) -> NodeSharding | None:
-    """The sharding that uses the operand at `position` as it lies."""
+    """The sharding that uses the operand at `position` with no resharding."""
     if node.name == "reshape":
         result = _through_reshape(node, operand, node.inputs[0], node.outputs[0])
         return NodeSharding((operand,), result) if result else None
@@ -68,7 +68,7 @@ def _part(layout: Layout, taken: range) -> tuple[Layout, tuple[int, int]] | None
 
 
 def _piece_by_piece(node: Node, result: Layout) -> NodeSharding | None:
-    """For a concatenation, if each device's shard of the result is its shards of the operands in order."""
+    """A concatenation's sharding, if each device's shard of the result is its shards of the operands in order."""
     ends = accumulate((value.shape[result.axis] for value in node.inputs), initial=0)
     parts = [part for start, end in pairwise(ends) if (part := _part(result, range(start, end)))]
     columns = [part[1] for part in parts]

@@ -170,7 +170,7 @@ def _with_xla(
     tiles_through = jnp.cumsum(tiles)
 
     def one_tile(i: Array, out: Array) -> Array:
-        """What runs on into the next expert's rows is overwritten by that expert's tile."""
+        """Multiply one tile of rows. What runs on into the next expert's rows is overwritten by that expert's tile."""
         expert = (i >= tiles_through).sum()
         start = first_row[expert] + (i - tiles_through[expert] + tiles[expert]) * tile
         x = lax.dynamic_slice_in_dim(rows, start, tile)

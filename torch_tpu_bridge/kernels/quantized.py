@@ -171,12 +171,12 @@ def widened(x: Any) -> Any:
 
 
 def _tile_rows(dtype: DTypeLike) -> int:
-    """A tile has eight sublanes of 32 bits."""
+    """The rows in a tile, which has eight sublanes of 32 bits."""
     return SUBLANES * 32 // jax.dtypes.itemsize_bits(dtype)
 
 
 def _padded_rows(rows: int, dtype: DTypeLike) -> int:
-    """An array of few rows has smaller tiles: of 1, 2 or 4 sublanes."""
+    """The rows once they are padded to whole tiles. An array of few rows has smaller tiles: of 1, 2 or 4 sublanes."""
     whole = _tile_rows(dtype)
     tile = min(max(1 << (rows - 1).bit_length(), whole // SUBLANES), whole)
     return round_up(rows, tile)

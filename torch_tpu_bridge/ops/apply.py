@@ -149,7 +149,10 @@ def _refuse_large_factors(operands: list[torch.Tensor | complex]) -> None:
 
 
 def _refuse_large_powers(operands: list[Any]) -> None:
-    """A polynomial hash takes the powers of a constant, and counts on 64 bits for them."""
+    """Raise if a power of constants overflows 32 bits.
+
+    A polynomial hash takes the powers of a constant, and counts on 64 bits for them.
+    """
     base, exponent = (constant_value(value_of(x)) if torch.is_tensor(x) else x for x in operands)
     if base is None or exponent is None:
         return

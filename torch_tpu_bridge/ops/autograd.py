@@ -78,7 +78,10 @@ def _mark_gradients(outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor
 
 @contextmanager
 def _without_saved_tensor_hooks() -> Iterator[None]:
-    """Those of a caller, such as a `checkpoint` around the compiled module, are for real tensors."""
+    """Suspend the caller's saved-tensor hooks.
+
+    They are for real tensors, as those of a `checkpoint` around the compiled module are.
+    """
     suspended = []
     while hooks := _AUTOGRAD._top_saved_tensors_default_hooks(True):
         suspended.append(hooks)
@@ -125,7 +128,10 @@ def _embedding_bag(table: Tensor, ids: Tensor, offsets: Tensor, *options: Any) -
 
 
 def _transforming(hook: Callable[[Tensor], Tensor | None]) -> Callable[[Tensor], Tensor | None]:
-    """A tensor hook is traced once. One that returns nothing is there for its side effects, which would be lost."""
+    """Wrap a tensor hook, so that it raises unless it returns a gradient.
+
+    A tensor hook is traced once. One that returns nothing is there for its side effects, which would be lost.
+    """
 
     @delegates
     def checked(grad: Tensor | None) -> Tensor | None:

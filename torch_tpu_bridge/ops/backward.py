@@ -44,7 +44,7 @@ def _resize_backward(forward: Any, grad: Tensor, size: Sequence[int], shape: Seq
 
 
 def _max_pool_backward(rank: int, grad: Tensor, x: Tensor, *options: Any) -> Tensor:
-    """The last of the options says which entry each window took."""
+    """The gradient of a max pool. The last of the options says which entry each window took."""
     zeros = grad.new_zeros(x.shape).flatten(-rank)
     return zeros.scatter_add(-1, options[-1].flatten(-rank), grad.flatten(-rank)).view(x.shape)
 
@@ -82,7 +82,10 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, *rest
 def _grid_sample_backward(
     grad: Tensor, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool, wanted: Sequence[bool]
 ) -> Any:
-    """Where a coordinate is clamped or reflected, JAX's subgradient for the grid is not PyTorch's."""
+    """The gradients of `grid_sample`.
+
+    Where a coordinate is clamped or reflected, JAX's subgradient for the grid is not PyTorch's.
+    """
     if wanted[1] and padding:
         return NotImplemented
 
@@ -95,7 +98,10 @@ def _grid_sample_backward(
 
 @BACKWARD(aten.masked_scatter_backward.default)
 def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
-    """The nth entry of the source went to the nth true entry of the mask. The rest go to a spare place."""
+    """The gradient of `masked_scatter`'s source.
+
+    The nth entry of the source went to the nth true entry of the mask. The rest go to a spare place.
+    """
     size = math.prod(shape)
     flags = mask.expand(grad.shape).flatten()
     places = torch.where(flags, flags.cumsum(0) - 1, size)
@@ -134,7 +140,7 @@ def _scores(q: Tensor, k: Tensor, is_causal: bool, mask: Tensor | None, scale: f
 
 
 def _for_each_query_head(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    """The three in at least float32, with each KV head repeated for its group."""
+    """Queries, keys and values in at least float32, with each KV head repeated for its group."""
     wide = torch.promote_types(q.dtype, torch.float32)
     return [x.to(wide).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v)]
 

@@ -63,7 +63,7 @@ def tracing(autograd: bool = False) -> Iterator[None]:
 
 @contextmanager
 def _below_autograd() -> Iterator[None]:
-    """There, composite operators such as `linear` arrive whole."""
+    """Dispatch below autograd, where composite operators such as `linear` arrive whole."""
     with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
         yield
 
@@ -201,7 +201,7 @@ class _TracingMode(TorchDispatchMode):
         return structure.unflatten([_fresh(*pair) for pair in zip(results, likes, strict=True)])
 
     def _fallback(self, op: OpOverload, args: Args, kwargs: Kwargs, reason: str, missing: tuple[str, ...] = ()) -> Any:
-        """For an operator that nothing lowers. Run it on the host if its operands are constants.
+        """Handle an operator that nothing lowers. Run it on the host if its operands are constants.
 
         If not, leave a refusal in the trace and go on if possible, to find every such operator that matters.
         """

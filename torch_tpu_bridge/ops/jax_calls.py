@@ -150,7 +150,10 @@ class _JaxCall(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, pull_back: Any, results: list[torch.Tensor], *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The results come in a list, since autograd forbids writes to an input that is returned."""
+        """Pass the results through.
+
+        The results come in a list, since autograd forbids writes to an input that is returned.
+        """
         ctx.pull_back = pull_back
         return tuple(results)
 
@@ -177,7 +180,10 @@ def _vjp(function: Callable[..., Any], primals: Sequence[Array], cotangents: Seq
 
 @jax.custom_vjp
 def _without_derivative(x: Array) -> Array:
-    """JAX's derivative of traced PyTorch code would ignore `detach`, `no_grad` and every custom `backward`."""
+    """The identity, whose derivative raises.
+
+    JAX's derivative of traced PyTorch code would ignore `detach`, `no_grad` and every custom `backward`.
+    """
     return x
 
 

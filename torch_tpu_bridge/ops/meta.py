@@ -32,7 +32,7 @@ def meta_result(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 @lru_cache(maxsize=4096, typed=True)
 @delegates
 def _result(op: OpOverload, default_dtype: torch.dtype, structure: PyTreeDef, *leaves: Any) -> Any:
-    """`default_dtype` is here only as part of the cache's key."""
+    """The cached result of `op` on the meta device. `default_dtype` is here only as part of the cache's key."""
     with _disable_current_modes():
         args, kwargs = structure.unflatten(map(_on_meta, leaves))
         if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments):

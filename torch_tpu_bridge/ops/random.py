@@ -70,7 +70,10 @@ def _other_generators() -> tuple[object, ...]:
 
 
 def _draw(op: OpOverload, sample: Callable[..., Array], *args: Any, **kwargs: Any) -> Any:
-    """`sample` takes a key, the result's shape and dtype, and the operator's positional arguments."""
+    """Lower a random operator.
+
+    `sample` takes a key, the result's shape and dtype, and the operator's positional arguments.
+    """
     state = _STATE.get()
     if state is None:
         return NotImplemented
@@ -120,7 +123,7 @@ def _integers(key: Array, shape: tuple[int, ...], dtype: Any, *args: Any) -> Arr
 
 
 def _exponential(key: Array, shape: tuple[int, ...], dtype: Any, _: Any, rate: float = 1) -> Array:
-    """Never zero, since Gumbel noise is its logarithm."""
+    """Exponential variates. They are never zero, since Gumbel noise is their logarithm."""
     return -jnp.log1p(-jax.random.uniform(key, shape, jnp.float32, 2**-24)) / rate
 
 

@@ -60,7 +60,7 @@ def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
 
 @_rewrites(aten.addbmm.default)
 def _addbmm(x: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
-    """One matmul, which contracts the batch axis too."""
+    """`aten.addbmm` as one matmul, which contracts the batch axis too."""
     return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **options)
 
 
@@ -148,7 +148,7 @@ def _nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]
 
 @_rewrites(aten.median.dim)
 def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
-    """NaN sorts last, and the first NaN is the median."""
+    """The median. NaN sorts last, and the first NaN is the median."""
     not_nan = (x == x).sum(dim, True)
     has_nan = (x != x).any(dim, True).bool()
     return _ranked(x, dim, keepdim, torch.where(has_nan, not_nan, (not_nan - 1) // 2))

@@ -125,13 +125,13 @@ class TracedTensor(torch.Tensor):
         return self.known().tolist()
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
-        """Read-only, since a write would not reach the tensor."""
+        """Its value as a NumPy array. That is read-only, since a write would not reach the tensor."""
         array = self.known()
         array.flags.writeable = False
         return array
 
     def data_ptr(self) -> int:
-        """Good only for telling whether two tensors start at the same place."""
+        """A stand-in for its address, good only for telling whether two tensors start at the same place."""
         return (id(self.shared) << 40) + int(self.storage_offset()) * self.itemsize
 
     def known(self) -> np.ndarray:

@@ -101,7 +101,8 @@ class FlaxModel(PagedModel):
 
     def _rope_thresholds(self) -> list[tuple[str, int]]:
         settings = getattr(self._config, "rope_parameters", None) or {}
-        if (kind := settings.get("rope_type")) == "dynamic":
+        kind = settings.get("rope_type")
+        if kind == "dynamic":
             return [(kind, self._config.max_position_embeddings)]
         if kind == "longrope":
             return [(kind, settings["original_max_position_embeddings"])]

@@ -134,5 +134,5 @@ def _own_group(groups: int) -> Array:
 
 
 def _peers(groups: int) -> list[list[int]]:
-    """Peers are neighbours on the mesh's axis, since no collective runs within a group."""
+    """The devices of each set of peers. They are neighbours on the mesh, since no collective runs within a group."""
     return np.arange(lax.axis_size(AXIS)).reshape(-1, groups).tolist()

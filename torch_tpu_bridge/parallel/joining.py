@@ -52,7 +52,7 @@ def join_slice(devices: int | None) -> None:
 
 
 def _initialize(address: str | None = None, count: int | None = None, index: int | None = None) -> None:
-    """Without an `address`, JAX finds all three for itself."""
+    """Start `jax.distributed`. Without an `address`, JAX finds all three arguments for itself."""
     try:
         jax.distributed.initialize(
             address,

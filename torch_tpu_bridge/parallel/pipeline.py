@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from ..chips import CHIPS
+from ..chips import CHIPS, chip_of
 from ..kernels.arrays import TILE, ceil_div, round_up
 from .mesh import STAGE, stages_of
 
@@ -56,9 +56,8 @@ def choose_microbatches(tokens: int, mesh: Mesh, weight_share: float) -> Microba
     """
     others = stages_of(mesh) - 1
     device = mesh.devices.flat[0]
-    chip = next((chip for chip in CHIPS.values() if chip.kind == device.device_kind), None)
     is_tpu = device.platform == "tpu"
-    chip = chip or (CHIPS["v6e"] if is_tpu else None)
+    chip = chip_of(device.device_kind) or (CHIPS["v6e"] if is_tpu else None)
     ridge = (chip.flops / chip.bytes_per_second if chip else _NOMINAL_RIDGE) / weight_share
 
     def duration(cut: Microbatches) -> float:
@@ -87,7 +86,7 @@ def in_stages(
         number: How many microbatches there are.
         live: How many of them come before the padding. The rest take no tick, and give zeros.
         microbatch: From a microbatch's index, its first activations and the function that takes it through a round.
-        results: The places of the activations that are read after the loop.
+        results: The indices of the activations that are read after the loop.
         state: The stage's own, which is never sent.
 
     Returns:

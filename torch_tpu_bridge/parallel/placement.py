@@ -80,7 +80,7 @@ class TablePlacement:
 
 @partial(jax.jit, static_argnums=0)
 def _lay_out(placement: Placement, array: Array) -> Array:
-    """A copy, since the array's owner may donate it later."""
+    """An array in the placement's layout. It is a copy, since the array's owner may donate it later."""
     layout = placement.layout
     if layout and placement.arrival.is_fully_replicated:
         array = array.take(layout.index.ravel(), layout.axis)

@@ -24,7 +24,7 @@ def reshard(array: Array, sharding: Sharding) -> Array:
 
 
 def replicated_like(sharding: Sharding) -> Sharding:
-    """The sharding that gives each of the same devices a whole array."""
+    """The replicated sharding over the same devices."""
     return NamedSharding(sharding.mesh, PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
 
 

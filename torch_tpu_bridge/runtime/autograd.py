@@ -80,7 +80,7 @@ class AutogradExecutor(ModuleExecutor):
         return plain + [memory for each in self._executables.values() for memory in each.memory()]
 
     def _table(self, sources: tuple[Source, ...] | None = None) -> ProgramTable:
-        """With `sources`, its programs are joint ones."""
+        """The program table for the current autocast setting. With `sources`, its programs are joint ones."""
         key = sources, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         if key not in self._tables:
             tracer = trace_call if sources is None else partial(trace_joint, sources)
@@ -217,7 +217,10 @@ class _CompiledCall(torch.autograd.Function):
     def forward(
         ctx: Any, pending: _PendingBackward, results: list[torch.Tensor], saved: list[torch.Tensor], *sources: Any
     ) -> tuple[torch.Tensor, ...]:
-        """`saved` are on the devices already. They are saved only so that a write to one raises, as in eager."""
+        """Pass the results through.
+
+        `saved` are on the devices already. They are saved only so that a write to one raises, as in eager.
+        """
         ctx.pending = pending
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)

@@ -49,6 +49,7 @@ class PageTableRow:
 
 
 def free_slot(taken: Iterable[int]) -> int:
+    """The lowest state slot that is not `taken`."""
     taken = set(taken)
     return min({*range(len(taken) + 1)} - taken)
 
@@ -88,7 +89,7 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchLimits:
-    """What fixes the shapes of a model's steps, and so how many programs are compiled.
+    """The limits that fix the shapes of a model's steps, and so how many programs are compiled.
 
     Attributes:
         least_tokens: The smallest bucket.
@@ -145,6 +146,7 @@ class BatchLimits:
         return self.group_widths or (self.pages_for(self.max_model_len),)
 
     def logit_rows(self, tokens: int) -> int:
+        """How many rows of logits the bucket of `tokens` has."""
         return min(tokens, self.max_num_seqs * (1 + self.drafts))
 
     def bucket_samples(self, tokens: int) -> bool:

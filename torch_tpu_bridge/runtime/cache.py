@@ -20,6 +20,7 @@ _LOGITS_COPIES = 4
 
 
 def weight_bytes(model: CausalModel) -> int:
+    """The bytes of the weights on each device."""
     return bytes_on_each_device(model.param_store.shapes)
 
 
@@ -50,7 +51,7 @@ def pages_by_group(model: CausalModel, length: int, page_size: int) -> tuple[int
 
 
 def sequence_pages(model: CausalModel, limits: BatchLimits, length: int | None = None) -> int:
-    """The same over all the groups. The length is the greatest by default."""
+    """The most pages that a sequence holds in all groups together. `length` is `max_model_len` by default."""
     return sum(pages_by_group(model, limits.max_model_len if length is None else length, limits.page_size))
 
 
@@ -64,6 +65,7 @@ def token_capacity(model: CausalModel, limits: BatchLimits, pages: int) -> int:
 
 
 def check_cache_fit(model: CausalModel, pages: int, page_size: int, free: int) -> None:
+    """Raise unless each device's share of a cache of `pages` fits in `free` bytes."""
     needed = bytes_on_each_device(model.cache_shapes(pages, page_size))
     if needed > free:
         tokens = f"{pages // len(paged_groups(model)) * page_size:,} tokens"
@@ -97,20 +99,23 @@ def size_state_pool(budget: int, model: CausalModel, limits: BatchLimits, checkp
 
 def pages_within(budget: int, model: CausalModel, limits: BatchLimits) -> int:
     """How many pages to make in `budget` bytes on each device. A CPU's memory has other users, so it gets few."""
-    if not (size := page_bytes(model, limits.page_size)):  # all its state is of fixed size
+    size = page_bytes(model, limits.page_size)
+    if not size:  # all its state is of fixed size
         return limits.pages_for(limits.max_model_len) * limits.max_num_seqs
     pages = max(budget - state_bytes(model), 0) // size
     if model.mesh.devices.flat[0].platform == "cpu":
         pages = min(pages, max(sequence_pages(model, limits), len(paged_groups(model)) * limits.pages_for(_CPU_TOKENS)))
     # Free memory wavers, and each size of cache has its own programs. So a size that has them stays, if it is near.
     entry = model.compiler.store.within("pages", limits)
-    if (kept := entry.read()) and max(_NEAR * pages, sequence_pages(model, limits)) <= kept <= pages:
+    kept = entry.read()
+    if kept and max(_NEAR * pages, sequence_pages(model, limits)) <= kept <= pages:
         return kept
     entry.write(pages)
     return pages
 
 
 def logits_bytes(model: CausalModel, limits: BatchLimits) -> int:
+    """The bytes to keep on each device for a step's logits and their copies."""
     return _LOGITS_COPIES * limits.max_num_seqs * (1 + limits.drafts) * model.vocab_size * 4
 
 
@@ -120,6 +125,7 @@ def serving_pages(budget: int, model: CausalModel, limits: BatchLimits, share: f
 
 
 def cache_calls(model: CausalModel, pages: int, page_size: int) -> list[Call]:
+    """The programs that make a cache's arrays, filled with zeros."""
     return list(map(model.options.compiler.zeros, model.cache_shapes(pages, page_size)))
 
 

@@ -65,6 +65,7 @@ class CallTrace(NamedTuple):
         return CallTrace(given, call, program, Signature.of(program), [tensors[value] for value in program.arguments])
 
     def run_by(self, family: ShapeFamily) -> PreparedCall:
+        """The call, prepared to run on this family's executable."""
         call = self.call
         numbers = family.padded.numbers(self.signature)
         assert numbers is not None, "The family does not serve this trace"

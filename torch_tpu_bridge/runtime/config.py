@@ -97,6 +97,7 @@ class EngineConfig:
         return factory.build(options, limits, vllm_class), limits
 
     def asked_of(self, config: PreTrainedConfig) -> Quantization:
+        """The quantization scheme that these settings ask for, for a checkpoint with this config."""
         return Quantization.of(self.quantization, self.kv_cache_dtype, format_of(config))
 
     def size_cache(self, model: CausalModel, limits: BatchLimits, free: int) -> tuple[BatchLimits, int]:
@@ -130,5 +131,6 @@ class EngineConfig:
 
 
 def check_size(name: str, size: Any) -> None:
+    """Raise unless the setting `name` is a whole number of at least 1."""
     if not isinstance(size, Integral) or isinstance(size, bool) or int(size) < 1:
         raise InputError(f"{name} is {size!r}, but it must be a whole number of at least 1.")

@@ -103,14 +103,14 @@ class DenseStep(Step):
         return Call(self._dense_step, (step_key, capacity, *arrays, self._pieces(step_key, capacity, size, [])))
 
     def _schedule(self, batch: Batch) -> Iterator[tuple[StepKey, int, _Pieces]]:
-        """Each round takes every unfinished sequence one piece further."""
+        """Cut a batch into calls of programs. Each round takes every unfinished sequence one piece further."""
         sequences = batch.sequences
         starts = np.asarray(sequences.query_starts)
         rows = starts[:-1].copy()
         ends = starts[1:]
-        while len(unfinished := np.flatnonzero(rows < ends)):
+        while (rows < ends).any():
             alike = defaultdict(list)
-            for slot in unfinished:
+            for slot in np.flatnonzero(rows < ends):
                 left = int(ends[slot] - rows[slot])
                 num_computed = int(sequences.kv_lens[slot]) - left
                 step_key = self.model.step_key(num_computed, left)
@@ -144,7 +144,7 @@ class DenseStep(Step):
         return [*(size for size in (4, 32, 256) if size < most), most]
 
     def _pieces(self, step_key: StepKey, capacity: int, size: int, pieces: list[tuple]) -> _Pieces:
-        """Padding points past the end of each array, so that its writes are dropped."""
+        """The pieces as arrays of `size`. Padding points past the end of each array, so that its writes are dropped."""
         width = self.limits.pages_for(capacity + step_key.tokens) if self._grows else 0
         made: Any = _Pieces._make(np.full(shape, _NOWHERE, np.int32) for shape in (*[size] * 4, (size, width)))
         made.computed_lens[:] = step_key.computed_lens[0]
@@ -169,7 +169,10 @@ def _dense_step(
     horizons: Array,
     pieces: _Pieces,
 ) -> tuple[list[Array], Array]:
-    """The model sees each sequence alone, as a batch of one, and `vmap` makes its matmuls serve them all."""
+    """Run one call's pieces, and return the new cache and hidden states.
+
+    The model sees each sequence alone, as a batch of one, and `vmap` makes its matmuls serve them all.
+    """
     offsets = pieces.computed_lens % model.period
     starts = pieces.computed_lens - offsets
     steps = jnp.arange(step_key.tokens) - offsets[:, None]  # from each piece's first new token

@@ -71,7 +71,7 @@ class DeviceCopies:
         return self._copy(name, tensor, wanted, lambda held: _is_in_order(held) and held.dtype == wanted.dtype)
 
     def placed(self, name: str, tensor: torch.Tensor, wanted: Any) -> Any:
-        """The tensor exactly as a model's placement has it. A copy that lies otherwise gives way."""
+        """The tensor on the devices, exactly as a model's placement has it. A copy placed otherwise is replaced."""
 
         def serves(held: Any) -> bool:
             if not (_is_in_order(held) and _is_in_order(wanted) and held.dtype == wanted.dtype):
@@ -92,7 +92,7 @@ class DeviceCopies:
         return array
 
     def _torchax_weight(self, tensor: Any, layout: Layout | None) -> Array:
-        """It changes only by taking another array."""
+        """A torchax tensor's array on the mesh. Such a tensor changes only by taking another array."""
         base = base_array(tensor)
         if isinstance(base, jax.core.Tracer):
             raise UnsupportedError(NO_TRACERS)
@@ -114,7 +114,7 @@ class DeviceCopies:
         return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
     def _resized(self, value: DeviceValue, leaf: Leaf, sharding: NamedSharding) -> Array:
-        """The program depends on the two padded shapes, and not on the tensor's own."""
+        """A value on the devices, padded or cut to the leaf's shape. The program depends only on the padded shapes."""
         array = value.array if value.array.sharding == sharding else reshard(value.array, self._replicated)
         resize = self._resize(sharding)
         dtype = jax_dtype(leaf.dtype)

@@ -72,7 +72,7 @@ class DeviceTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Reached where PyTorch skips `__torch_function__`. C++ then holds the tensor, so it cannot be swapped."""
+        """Run on host copies where PyTorch skips `__torch_function__`. C++ holds the tensor, which bars a swap."""
         args, kwargs = tree_map_only(cls, _host_copy, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -154,6 +154,9 @@ def _swap(tensor: torch.Tensor, other: torch.Tensor) -> bool:
 
 @contextmanager
 def _plain_pytorch() -> Iterator[None]:
-    """A tensor's first use may come under any mode, and must not leave a mark of that on it."""
+    """Turn off every PyTorch mode.
+
+    A tensor's first use may come under any mode, and must not leave a mark of that on it.
+    """
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
         yield

@@ -85,7 +85,7 @@ class ModelFactory:
 
     @cached_property
     def config(self) -> PreTrainedConfig:
-        """It is read only when needed, since vLLM has architectures that Transformers does not know."""
+        """The model's config. It is read only when needed, since vLLM has architectures that Transformers lacks."""
         return self.given_config or self.override(self.source.unchecked_config())
 
     @property
@@ -111,8 +111,8 @@ class ModelFactory:
             return ModelChoice(self._speech_model(options), "it takes audio")
         if self.prompt_embeds:
             return ModelChoice(self._embedded_model(options), "it takes prompt embeddings")
-        if self.images and (seeing := self._vision_model(options)):
-            return ModelChoice(seeing, "it takes images")
+        if self.images and (vision_model := self._vision_model(options)):
+            return ModelChoice(vision_model, "it takes images")
         impl = chosen_impl(self.impl)
         if impl == "flax_nnx" and (model := self._flax_model(options)):
             return ModelChoice(model, "a Flax override was asked for")
@@ -189,10 +189,14 @@ class ModelFactory:
             if not self.runs_own_code:
                 raise
             failure = failure_of(self.source.name, self.config.transformers_version, cause_of(error))
-            if not (other := self.without_own_code()):
+            other = self.without_own_code()
+            if not other:
                 raise ModelCodeError(f"{failure} Transformers has no class of its name to use instead.") from error
         else:
-            if not (model.cache_failure and self.runs_own_code and (other := self.without_own_code())):
+            if not (model.cache_failure and self.runs_own_code):
+                return model
+            other = self.without_own_code()
+            if not other:
                 return model
             failure = failure_of(self.source.name, self.config.transformers_version, model.cache_failure)
         self.warn(f"{failure} Transformers' class is used instead.")

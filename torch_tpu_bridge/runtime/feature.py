@@ -13,12 +13,12 @@ class Feature:
     recomputes = False
 
     def admit(self, slot: int, request: Any) -> None:
-        """A request has been given this state slot. It is the front door's own record."""
+        """Take note of a request that has been given this state slot. `request` is the front door's own record."""
 
     def outdated(self, chunk: Chunk) -> range | None:
         """The tokens of the chunk's sequence whose KV entries must be computed again, together, before it runs."""
         return None
 
     def feed(self, batch: Batch) -> Mapping[str, Any]:
-        """Those of the model's token inputs that it supplies and that are not zero for this batch."""
+        """The token inputs that it supplies for this batch. Those that it leaves out are zero."""
         return {}

@@ -36,7 +36,10 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: object, boxed_result: list[torch.Tensor], *sources: torch.Tensor) -> torch.Tensor:
-        """The result comes in a list, since autograd forbids writes to an input that is returned."""
+        """The result as a `CompiledResult`.
+
+        The result comes in a list, since autograd forbids writes to an input that is returned.
+        """
         return torch.Tensor._make_subclass(CompiledResult, boxed_result[0])
 
     @staticmethod

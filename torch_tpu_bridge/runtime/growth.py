@@ -35,7 +35,7 @@ class Growth(NamedTuple):
 
 
 def is_regular(module: torch.nn.Module) -> bool:
-    """Whether all its code is from libraries whose models do nothing apart at a length between two that are alike."""
+    """Whether all the module's code is from libraries in which two lengths that trace alike vouch for those between."""
     pieces = (piece for part in module.modules() for piece in (type(part), part.forward))
     return all(str(getattr(piece, "__module__", "")).partition(".")[0] in _REGULAR_LIBRARIES for piece in pieces)
 

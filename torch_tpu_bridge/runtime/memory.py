@@ -8,7 +8,7 @@ import jax
 import psutil
 from jax.sharding import Mesh
 
-from ..chips import CHIPS
+from ..chips import CHIPS, chip_of
 from ..errors import UnsupportedError
 from ..machine import Machine
 
@@ -21,7 +21,7 @@ class DeviceMemory(NamedTuple):
 
 
 def device_memory(mesh: Mesh) -> DeviceMemory:
-    """That of the fullest device. CPU devices share the host's."""
+    """The memory of the mesh's fullest device. CPU devices share the host's."""
     device = mesh.devices.flat[0]
     if device.platform == "cpu":
         host = psutil.virtual_memory()
@@ -35,6 +35,7 @@ def device_memory(mesh: Mesh) -> DeviceMemory:
 
 
 def bytes_on_each_device(arrays: Any) -> int:
+    """The bytes that a pytree of sharded arrays, or of their shapes, takes on one device."""
     leaves = jax.tree.leaves(arrays)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * jax.dtypes.itemsize_bits(x.dtype) for x in leaves) // 8
 
@@ -52,7 +53,8 @@ def live_bytes() -> Counter[int]:
 
 
 def _published_bytes(kind: str) -> int:
-    sizes = {chip.kind: chip.memory_bytes for chip in CHIPS.values()}
-    if kind not in sizes:
-        raise UnsupportedError(f"Pathways reports no memory, and we know that of {', '.join(sizes)}, but not {kind}.")
-    return sizes[kind]
+    chip = chip_of(kind)
+    if not chip:
+        known = ", ".join(each.kind for each in CHIPS.values())
+        raise UnsupportedError(f"Pathways reports no memory, and we know that of {known}, but not {kind}.")
+    return chip.memory_bytes

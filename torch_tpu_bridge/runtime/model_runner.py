@@ -61,7 +61,7 @@ class ModelRunner:
 
     @property
     def logits(self) -> Logits:
-        """The last step's, with any adjustments that `sample` has made in place."""
+        """The last step's logits, with any adjustments that `sample` has made in place."""
         assert self._spare_logits is not None
         return self._spare_logits
 
@@ -100,7 +100,10 @@ class ModelRunner:
 
 
 def _check_can_run(model: CausalModel) -> None:
-    """Pallas's interpreter waits for every device to reach a kernel, which a pipeline's idle stages never do."""
+    """Raise for a pipeline whose kernels would be interpreted.
+
+    Pallas's interpreter waits for every device to reach a kernel, which a pipeline's idle stages never do.
+    """
     is_interpreted = model.options.attention == "pallas" and model.mesh.devices.flat[0].platform != "tpu"
     if is_interpreted and stages_of(model.mesh) > 1:
         raise UnsupportedError('Off a TPU, pipeline stages cannot run with attention="pallas". Use "xla".')

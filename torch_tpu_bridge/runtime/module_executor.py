@@ -74,7 +74,7 @@ class ModuleExecutor:
             return objects.build(call.after)[1]
 
     def program_memory(self) -> list[ProgramMemory]:
-        """That of each executable so far."""
+        """The memory of each executable so far."""
         return self._programs.program_memory()
 
     def release(self) -> None:

@@ -34,11 +34,13 @@ class DevicePageTable:
             return self.entries.copy()  # a transfer may read its source later
         if len(changed):
             rows, columns = np.divmod(changed, wanted.shape[1])
-            entries[slots[rows], columns] = pages = wanted[rows, columns]
+            pages = wanted[rows, columns]
+            entries[slots[rows], columns] = pages
             changes[:, : len(pages)] = slots[rows] * self.entries.shape[1] + columns, pages
         return table
 
     def keep(self, table: Table) -> None:
+        """Keep the table that a step has returned, for the next step."""
         self._on_device = table
 
 

@@ -70,9 +70,9 @@ class GroupPages:
         )
         return list(calls) if self.like else []
 
-    def device_for(self, place: int) -> jax.Device | None:
-        """The device of the page at that place in a list, or None if it is another host's."""
-        device = self._devices[place % len(self._devices)]
+    def device_for(self, index: int) -> jax.Device | None:
+        """The device of the page at that index in a list, or None if it is another host's."""
+        device = self._devices[index % len(self._devices)]
         return device if device.process_index == jax.process_index() else None
 
     def read(self, cache: list[Array], pages: Sequence[int]) -> Iterator[Page | None]:
@@ -81,9 +81,9 @@ class GroupPages:
         for launch in batched(pages, count * self._rounds):
             rounds = self._read(cache, self._numbers(launch))
             shards = [[{shard.device: shard.data for shard in x.addressable_shards} for x in each] for each in rounds]
-            for place in range(len(launch)):
-                device = self.device_for(place)
-                yield device and [stack[device] for stack in shards[place // count]]
+            for index in range(len(launch)):
+                device = self.device_for(index)
+                yield device and [stack[device] for stack in shards[index // count]]
 
     def write(self, cache: list[Array], pages: Sequence[int], contents: Sequence[Page | None]) -> list[Array]:
         """The reverse of `read`. It consumes the cache, and returns the new one."""
@@ -103,9 +103,9 @@ class GroupPages:
     def _joined(self, pages: Sequence[Page | None]) -> list[Array]:
         """A page for each device, as arrays over the mesh. Blank ones make up the number."""
         local = []
-        for place in range(len(self._devices)):
-            if device := self.device_for(place):
-                local.append(pages[place] if place < len(pages) else self._blank(device))
+        for index in range(len(self._devices)):
+            if device := self.device_for(index):
+                local.append(pages[index] if index < len(pages) else self._blank(device))
         return [
             jax.make_array_from_single_device_arrays((len(self._devices), *like.shape[1:]), self._by_page, shards)
             for like, shards in zip(self.like, zip(*local, strict=True), strict=True)
@@ -136,7 +136,7 @@ class PageServer:
         return self._connections[address].pull(uuid, placed, datetime.now() + timedelta(seconds=seconds))
 
     def disconnect(self, address: Address) -> None:
-        """A connection that has failed stays so."""
+        """Forget a connection, since one that has failed stays so."""
         self._connections.pop(address, None)
 
 

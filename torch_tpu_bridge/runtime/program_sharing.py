@@ -99,11 +99,11 @@ class ProgramSharing:
         return divisible(_shapes(given), self._replicas) != _shapes(given)
 
     def _divisible(self, shapes: list[Shape], family: ShapeFamily) -> list[Shape]:
-        """As far as the family has room for that."""
+        """The shapes with a batch that the replicas divide, as far as the family has room for that."""
         return within(divisible(shapes, self._replicas), family.shapes)
 
     def _history(self, given: Skeleton) -> ShapeHistory:
-        """That of the calls whose tensors have these ranks and types, this one included."""
+        """The shape history of the calls whose tensors have these ranks and types, this one included."""
         kind = tuple((len(leaf.shape), leaf.dtype) for leaf in leaves(given))
         history = self._histories.setdefault(kind, ShapeHistory(_shapes(given)))
         history.note(_shapes(given))

@@ -49,6 +49,7 @@ class ProgramTable:
     def find(
         self, module: torch.nn.Module, weights: NamedWeights, given: Skeleton, may_grow: bool, alone: bool
     ) -> PreparedCall:
+        """The call that has these arguments: one seen before, one predicted from a growing sequence, or a new trace."""
         others = [x.value for x in walk(given) if isinstance(x, Atom) and isinstance(x.value, torch.nn.Module)]
         constants = [(settings(other), *map(stamp, NamedWeights(other, {}).tensors.values())) for other in others]
         key = alone, settings(module, root_hooks=not alone), torch.get_default_dtype(), *constants
@@ -77,7 +78,7 @@ class ProgramTable:
         return call
 
     def program_memory(self) -> list[ProgramMemory]:
-        """That of each executable so far."""
+        """The memory of each executable so far."""
         families = (family for sharing in self._sharings.values() for family in sharing.table.families())
         return [memory for family in families for memory in family.jitted.memory.values()]
 

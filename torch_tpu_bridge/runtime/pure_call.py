@@ -43,7 +43,10 @@ class PureCall:
         self._function = jax.jit(function)
 
     def __call__(self, inputs: Mapping[Source, Array]) -> list[Array]:
-        """A trace says nothing of shardings, so on a mesh with explicit axes XLA's partitioner still chooses them."""
+        """The call's results.
+
+        A trace says nothing of shardings, so on a mesh with explicit axes XLA's partitioner still chooses them.
+        """
         arrays = [jnp.asarray(inputs[source]) for source in self._sources]
         mesh = _mesh_of(arrays)
         if not mesh.explicit_axes:
@@ -88,7 +91,7 @@ class _Passes:
         return outputs[: len(self.traced.made)], [known[value] for value in self._kept]
 
     def backward(self, kept: Sequence[Array], cotangents: Sequence[Any]) -> dict[Source, Array]:
-        """JAX's gradients are the complex conjugates of PyTorch's."""
+        """The gradient of each source that is reached. JAX's are the complex conjugates of PyTorch's."""
         traced = self.traced.backward
         assert traced
         present = {index: x for index, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
@@ -111,7 +114,10 @@ class _Kept(NamedTuple):
 
 
 def _run(program: Program, known: Mapping[Value, Array]) -> list[Array]:
-    """JAX may not differentiate the program itself, which knows nothing of `detach` or of a custom `backward`."""
+    """Evaluate a program, with its derivatives refused.
+
+    JAX may not differentiate the program itself, which knows nothing of `detach` or of a custom `backward`.
+    """
     function = jax.custom_jvp(partial(_evaluate, program))
     function.defjvp(_refuse_second_derivatives)
     return function(*(known[value] for value in program.inputs))

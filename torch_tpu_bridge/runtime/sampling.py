@@ -165,12 +165,12 @@ def _perturbed(centered: Array, sampling: SamplingArrays, noise: Array | None) -
     """Scores whose argmax is a sample, by the Gumbel-max trick, after the temperature and the filters."""
     scores = centered / jnp.maximum(sampling.temperature, 1e-30)[:, None]
 
-    def draw(seed: Array, position: Array) -> Array:
+    def gumbel_noise(seed: Array, position: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
         return jax.random.gumbel(key, scores.shape[1:])
 
     seeds = jnp.stack([sampling.seed_high, sampling.seed_low], 1)
-    gumbel = jax.vmap(draw)(seeds, sampling.position) if noise is None else -jnp.log(noise)
+    gumbel = jax.vmap(gumbel_noise)(seeds, sampling.position) if noise is None else -jnp.log(noise)
     return jnp.where(_allowed(scores, sampling), scores + gumbel, -jnp.inf)
 
 

@@ -39,7 +39,10 @@ class ShapeFamily:
         self.jitted = compiler.jit(_run, program, mesh, padded.capacities, by_content=True, out_shardings=results)
 
     def run(self, numbers: list[np.ndarray], arrays: list[Array]) -> list[Array]:
-        """`numbers` are a trace's. `arrays` are the weights in `layouts`, and the arguments, padded to `shapes`."""
+        """Run the executable.
+
+        `numbers` are a trace's. `arrays` are the weights in `layouts`, and the arguments, padded to `shapes`.
+        """
         with naming_64_bit_refusals():
             return self.jitted(numbers, arrays)
 
@@ -74,7 +77,7 @@ class FamilyTable:
         return trace.structure in self._by_structure
 
     def find(self, traces: Sequence[Signature], room: Shapes | None = None) -> ShapeFamily | None:
-        """The smallest that serves all these traces, which have one structure. `room` bounds its arguments' shapes."""
+        """The smallest family that serves all these traces, which have one structure. `room` bounds its arguments."""
         alike = self._by_structure.get(traces[0].structure, _Alike())
         small = (x for x in alike.families if room is None or all(map(_fits, x.shapes, room)))
         serving = (x for x in small if all(x.padded.numbers(trace) is not None for trace in traces))

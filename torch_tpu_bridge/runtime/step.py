@@ -190,7 +190,7 @@ def _step(
     newest: Array,
     token_inputs: dict[str, Array],
 ) -> tuple[StepOutput, list[Array], Table]:
-    """What runs on the devices: unpack the batch, run the body on every token, and the head on each slot's last."""
+    """One step on the devices: unpack the batch, run the body on every token, and the head on each slot's last."""
     batch = limits.split(joined, None)
     token_ids = fill_in(batch.token_ids, newest)
     table = with_changes(table, batch.table_changes)

@@ -1,1 +1,1 @@
-"""Compiles for a TPU that is not there: to say what a model needs, or to fill the compile cache."""
+"""The tools behind the commands `plan`, `precompile`, `check`, `bench` and `doctor`."""

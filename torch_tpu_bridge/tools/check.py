@@ -70,7 +70,10 @@ class _Subject(NamedTuple):
 
 
 def check(source: Source, shrink: bool | None, max_model_len: int | None, devices: int) -> CheckResult:
-    """If `shrink` is None, it is done to large models. The classes and the route are those of the config as it is."""
+    """Compare the model's log-probabilities with eager PyTorch's.
+
+    If `shrink` is None, only large models are shrunk. The classes and the route are those of the config as it is.
+    """
     engine_config = EngineConfig(source, torch.float32, max_model_len, max_num_seqs=1)
     options = CompileOptions(XlaCompiler(make_mesh(devices)))
     try:
@@ -98,7 +101,7 @@ def check(source: Source, shrink: bool | None, max_model_len: int | None, device
 
 
 def _shrunk_copy(engine_config: EngineConfig, config: PreTrainedConfig, module: Any, folder: str) -> _Subject:
-    """It has random weights, which are saved to `folder` unquantized."""
+    """A shrunk copy of the model, with random weights that are saved to `folder` unquantized."""
     source = engine_config.source
     build = partial(
         build_module,

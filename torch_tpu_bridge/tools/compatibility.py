@@ -65,7 +65,7 @@ def refused(error: UnsupportedError) -> Compatibility:
 
 
 def _missing_operators(error: BaseException | None) -> tuple[str, ...]:
-    """Those of the first error in the chain of causes that names any."""
+    """The missing operators of the first error in the chain of causes that names any."""
     while isinstance(error, UnsupportedError):
         if error.missing_operators:
             return error.missing_operators

@@ -37,7 +37,10 @@ _LOWERED_TO = {
 
 
 def collectives(hlo: str) -> tuple[Counter[str], Counter[str]]:
-    """How many of each kind a compiled step runs within its layers, and for its embeddings, head and pipeline."""
+    """How many collectives of each kind a compiled step runs: within its layers, and around them.
+
+    The second count is for its embeddings, head and pipeline.
+    """
     return _counted(_COLLECTIVE.findall(hlo))
 
 
@@ -142,7 +145,10 @@ class Roofline(NamedTuple):
         )
 
     def bytes_moved(self, tokens: int, sequences: int, context: int) -> float:
-        """For a step in which each sequence has `context` tokens. Tokens choose experts evenly and independently."""
+        """The bytes that a step moves through each device's memory.
+
+        Each sequence has `context` tokens. Tokens choose experts evenly and independently.
+        """
         weights = sum(size * (1 - (1 - share) ** tokens) for share, size in self.weights.items())
         cache = sum(size * min(context, window or context) for window, size in self.cache.items())
         keys = sum(size * context for top_k, size in self.indexer.items() if context > top_k)

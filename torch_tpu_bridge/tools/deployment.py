@@ -53,7 +53,8 @@ class Deployment:
     def __init__(self, where: Slice, choice: ModelChoice, limits: BatchLimits) -> None:
         self.where = where
         self.choice = choice
-        self.model = model = choice.model
+        model = choice.model
+        self.model = model
         self.limits = limits
         self.budget = int(where.memory * _SHARE)
         size_state_pool(self.budget - weight_bytes(model), model, limits, checkpoints=True)
@@ -66,7 +67,7 @@ class Deployment:
 
     @cached_property
     def temporaries(self) -> int:
-        """Those of the largest step, beside a cache for at most one sequence. Zero if there is no room to run it."""
+        """The largest step's temporary bytes, beside a cache for at most one sequence. Zero if it has no room."""
         if self.room <= 0:
             return 0
         pages = min(self.room // max(self._page_bytes, 1), sequence_pages(self.model, self.limits)) + 1
@@ -76,9 +77,8 @@ class Deployment:
         if not has_libtpu():
             return max(self._estimate(size, pages) for size in sizes)
         try:
-            return max(
-                map(_reported_temporaries, _compile(self.model.compiler, [self._lower(size, pages) for size in sizes]))
-            )
+            lowered = [self._lower(size, pages) for size in sizes]
+            return max(map(_reported_temporaries, _compile(self.model.compiler, lowered)))
         except RefusedStepError as error:
             self._refusal = str(error)
             return 0
@@ -137,9 +137,8 @@ class Deployment:
         if has_libtpu():
             # The largest goes first, since it takes the longest.
             programs = dict.fromkeys(step.lowered for step in sorted(steps, key=self._size, reverse=True))
-            compiled = dict(
-                zip(programs, _compile(self.model.compiler, [each for each in programs if each]), strict=True)
-            )
+            executables = _compile(self.model.compiler, [each for each in programs if each])
+            compiled = dict(zip(programs, executables, strict=True))
         return [self._examined(step, compiled.get(step.lowered), layers) for step in steps]
 
     def _examined(self, step: PlannedStep, compiled: Compiled | None, layers: int) -> PlannedStep:

@@ -100,7 +100,8 @@ def _mesh(where: Slice, tensor_parallel: int | None, stages: int, groups: int) -
     if groups == 1:
         return mesh
     each = tensor_parallel or max(mesh.shape[AXIS] // groups, 1)
-    if (needed := groups * each * stages) > where.device_count:
+    needed = groups * each * stages
+    if needed > where.device_count:
         asked = f"{groups} attention groups of {each} device(s)" + f" in each of {stages} stages" * (stages > 1)
         raise InputError(f"{asked} need {needed} devices, and {where.name} has {where.device_count}.")
     return make_mesh(groups * each, where.lowering_devices, stages)
@@ -116,8 +117,9 @@ def _plan(
 
     smallest = _smallest_slice(asked, deploy) if problem else None
     advice = [problem, *_ways_out(asked, smallest, config, partial(deploy, chosen, tensor_parallel))] if problem else []
-    if (smallest or chosen).hosts > 1:
-        advice.append(f"{(smallest or chosen).name} has {(smallest or chosen).hosts} hosts. See docs/scaling.md.")
+    suggested = smallest or chosen
+    if suggested.hosts > 1:
+        advice.append(f"{suggested.name} has {suggested.hosts} hosts. See docs/scaling.md.")
 
     groups = model.options.attention_groups
     speed = partial(_speed, Roofline.of(model), chosen, groups)

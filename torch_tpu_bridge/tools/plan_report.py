@@ -71,7 +71,7 @@ class Plan:
     attention_groups: int = 1
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON: all but the programs."""
+        """The plan as a dict for JSON, without its programs."""
         programs = "lowered", "compiled"
         steps = [{name: value for name, value in vars(step).items() if name not in programs} for step in self.steps]
         return {each.name: getattr(self, each.name) for each in fields(self)} | {"steps": steps}

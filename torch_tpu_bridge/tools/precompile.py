@@ -18,7 +18,10 @@ _RESERVED = 2**27  # for what the runtime keeps on a device. A guess that is too
 def target_devices(
     tpu: str | None, devices: int | None, store: DiskCache, stages: int = 1
 ) -> tuple[XlaCompiler, DeviceMemory]:
-    """For the named slice, or else for the devices here. The memory is as it would be before loading."""
+    """The compiler and the memory of the named slice, or else of the devices here.
+
+    The memory is as it would be before loading.
+    """
     if not store.folder:
         raise InputError("The compile cache is turned off, so there is nowhere to keep the programs.")
     store.check_writable()
@@ -31,7 +34,7 @@ def target_devices(
 
 
 def precompile(engine_config: EngineConfig, options: CompileOptions, memory: DeviceMemory) -> int:
-    """Return how many programs the cache did not have yet."""
+    """Compile every program of the model into the compile cache, and return how many were new."""
     model, limits = engine_config.build(engine_config.source.config(), options)
     check_fit(model, memory.free)
     limits, pages = engine_config.size_cache(model, limits, memory.free - weight_bytes(model))

@@ -41,8 +41,9 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint(weights: NamedWeights) -> Fingerprint:
-    """It covers each part's attributes and hooks, its class's folder, and the functions there as they are now.
+    """A module's fingerprint.
 
+    It covers each part's attributes and hooks, its class's folder, and the functions there as they are now.
     So a patch made in a notebook counts, as an edit of the file does.
     """
     root = weights.module

@@ -58,5 +58,8 @@ def recording_external_modules(root: torch.nn.Module) -> Iterator[list[torch.nn.
 
 
 def _is_function(module: torch.nn.Module) -> bool:
-    """Where the `kernels` package is installed, Transformers wraps functions such as its RoPE in modules."""
+    """Whether a module only wraps a function.
+
+    Where the `kernels` package is installed, Transformers wraps functions such as its RoPE in modules.
+    """
     return type(module).__module__.startswith("kernels.") and not (own_hooks(module) or module.state_dict())

@@ -86,7 +86,10 @@ def _is_new(tensor: torch.Tensor, original: tuple[object, object] | None) -> boo
 
 
 def _is_state(owner: torch.nn.Module, name: str, value: object) -> bool:
-    """An attribute such as an auxiliary loss is carried out of the call as a buffer is, since it may be trained on."""
+    """Whether an attribute is carried out of the call.
+
+    A buffer is, and so is a tensor such as an auxiliary loss, since it may be trained on.
+    """
     if not isinstance(value, torch.Tensor) or name in owner._parameters:
         return False
     return name in owner._buffers or value.requires_grad
@@ -105,7 +108,7 @@ def _claim_state(before: Snapshot) -> dict[Address, torch.Tensor]:
 
 @contextmanager
 def _refusing_side_effects(module: torch.nn.Module, before: Snapshot, state: Collection[Address]) -> Iterator[None]:
-    """The backward pass may only set again the attributes that the forward pass did, as checkpointing makes it."""
+    """Raise if the backward pass sets an attribute, unless the forward pass did too, as with checkpointing."""
     repeatable = {*before.changes(), *((owner, name) for owner, name in state if name not in owner._buffers)}
     after_forward = Snapshot(module)
     yield
@@ -117,7 +120,10 @@ def _refusing_side_effects(module: torch.nn.Module, before: Snapshot, state: Col
 def _backward(
     results: list[torch.Tensor], sources: dict[Source, torch.Tensor], anchor: Array
 ) -> tuple[TracedBackward, list[Array]]:
-    """The arrays are the gradients of the sources that are reached, and then the total gradient of each result."""
+    """Trace the backward pass.
+
+    The arrays are the gradients of the sources that are reached, and then the total gradient of each result.
+    """
     differentiable = {index: x for index, x in enumerate(results) if x.requires_grad and torch.is_grad_enabled()}
     if any(x.grad is not None for x in sources.values()):
         raise UnsupportedError("The module calls backward itself. Use torch.autograd.grad there")

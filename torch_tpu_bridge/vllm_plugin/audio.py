@@ -48,7 +48,8 @@ def check_encoder_decoder(config: "VllmConfig", attention_groups: int) -> None:
     }
     for other in filter(others.get, others):
         raise UnsupportedError(f"{other} is not supported with an encoder-decoder model.")
-    if model.max_model_len > (positions := model.hf_config.max_target_positions):
+    positions = model.hf_config.max_target_positions
+    if model.max_model_len > positions:
         raise InputError(f"--max-model-len is {model.max_model_len}, but the decoder has only {positions} positions.")
     if missing := [name for name in _AUDIO_PACKAGES if not find_spec(name)]:
         raise UnsupportedError(f"Reading audio needs {' and '.join(missing)}. {extra('audio')}.")

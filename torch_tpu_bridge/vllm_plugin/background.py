@@ -48,7 +48,7 @@ class ServingPrograms:
         step.unready = set(self.compiling)
 
     def working_bytes(self) -> int:
-        """What all need on each device. A bucket that is still to report is taken to need as much as the largest."""
+        """The working memory of all programs on each device. A bucket still compiling counts as the largest."""
         unknown = [self.step.call_for(self.step.limits.buckets[-1], self.pages).memory for _ in self.compiling]
         return working_bytes([*self._reported(), *unknown])
 
@@ -79,9 +79,11 @@ class ServingPrograms:
         self.compiling = {}
 
     def _reported(self) -> list[ProgramMemory]:
+        """The memory of each program that has been compiled."""
         return [*(call.memory for call in self.ready), *self._others]
 
     def _fits(self, bucket: int, call: Call, room: int | None) -> bool:
+        """Whether the programs, with this bucket's, fit in `room` bytes. If not, it logs why."""
         needed = working_bytes([*self._reported(), call.memory])
         if room is None or needed <= room:
             return True
@@ -91,6 +93,7 @@ class ServingPrograms:
 
 
 def _runs(bucket: int, probe: Callable[[int | None], None]) -> bool:
+    """Whether a probe step in the bucket runs without running out of memory."""
     try:
         probe(bucket)
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX's fast dispatch raises the second

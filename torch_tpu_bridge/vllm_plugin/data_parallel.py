@@ -91,15 +91,15 @@ def _ray_against(config: "VllmConfig", here: machine.Machine, devices: int) -> s
 
     if here.simulates:
         per_host = here.cpu_devices or 1
-        is_whole = devices % per_host == 0
+        fills_hosts = devices % per_host == 0
     elif here.expects_tpu:
         per_host = here.tpu_devices
-        is_whole = devices == per_host * here.hosts
+        fills_hosts = devices == per_host * here.hosts
     else:
         return f"this host has no TPU by which to know a slice's size. If one has all {devices} devices, {_OVERRULE}"
     if devices <= per_host:
         return None
-    if not is_whole:
+    if not fills_hosts:
         return f"their {devices} devices are neither one host's nor one slice's"
     replica_fits_host = devices // config.parallel_config.data_parallel_size <= per_host
     if replica_fits_host and config.model_config.hf_config.model_type not in CONFIG_MAPPING_NAMES:

@@ -32,7 +32,7 @@ def worker_mesh(parallel: ParallelConfig, rank: int, replica: int) -> Mesh:
 
 
 def _devices_named(ids: list[int], here: machine.Machine) -> list[jax.Device]:
-    """The devices at these places among all that the process could have. It leaves the other chips free."""
+    """The devices at these indices among all that the process could have. It leaves the other chips free."""
     claims = here.expects_tpu and not machine.jax_has_started()
     count = here.tpu_devices if claims else len(machine.devices())
     if not all(0 <= each < count for each in ids):

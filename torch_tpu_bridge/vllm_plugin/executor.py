@@ -86,7 +86,10 @@ class SliceExecutor(ray_executor_v2.RayExecutorV2):
         return {"resources": {"TPU": self._chips_per_host}} if self._chips_per_host else {}
 
     def _build_runtime_env(self) -> dict[str, Any]:
-        """A worker imports JAX before vLLM copies the server's variables, so those of a simulation go with Ray's."""
+        """Ray's runtime environment for the workers.
+
+        A worker imports JAX before vLLM copies the server's variables, so those of a simulation go with Ray's.
+        """
         runtime_env = super()._build_runtime_env()
         here = machine.Machine.here()
         if not self._chips_per_host:  # their number was chosen for so many devices each

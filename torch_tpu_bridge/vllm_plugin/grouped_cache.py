@@ -36,7 +36,7 @@ def rank_as_headers(config: VllmConfig, rank: int) -> dict[str, str]:
 
 
 def cache_manager_for(scheduler: Scheduler, config: VllmConfig) -> Callable[..., KVCacheManager] | None:
-    """What makes the scheduler's manager, or None for vLLM's own."""
+    """The constructor of the scheduler's KV cache manager, or None for vLLM's own."""
     groups = ParallelConfig.of(config).attention_groups
     return partial(GroupedCacheManager, groups, lambda: scheduler.running) if groups > 1 else None
 
@@ -91,10 +91,12 @@ class GroupedCacheManager(KVCacheManager):
         return super().pop_blocks_for_free(request)
 
     def _assign(self, request: Request) -> int:
-        group = self._groups[request.request_id] = self._group_for(request)
+        group = self._group_for(request)
+        self._groups[request.request_id] = group
         return group
 
     def _group_for(self, request: Request) -> int:
+        """The group in which a request has blocks, or else the one that it asks for, or else the best for it."""
         if any(self.coordinator.get_blocks(request.request_id)):
             return self._groups[request.request_id]
         if request.trace_headers and _RANK_HEADER in request.trace_headers:

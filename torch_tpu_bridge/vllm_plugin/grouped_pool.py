@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from vllm.v1.core.block_pool import BlockHashToBlockMap, BlockPool
 from vllm.v1.core.kv_cache_utils import BlockHashWithGroupId, FreeKVCacheBlockQueue, KVCacheBlock
@@ -18,8 +18,8 @@ class PoolPartition:
     def __init__(self, pool: BlockPool, groups: int) -> None:
         self.groups = groups
         self.current: int | None = None
-        parts: Any = _FreeQueues(self, pool.blocks), _PrefixCaches(self, pool.blocks)
-        pool.free_block_queue, pool.cached_block_hash_to_block = parts
+        pool.free_block_queue = cast(Any, _FreeQueues(self, pool.blocks))
+        pool.cached_block_hash_to_block = cast(Any, _PrefixCaches(self, pool.blocks))
 
     @contextmanager
     def only(self, group: int) -> Iterator[None]:

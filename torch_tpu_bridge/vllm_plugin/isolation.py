@@ -15,7 +15,7 @@ from .grouped_cache import cache_manager_for, rank_as_headers
 
 @cache
 def isolate_requests() -> None:
-    """Apply them. The front end and the engine core each call this, since a spawned process inherits no patch."""
+    """Apply the patches. The front end and the engine core each call this, since a spawned process inherits none."""
     compat.honour_every_eos(SamplingParams)
     compat.survive_undecodable_requests(core)
     compat.survive_rejected_requests(core)

@@ -16,7 +16,7 @@ from .parallel_config import ParallelConfig
 
 
 class OffloadingConnector(offloading_connector.OffloadingConnector):
-    """It has the name that vLLM asks for. Every load is queued just ahead of the step that reads it.
+    """vLLM's connector, under the name that it asks for, with each load queued just ahead of the step that reads it.
 
     So no request waits between steps with pages that a weight update would leave stale.
     """
@@ -34,7 +34,10 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
         super().__init__(config, role, kv_cache_config)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
-        """As with the prefix cache, the last token's page is left out. A load that had it would take its own step."""
+        """How many more tokens the host's pages hold.
+
+        As with the prefix cache, the last token's page is left out. A load that had it would take its own step.
+        """
         page_size = self._vllm_config.cache_config.block_size
         most = (request.num_tokens - 1) // page_size * page_size - num_computed_tokens
         return self.scheduler.get_num_new_matched_tokens(request, num_computed_tokens, max_num_new_tokens=most)

@@ -171,7 +171,10 @@ class BridgePlatform(Platform):
 
 
 def _leave_out_skipped_positions(model: "ModelConfig") -> None:
-    """vLLM's default length is the whole table of positions, of which some models never reach the first rows."""
+    """Lower the default `max_model_len` to the positions that the model can reach.
+
+    vLLM's default length is the whole table of positions, of which some models never reach the first rows.
+    """
     from ..weights.architecture import skipped_positions
     from ..weights.source import context_length
 
@@ -189,7 +192,10 @@ def _set_batch_defaults(on_ray: bool) -> None:
 
 
 def _set_server_defaults(arguments: "EngineArgs", usage_context: "UsageContext | None") -> None:
-    """A server compiles in the background. An offline engine has no use for an early start at a lower speed."""
+    """Turn on background compilation for a server.
+
+    An offline engine has no use for an early start at a lower speed.
+    """
     from vllm.usage.usage_lib import UsageContext
 
     if usage_context == UsageContext.OPENAI_API_SERVER:

@@ -41,7 +41,7 @@ class CompilingWorker(BridgeWorker):
         return compiler
 
     def _memory(self) -> DeviceMemory:
-        """As it would be with the weights of the models that have been built so far."""
+        """The devices' memory, as it would be with the weights of the models that have been built so far."""
         models = getattr(self, "_model", None), self._features.draft
         taken = sum(weight_bytes(model) for model in models if model)
         before = self._memory_before_loading

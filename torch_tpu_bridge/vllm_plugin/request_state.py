@@ -42,7 +42,8 @@ class RequestState:
         suppressed: SuppressedTokens,
     ) -> None:
         self.id = data.req_id
-        self.params = params = data.sampling_params or SamplingParams()
+        params = data.sampling_params or SamplingParams()
+        self.params = params
         self.pooling = data.pooling_params
         self.tokens = list(data.prefill_token_ids)  # new ones are added only if its later steps read them
         self.prompt_length = data.prompt_len
@@ -51,7 +52,7 @@ class RequestState:
         self.adapter = data.lora_request.lora_name if data.lora_request else None
         self.reuses_cache = data.num_computed_tokens > 0
         resumed = len(self.tokens) > self.prompt_length
-        # Those of the chunks so far, for as long as more are wanted.
+        # The log-probabilities of the prompt's chunks so far, for as long as more are wanted.
         self.prompt_logprobs: list[Logprobs] | None = None if params.prompt_logprobs is None or resumed else []
 
         seed = spare_seed if params.seed is None else params.seed
@@ -80,7 +81,7 @@ class RequestState:
         ) or self._is_too_early(position)
 
     def adjustments(self, position: int, grammar: np.ndarray | None, drafts: Sequence[int] = ()) -> LogitsAdjustments:
-        """Those for the token at `position`, which follows its `drafts`. `grammar` is a row of vLLM's bitmask."""
+        """The biases and bans for the token at `position`, after its `drafts`. `grammar` is a row of vLLM's bitmask."""
         recent = [*self.tokens[len(self.tokens) - min(self.lookback, len(self.tokens)) :], *drafts]
         bans = [
             word[-1]

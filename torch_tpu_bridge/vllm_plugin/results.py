@@ -57,7 +57,7 @@ class AsyncStepResult(AsyncModelRunnerOutput):
         return self._output
 
     def collect(self) -> ModelRunnerOutput:
-        """The one place where the host waits for the devices."""
+        """Bring the results to the host. This is the one place where it waits for the devices."""
         report = self.logprobs and jax.device_get(self.logprobs)
         tokens = np.asarray(self.tokens)[: len(self.ready)]
         sampled = tokens[:, None].tolist()

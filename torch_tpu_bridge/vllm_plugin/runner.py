@@ -96,6 +96,7 @@ class Runner:
         return None
 
     def sample(self, grammar: GrammarOutput | None) -> AsyncStepResult | ModelRunnerOutput:
+        """Sample from the step that `execute` has started."""
         assert self._running
         running, rows, to_sample = self._running
         self._running = None
@@ -145,7 +146,7 @@ class Runner:
             feature.sleep()
 
     def restore_caches(self) -> None:
-        """Undo `drop_caches`, if that has been called. They are empty."""
+        """Undo `drop_caches`, if that has been called. The new caches are empty."""
         if not self.has_caches:
             self._cache = make_cache(self.step.model, self._pages, self.step.limits.page_size)
             self.has_caches = True
@@ -191,7 +192,8 @@ class Runner:
         pages = PageTableRow(self._tables[slot], self.step.limits.table_widths)
         seed = int(self._seeds.integers(2**63))
         request = RequestState(data, self.step.model.vocab_size, seed, pages, self._suppressed)
-        self.sequences[request.id] = self._owners[slot] = request
+        self.sequences[request.id] = request
+        self._owners[slot] = request
         self._slots[request.id] = slot
         self._looked_up = _NO_REQUESTS
         self.step.sampler.admit(slot, request.packed_params, request.penalties, request.tokens, request.prompt_length)
@@ -212,7 +214,10 @@ class Runner:
             self._cache = self._model.replay(self._cache, chunk, request.tokens)
 
     def _slots_of(self, names: list[str]) -> np.ndarray:
-        """A step asks twice, and its requests are often the last step's."""
+        """The requests' slots, with the last answer cached.
+
+        A step asks twice, and its requests are often the last step's.
+        """
         if names != self._looked_up[0]:
             self._looked_up = names, np.fromiter(map(self._slots.__getitem__, names), int, len(names))
         return self._looked_up[1]
@@ -224,6 +229,7 @@ class Runner:
         return ScheduledRequests(names, slots, self._num_computed[slots], sizes)
 
     def _pack(self, scheduled: ScheduledRequests) -> Batch:
+        """The step's batch. A token that is still on the devices is given as `-1 - slot`."""
         names, slots, computed_lens, counts = scheduled
         token_ids = (-1 - slots).repeat(counts)
         for row in (computed_lens < self._known_lengths[slots]).nonzero()[0]:

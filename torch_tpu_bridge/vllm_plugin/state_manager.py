@@ -29,7 +29,7 @@ class StateManager(MambaManager):
 
     @classmethod
     def max_allocated_blocks_per_request(cls, *_: Any, **__: Any) -> int:
-        """Of the KV cache's pool."""
+        """The most blocks that a request takes from the KV cache's pool for this group: none."""
         return 0
 
     def __init__(self, kv_cache_group: KVCacheGroup, block_pool: BlockPool, **options: Any) -> None:
@@ -48,7 +48,7 @@ class StateManager(MambaManager):
         self._requests: set[str] = set()
 
     def get_num_blocks_to_allocate(self, request_id: str, *args: Any, **kwargs: Any) -> int:
-        """Of the KV cache's pool: none, or more than it has if the request must wait for state slots."""
+        """The blocks needed of the KV cache's pool: none, or more than it has if the request must wait for slots."""
         needed = super().get_num_blocks_to_allocate(request_id, *args, **kwargs)
         is_admitted = request_id in self._requests or len(self._requests) < self._most_requests
         return 0 if is_admitted and needed <= self.block_pool.get_num_free_blocks() else self._too_many

@@ -172,7 +172,8 @@ def _without_movable_pages(config: "VllmConfig") -> dict[str, Any]:
 
 
 def _check_offloading(config: "VllmConfig") -> None:
-    if (size := config.cache_config.kv_offloading_size) is None:
+    size = config.cache_config.kv_offloading_size
+    if size is None:
         return
     if not 0 < size < math.inf:
         raise InputError(f"--kv-offloading-size is {size}, but it must be a number of GiB above 0.")

@@ -89,7 +89,10 @@ class TrainableWorker(WorkerBase):
         raise UnsupportedError("A draft model's weights cannot be updated.")
 
     def update_weights(self, update_info: dict[str, Any] | list[dict[str, Any]]) -> None:
-        """A failure ends the update. The engine's own `update_weights` is passed over, since it waits for CUDA."""
+        """Receive one part of an update.
+
+        A failure ends the update. The engine's own `update_weights` is passed over, since it waits for CUDA.
+        """
         engine = self._updating_engine()
         if isinstance(update_info, list):
             raise UnsupportedError("update_info cannot differ by rank, since a worker takes each weight whole.")

@@ -130,7 +130,8 @@ class BridgeWorker(TrainableWorker):
             self._model, self._params = load_model(self.vllm_config, options, self._limits(), room, self._loads)
             self._features.load(self._loaded)
         kept = "float32" if self._model.has_state_table else "the type that the model's code gives it"
-        if (dtype := self.cache_config.mamba_ssm_cache_dtype) not in ("auto", kept):  # vLLM may have set this too
+        dtype = self.cache_config.mamba_ssm_cache_dtype
+        if dtype not in ("auto", kept):  # vLLM may have set this too
             logger.warning("A recurrent state is kept in %s, which may not be %s.", kept, dtype)
         reason = self._model.why_prefixes_differ(self.model_config.max_model_len)
         if reason and self.cache_config.enable_prefix_caching:  # the scheduler is made after this, from the same config
@@ -141,7 +142,10 @@ class BridgeWorker(TrainableWorker):
         return self._model.module
 
     def apply_model[T](self, fn: Callable[[torch.nn.Module], T]) -> T:
-        """The weights are on the devices. Reading what is left of them on the host must fail, and not give rubbish."""
+        """Call `fn` on the module, with meta tensors for its parameters.
+
+        The weights are on the devices. Reading what is left of them on the host must fail, and not give rubbish.
+        """
         module = self.get_model()
         blanks = {name: torch.empty(p.shape, dtype=p.dtype, device="meta") for name, p in module.named_parameters()}
         with _reparametrize_module(module, blanks, tie_weights=True):
@@ -157,12 +161,12 @@ class BridgeWorker(TrainableWorker):
         return ["LBHNC"]
 
     def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], WorkerLayout] | None:
-        """By pipeline and tensor-parallel rank, as vLLM counts them."""
+        """This worker's transfer server and page sizes, by pipeline and tensor-parallel rank as vLLM counts them."""
         transfer = self._features.find(KVTransfer)
         return {(0, self.rank): transfer.listen()} if transfer else None
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        """To vLLM, each of our cache groups is one layer with large pages."""
+        """The KV cache as vLLM is to see it: each of our cache groups is one layer with large pages."""
         spec = AttentionSpec(
             block_size=self.cache_config.block_size,
             num_kv_heads=1,
@@ -183,6 +187,7 @@ class BridgeWorker(TrainableWorker):
         return layers
 
     def determine_available_memory(self) -> int:
+        """The bytes for the KV cache on each device: what the weights and the programs' working memory leave."""
         if self.cache_config.kv_cache_memory_bytes:
             return self.cache_config.kv_cache_memory_bytes
         room = min(from_each(self._room()))
@@ -205,9 +210,11 @@ class BridgeWorker(TrainableWorker):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         groups = [list(group.kv_cache_specs) for group in kv_cache_config.kv_cache_groups]
         assert groups == [[name] for name in self.get_kv_cache_layer_configs()], f"vLLM regrouped the cache: {groups}"
-        self._pages = pages = kv_cache_config.num_blocks
+        pages = kv_cache_config.num_blocks
+        self._pages = pages
         check_cache_fit(self._model, pages, self.cache_config.block_size, self._memory().free)
-        if (count := self._options.attention_groups) > 1:
+        count = self._options.attention_groups
+        if count > 1:
             tokens = token_capacity(self._model, self._limits(), pages - 1)
             logger.info("Each of %d attention groups caches %d tokens: %d in all.", count, tokens, count * tokens)
         step = self._make_step()
@@ -265,11 +272,13 @@ class BridgeWorker(TrainableWorker):
         return {*self._adapters().loaded}
 
     def take_stale(self) -> bool:
+        """Whether the scheduler must drop its prefix cache. Asking clears the flag."""
         stale = self._features.stale
         self._features.stale = False
         return stale
 
     def scheduling(self) -> tuple[Any, Any]:
+        """Whether prefix caching and chunked prefill are still on, now that the model is known."""
         return self.cache_config.enable_prefix_caching, self.scheduler_config.enable_chunked_prefill
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None, **options: Any) -> None:
@@ -379,7 +388,7 @@ class BridgeWorker(TrainableWorker):
         return serving_pages(budget, self._model, self._limits(), share)
 
     def _cache_bytes(self, pages: int) -> int:
-        """With the logits and any recurrent state, and without the page that vLLM keeps empty."""
+        """A cache's bytes on each device, with the logits and any recurrent state, and without vLLM's empty page."""
         size = self.cache_config.block_size
         each = sum(page_bytes(model, size) for model in (self._model, self._features.draft) if model)
         return (pages - 1) * each + state_bytes(self._model) + logits_bytes(self._model, self._limits())

@@ -36,7 +36,8 @@ class Checkpoint:
         config = config or source.config()
         files = WeightFiles(source, config)
         self._format = format_of(config)
-        self._files = keys = {name: key for key in files.homes if (name := rename(key))}
+        keys = {name: key for key in files.homes if (name := rename(key))}
+        self._files = keys
         self._read = lambda name: files.read(keys[name])
         self._describe = lambda name: files.describe(keys[name])
         self._bundles = bundles(self._files) if self._format else {}

@@ -44,8 +44,10 @@ class Conversion:
         if name not in self._wanted and key in self._wanted:
             return key, None
         owner, _, within = key.partition(".")
-        if name not in self._wanted and owner in _TEXT_MODELS and (found := self.match(within))[0] in self._wanted:
-            return found
+        if name not in self._wanted and owner in _TEXT_MODELS:
+            inner_name, inner_pattern = self.match(within)
+            if inner_name in self._wanted:
+                return inner_name, inner_pattern
         return name, pattern
 
     def targets(self, key: str) -> list[str]:
@@ -94,6 +96,7 @@ class Conversion:
         return next(rule for rule in reversed(self._converters) if pattern in rule.source_patterns)
 
     def _is_complete(self, name: str, pieces: _Pieces) -> bool:
+        """Whether these are all the pieces of a weight, so that it can be converted before the stream ends."""
         patterns = {pattern for pattern, _ in pieces.values()}
         converter = self._converter(next(iter(patterns)))
         if len(converter.target_patterns) > 1:

@@ -24,7 +24,8 @@ class InMemoryModel:
     def __init__(self, given: Any) -> None:
         given = getattr(given, "_orig_mod", given)  # from torch.compile
         given = getattr(given, "_uncompiled", given)
-        self.module = module = given.get_base_model() if hasattr(given, "get_base_model") else given
+        module = given.get_base_model() if hasattr(given, "get_base_model") else given
+        self.module = module
         kind = type(module).__name__
         if not (isinstance(module, PreTrainedModel) and module.can_generate()) or module.config.is_encoder_decoder:
             raise InputError(f"{kind} is not a causal language model of Transformers. ttb.compile takes any module.")

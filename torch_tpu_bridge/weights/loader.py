@@ -34,6 +34,7 @@ class WeightLoader:
 
     @without_torchax_modes()
     def load(self, stream: Iterable[Named]) -> Params:
+        """Send every weight of `stream` to the devices. It raises if any is missing."""
         params: Params = {}
         placed = set()
         for name, tensor in self._checked(stream):
@@ -44,12 +45,13 @@ class WeightLoader:
 
     @without_torchax_modes()
     def update(self, params: Params, stream: Callable[[], Iterable[Named]]) -> None:
-        """Change `params` in place, once all of `stream()` is seen to be fit."""
+        """Change `params` in place, once a first pass over `stream()` has found every weight valid."""
         deque(self._checked(stream()), maxlen=0)
         for name, tensor in self._checked(stream()):
             self._put(params, name, tensor)
 
     def random(self) -> Params:
+        """Random weights, made on the devices."""
         tensors = self._weights.tensors
         params: Params = {}
         trained = [name for name in self._store.placements if isinstance(tensors.get(name), torch.nn.Parameter)]
@@ -126,8 +128,8 @@ class WeightLoader:
     def _takes_on_devices(self, name: str, array: jax.Array) -> bool:
         """Whether it needs nothing that only the host does, such as quantizing, or saying what is wrong with it."""
         is_plain = isinstance(self._store.placements.get(name), Placement | TablePlacement)
-        is_fit = array.shape == self._weights.tensors[name].shape and array.dtype.itemsize > 1
-        return is_plain and is_fit and jnp.issubdtype(array.dtype, jnp.floating) and name not in self._weights.on_host
+        matches = array.shape == self._weights.tensors[name].shape and array.dtype.itemsize > 1
+        return is_plain and matches and jnp.issubdtype(array.dtype, jnp.floating) and name not in self._weights.on_host
 
     def _put(self, params: Params, name: str, tensor: torch.Tensor | HostQuantized) -> None:
         if name in self._store.placements:

@@ -67,8 +67,8 @@ def _masked_state(module: torch.nn.Module) -> dict[str, torch.Tensor | MergedWei
 
 def _masked_copy(layer: torch.nn.Module) -> Any:
     """A deep copy in which pruning is permanent."""
-    products = [getattr(part, name) for part in layer.modules() for name in pruned_names(part)]
-    layer = copy.deepcopy(layer, {id(x): x.detach() for x in products})  # a result of autograd cannot be copied
+    masked = [getattr(part, name) for part in layer.modules() for name in pruned_names(part)]
+    layer = copy.deepcopy(layer, {id(x): x.detach() for x in masked})  # a result of autograd cannot be copied
     for part in layer.modules():
         for name in pruned_names(part):
             prune.remove(part, name)
@@ -108,7 +108,7 @@ def base_layer(layer: Any) -> torch.nn.Module:
 
 
 def _merged(layer: Any) -> dict[str, torch.Tensor]:
-    """PEFT merges a copy of the layer, in float32 so that the sum is rounded once."""
+    """A layer's weights with its adapters merged. PEFT merges a copy, in float32 so that the sum is rounded once."""
     try:
         layer = _masked_copy(layer).float()
         if layer.disable_adapters:

@@ -209,7 +209,7 @@ class Source:
     def generation_config(self, config: PreTrainedConfig) -> GenerationConfig:
         """The checkpoint's default generation settings.
 
-        Older checkpoints keep it in `config.json`. It is not validated here, since not all of it will be used.
+        Older checkpoints keep them in `config.json`. They are not validated here, since not all will be used.
         """
         file = self.find("generation_config.json")
         with self.reading("the generation config", "generation_config.json"):
@@ -251,7 +251,7 @@ class Source:
 
 
 def takes_videos(config: PreTrainedConfig) -> bool:
-    """Whether its tower encodes a video as it would an image for each step in time."""
+    """Whether the model's vision tower encodes a video as it would an image for each step in time."""
     return config.model_type in _VIDEO_MODELS
 
 

@@ -117,7 +117,7 @@ class ParamStore:
         return array.take(layout.owners(), layout.axis) if layout else array.copy()
 
     def checksums(self, names: Iterable[str]) -> list[int]:
-        """One for each of these weights, from a sample of its entries. Every host must call this."""
+        """A checksum for each of these weights, from a sample of its entries. Every host must call this."""
         own = np.array([self._checksums.get(name, 0) for name in sorted(names)], np.uint32)
         return (own if jax.process_count() == 1 else process_allgather(own).max(0)).tolist()
 
@@ -174,7 +174,7 @@ class ParamStore:
 
 
 def _sampled_checksum(weight: Tensor | HostQuantized | Array) -> int:
-    """The entries lie in a few runs, since a mapped file is read by the page."""
+    """A CRC of a sample of a weight's entries. They lie in a few runs, since a mapped file is read by the page."""
     checksum = 0
     for part in weight.parts.values() if isinstance(weight, HostQuantized) else [weight]:
         if count := math.prod(part.shape):

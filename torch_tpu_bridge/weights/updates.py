@@ -110,7 +110,7 @@ class WeightUpdate:
         """
         rest = dict(self._weights)
         for given, (array, transposed) in self._weights.items():
-            if not _is_spread(array, mesh):
+            if not _stays_on_devices(array, mesh):
                 continue
             name, pattern = conversion.match(given)
             if not pattern:
@@ -134,7 +134,7 @@ class WeightUpdate:
             yield name, tensor.T if transposed else tensor
 
 
-def _is_spread(array: Any, mesh: Mesh) -> bool:
+def _stays_on_devices(array: Any, mesh: Mesh) -> bool:
     """Whether it is a JAX array on several devices of the mesh's kind, or on the mesh's only one."""
     if not isinstance(array, jax.Array):
         return False

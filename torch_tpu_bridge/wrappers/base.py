@@ -111,7 +111,7 @@ class CausalModel(ABC):
         return self._after_loading(self.loader.random())
 
     def update_weights(self, params: Params, weights: Callable[[], Iterable[Named]]) -> None:
-        """Change `params` in place, if all of `weights()` are fit to be loaded."""
+        """Change `params` in place, if all of `weights()` are valid."""
         if self.formats.saved:
             raise UnsupportedError(
                 "The weights of a quantized checkpoint cannot be replaced. Use quantization instead."

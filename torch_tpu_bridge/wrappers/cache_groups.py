@@ -136,8 +136,8 @@ class StateSlotGroup(CacheGroup):
         cache = list(cache)
         given = iter(contents)
         for index, (_, state, mixers) in enumerate(self.arrays, -len(self.arrays)):
-            for entries, whole in zip(mixers, given, strict=False):
-                held = whole.take(state.layout.index.ravel(), state.layout.axis + 1) if state.layout else whole
+            for entries, full in zip(mixers, given, strict=False):
+                held = full.take(state.layout.index.ravel(), state.layout.axis + 1) if state.layout else full
                 for entry in entries:
                     cache[index] = cache[index].at[entry, pages].set(held)
         return cache
@@ -170,7 +170,7 @@ class CacheLayout(NamedTuple):
         return sum(array.layers * array.kv_heads * array.width * array.dtype.itemsize for array in self.arrays)
 
     def in_attention_groups(self, groups: int, devices: int) -> "CacheLayout":
-        """The same, where a stage's `devices` form so many attention groups."""
+        """The layout in which a stage's `devices` form so many attention groups."""
         paged = cast(list[FullAttentionGroup], self.groups)
         return self._replace(groups=[replace(each, attention_groups=groups, devices=devices) for each in paged])
 

@@ -56,13 +56,16 @@ class CacheScales:
 
 
 def _placement(array: CacheArraySpec, mesh: Mesh) -> Placement:
-    """Partitioned by KV head, as the cache is."""
+    """The placement of a cache array's scales: partitioned by KV head, as the cache is."""
     layout = Layout(1, array.kv_heads, np.arange(array.kv_heads).reshape(mesh.shape[AXIS], -1))
     return Placement((array.layers, array.kv_heads, 3), np.dtype(np.float32), layout, mesh)
 
 
 def _needs_calibration(spec: ModelSpec, saved: SavedScales) -> bool:
-    """A float has the same precision at any scale. An integer has almost none at the wrong one."""
+    """Whether an int8 cache lacks saved scales for any layer.
+
+    A float has the same precision at any scale. An integer has almost none at the wrong one.
+    """
     integers = any(array.dtype == jnp.int8 for array in spec.cache_arrays)
     return integers and not all({"k", "v"} <= {*saved.get(layer.number, ())} for layer in spec.cache_layers)
 
@@ -85,8 +88,8 @@ def _calibrate(forward: Callable[..., Any], spec: ModelSpec, params: Params) -> 
 
 def _tables(spec: ModelSpec, saved: SavedScales, measured: Sequence[np.ndarray] | None) -> list[np.ndarray]:
     numbers = {layer.number for layer in spec.cache_layers}
-    if strangers := [n for n in saved.keys() - numbers if n < max(numbers)]:  # later ones belong to a draft model
-        raise CheckpointError(f"Layer {min(strangers)} has scales for its cache, and no attention to take them.")
+    if unmatched := [n for n in saved.keys() - numbers if n < max(numbers)]:  # later ones belong to a draft model
+        raise CheckpointError(f"Layer {min(unmatched)} has scales for its cache, and no attention to take them.")
     tables = [np.tile(np.array([0, 1, 1], np.float32), (x.layers, x.kv_heads, 1)) for x in spec.cache_arrays]
     for layer in spec.cache_layers:
         array = spec.cache_arrays[layer.array]
@@ -112,7 +115,7 @@ def _over_copies(lanes: np.ndarray, layer: AttentionLayerSpec) -> np.ndarray:
 
 
 def _by_kv_head(layer: AttentionLayerSpec, kind: str, scales: np.ndarray) -> np.ndarray:
-    """Query heads that share a KV head share the largest of their scales."""
+    """A scale for each of the layer's KV heads. Query heads that share one share the largest of their scales."""
     heads = max(layer.heads) + 1
     if len(scales) > 1 and (len(scales) % heads if kind == "q" else len(scales) != heads):
         raise CheckpointError(f"Layer {layer.number} has {len(scales)} {kind} scales for {heads} KV heads.")

@@ -12,7 +12,7 @@ from ..tracing.snapshot import undoing
 
 
 def numbers_its_own_positions(module: torch.nn.Module) -> bool:
-    """Some encoders count from the padding token's id, and would misread positions that start at 0."""
+    """Whether it counts from the padding token's id, as some encoders do, and would misread positions from 0."""
     return any(hasattr(part, "create_position_ids_from_input_ids") for part in module.modules())
 
 

@@ -65,7 +65,8 @@ class PagedModel(CausalModel):
         self.trace_cache = TraceCache(
             options.compiler, weights, (self._key(), settings), cacheable and options.reuse_trace
         )
-        self.model_spec = spec = self.trace_cache.recall(self._compile)
+        spec = self.trace_cache.recall(self._compile)
+        self.model_spec = spec
         self.vocab_size = spec.vocab_size
         self.hidden = spec.hidden
         self.token_inputs = {name: row for name, row in spec.token_inputs.items() if name not in STANDARD_INPUTS}
@@ -135,7 +136,7 @@ class PagedModel(CausalModel):
     def compute_logits(
         self, params: Params, hidden: HiddenStates, live: Array | None = None
     ) -> Float[Array, "rows vocab"]:
-        """With `live`, only so many of the first rows are wanted."""
+        """Apply the head to rows of hidden states. With `live`, only so many of the first rows are wanted."""
         return self.graph().compute_logits(self._specs(params), params, hidden, live)
 
     def cache_shapes(self, pages: int, page_size: int) -> list[jax.ShapeDtypeStruct]:

@@ -48,7 +48,8 @@ def place_weights(
     stacked = {name for stack in stacks for name in stack}
     for_tpu = options.compiler.platform == "tpu" or options.attention == "pallas"
     for name, spec in specs.items():
-        placements[name] = plain = Placement(spec.shape, np.dtype(spec.dtype), spec.layout, options.compiler.mesh)
+        plain = Placement(spec.shape, np.dtype(spec.dtype), spec.layout, options.compiler.mesh)
+        placements[name] = plain
         if spec.quantization:
             encoding, axis, tiled = spec.quantization
             int8_inputs = options.quantization.int8_inputs and encoding == Encoding("int8")

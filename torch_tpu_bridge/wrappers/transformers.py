@@ -139,7 +139,7 @@ class TransformersForCausalLM(PagedModel):
             return call(self.module, token_ids, **given)["logits"], aux
 
     def _layer(self, number: int) -> torch.nn.Module:
-        """The one after the last layer is the final norm."""
+        """The decoder layer of that number. The one after the last layer is the final norm."""
         with model_code():
             decoder = self.module.get_decoder()
             return decoder.layers[number] if number < len(decoder.layers) else decoder.norm

@@ -49,7 +49,10 @@ def fit_dynamic_shapes(traces: Mapping[int, Program]) -> Program:
 
 
 def _set_constants(values: list[Value], constants: Sequence[Any]) -> None:
-    """Each use gets a value of its own, since a constant that is shared in one trace need not be in the others."""
+    """Give each constant among `values` its fitted form.
+
+    Each use gets a value of its own, since a constant that is shared in one trace need not be in the others.
+    """
     for index, constant in enumerate(constants):
         if constant is not None:
             values[index] = replace(values[index], fitted=constant)

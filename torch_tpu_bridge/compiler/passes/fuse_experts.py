@@ -29,11 +29,13 @@ def fuse_experts(program: Program, options: PassOptions) -> Program:
     fused: dict[Node, Node] = {}
     absorbed: set[Node] = set()
     for down in program.nodes:
-        if down.primitive is grouped_matmul_p and (match := _Match(down, makers)).is_sound():
-            within = {down, *match.nodes}
-            if all(readers[value] <= within for node in match.nodes for value in node.outputs):
-                fused[down] = match.fused()
-                absorbed.update(match.nodes)
+        if down.primitive is not grouped_matmul_p:
+            continue
+        match = _Match(down, makers)
+        within = {down, *match.nodes}
+        if match.is_sound() and all(readers[value] <= within for node in match.nodes for value in node.outputs):
+            fused[down] = match.fused()
+            absorbed.update(match.nodes)
 
     nodes = [fused.get(node, node) for node in program.nodes if node not in absorbed]
     # The broadcasts and reshapes that only the fused nodes read are no longer needed.
@@ -66,7 +68,7 @@ class _Match:
     def is_sound(self) -> bool:
         """Whether one kernel on each device computes what the nodes do."""
         down = self._down
-        if not (self._is_complete and self._ups and _takes_as_they_lie(down)):
+        if not (self._is_complete and self._ups and _needs_no_resharding(down)):
             return False
         same_rows = len({self._unshaped(self._tokens(up)) for up in self._ups}) == 1
         rows = down.inputs[0].layout
@@ -104,7 +106,7 @@ class _Match:
         node = self._makers.get(value)
         if node in self.nodes:
             return True
-        if node is None or len(node.outputs) > 1 or not self._has_rows(value) or not _takes_as_they_lie(node):
+        if node is None or len(node.outputs) > 1 or not self._has_rows(value) or not _needs_no_resharding(node):
             return False
         if node.sharding and (node.sharding.all_reduce or node.sharding.partial):
             return False
@@ -194,7 +196,7 @@ def _by_expert(matmul: Node) -> Layout | None:
     return layout if layout and layout.axis == 0 else None
 
 
-def _takes_as_they_lie(node: Node) -> bool:
+def _needs_no_resharding(node: Node) -> bool:
     """Whether none of the values that it takes from other nodes is resharded for it."""
     return all(x.is_weight or x.layout == _operand_layout(node, side) for side, x in enumerate(node.inputs))
 

@@ -65,13 +65,13 @@ def _output_axis(node: Node) -> int:
 
 
 def _layouts(node: Node, side: int) -> tuple[Layout | None, Layout | None]:
-    """Those of A and B: B is partitioned with the matrix's outputs, and A with its inputs."""
+    """The layouts of A and B: B is partitioned with the matrix's outputs, and A with its inputs."""
     layout = node.sharding.operands[side] if node.sharding else None
     return (None, layout.on(1)) if layout and layout.axis == _output_axis(node) else (layout, None)
 
 
 def _a_and_b(node: Node, side: int, name: str, lora: LoRASlots) -> tuple[Value, Value]:
-    """A is the matrix with all the slots' ranks in place of its outputs, and B is `[ranks, outputs]`."""
+    """The weights A and B. A is the matrix with all the slots' ranks for its outputs, and B is `[ranks, outputs]`."""
     matrix = node.inputs[side]
     axis = _output_axis(node)
     ranks = lora.slots * lora.rank

@@ -115,7 +115,7 @@ def _padded(constant: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _capacities(symbolic: Program, columns: list[Samples], axes: set[Slot], room: Shapes) -> list[int]:
-    """That of each slot. One that is no axis's size, such as the start of a slice, needs none and keeps its value."""
+    """Each slot's capacity. One that is no axis's size, such as a slice's start, needs none and keeps its value."""
     given: dict[Samples, int] = {}
     for value, shape in zip(symbolic.arguments, room, strict=True):
         for axis in growing_axes(value.shape):
@@ -222,7 +222,10 @@ def _can_pad(node: Node) -> bool:
 
 
 def _can_pad_scatter(params: dict[str, Any], operand: Any, indices: Any, updates: Any) -> bool:
-    """An update that lies in the padding is dropped by its index, so a window that varies must be a whole axis."""
+    """Whether a scatter can be padded.
+
+    An update that lies in the padding is dropped by its index, so a window that varies must be a whole axis.
+    """
     numbers = params["dimension_numbers"]
     gone = *numbers.inserted_window_dims, *numbers.operand_batching_dims
     windows = [axis for axis in range(len(operand)) if axis not in gone]

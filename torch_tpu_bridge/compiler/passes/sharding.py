@@ -61,7 +61,10 @@ def shard(program: Program, options: PassOptions) -> Program:
 
 
 def _mark_attention_groups(program: Program, groups: int) -> None:
-    """A recurrent mixer takes no part: its state is partitioned by heads over all the devices."""
+    """Tell each paged mixer the number of attention groups.
+
+    A recurrent mixer takes no part: its state is partitioned by heads over all the devices.
+    """
     for node, mixer in token_mixers(program):
         if isinstance(mixer, GroupedMixer):
             node.params = node.params | {"attention_groups": groups}
@@ -104,7 +107,7 @@ def _propagate_backward(
 
 
 def _follow(node: Node, layouts: Mapping[Value, Layout | None]) -> NodeSharding | None:
-    """The first sharding that takes one of the node's operands as it lies."""
+    """The first sharding that takes one of the node's operands with no resharding."""
     for side, value in enumerate(node.inputs):
         layout = layouts.get(value)
         if layout and not layout.is_replicated and (sharding := sharding_rules.taking(node, side, layout)):
@@ -151,8 +154,10 @@ def _for_weight(
     if role is not Role.ROW and want and rule.result[want.axis] in columns:
         return sharding_rules.giving(node, want)
     offer = offers.get(data)
-    if offer and (offered := rule.operands[1 - sides[0]][offer.axis]) in rule.summed:  # whatever the `tp_plan` says
-        return sharding_rules.along(node, offered, offer)
+    if offer:
+        offered = rule.operands[1 - sides[0]][offer.axis]
+        if offered in rule.summed:  # whatever the `tp_plan` says
+            return sharding_rules.along(node, offered, offer)
     if role is Role.REPLICATED or not (columns or rule.summed):
         return sharding_rules.replicated(node)
     label = columns[0] if (role is Role.COLUMN and columns) or not rule.summed else rule.summed[0]

@@ -13,8 +13,9 @@ from .record import Context, Record
 
 
 class _LoRAExpand(Record):
-    """Its operands are the base result, the inputs times A, B, and each token's adapter slot, counted from 1.
+    """Adds LoRA's update to a base result.
 
+    Its operands are the base result, the inputs times A, B, and each token's adapter slot, counted from 1.
     A and B hold all the slots side by side, with `rank` entries each.
     """
 

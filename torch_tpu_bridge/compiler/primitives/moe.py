@@ -19,7 +19,10 @@ from .record import Context, Record, Stacked, TokenMixer
 
 
 class _GroupedMatmul(Record):
-    """Its operands are the inputs, the experts' weights, the chosen experts, and any gates to sum the results by."""
+    """A matmul of each row by the weights of its chosen expert.
+
+    Its operands are the inputs, the experts' weights, the chosen experts, and any gates to sum the results by.
+    """
 
     is_matmul = True
 

@@ -52,7 +52,10 @@ class GroupedMixer(PagedMixer):
 
 
 class PagedAttention(GroupedMixer):
-    """Its operands are the queries, keys and values, and then any sinks or ALiBi slopes that `per_head` names."""
+    """Ragged paged attention.
+
+    Its operands are the queries, keys and values, and then any sinks or ALiBi slopes that `per_head` names.
+    """
 
     def result(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
         q, _, v = operands[:3]
@@ -63,7 +66,10 @@ class PagedAttention(GroupedMixer):
         return Subscripts([by_token] * 3 + [(None,)] * (len(node.inputs) - 3), by_token)
 
     def sharding(self, node: Node, devices: int) -> NodeSharding:
-        """Peers compute the same keys and values, so only the queries and the results pass between groups."""
+        """Its sharding by heads.
+
+        Peers compute the same keys and values, so only the queries and the results pass between groups.
+        """
         groups = self.groups(node)
         heads, kv_heads = self._within_group(node, devices)
         q = divided_among_peers(heads, groups)
@@ -117,7 +123,8 @@ class PagedAttention(GroupedMixer):
         """The kernel's keyword arguments."""
         options = dict(zip(node.params["per_head"], per_head, strict=True))
         options["attention_config"] = node.params["attention_config"]
-        if (index := node.params["cache_array"]) in context.scales:
+        index = node.params["cache_array"]
+        if index in context.scales:
             options["scales"] = context.scales[index][layer]
         if bytes_of := node.params.get("bytes_of"):
             options["bytes_of"] = bytes_of

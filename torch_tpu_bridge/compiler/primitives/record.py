@@ -191,7 +191,7 @@ class PagedMixer(TokenMixer):
 
     @abstractmethod
     def cache_row(self, node: Node) -> CacheRow:
-        """What it keeps."""
+        """The row that it keeps of each token."""
 
 
 class RecurrentMixer(TokenMixer):
@@ -199,7 +199,7 @@ class RecurrentMixer(TokenMixer):
 
     @abstractmethod
     def state(self, node: Node) -> StateSpec:
-        """What it keeps."""
+        """The state that it keeps of each sequence."""
 
 
 def token_mixers(program: Program) -> list[tuple[Node, TokenMixer]]:
@@ -207,5 +207,5 @@ def token_mixers(program: Program) -> list[tuple[Node, TokenMixer]]:
 
 
 def record_of(node: Node) -> Record | None:
-    """None for JAX's own primitives."""
+    """The record of the node's primitive, or None for JAX's own primitives."""
     return node.primitive if isinstance(node.primitive, Record) else None

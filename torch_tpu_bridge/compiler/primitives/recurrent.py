@@ -68,7 +68,10 @@ class _Mixer(RecurrentMixer):
 
 
 class _Convolution(_Mixer):
-    """Its operands are the inputs and the taps. It takes whatever partition of its channels its readers want."""
+    """The short causal convolution.
+
+    Its operands are the inputs and the taps. It takes whatever partition of its channels its readers want.
+    """
 
     def result(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
         return operands[0].update(dtype=_FLOAT32)
@@ -85,7 +88,7 @@ class _Convolution(_Mixer):
 
 
 class _GatedDeltaRule(_Mixer):
-    """Its operands are the queries, keys, values, log decays and betas."""
+    """The gated delta rule. Its operands are the queries, keys, values, log decays and betas."""
 
     def result(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
         return operands[2]
@@ -103,7 +106,7 @@ class _GatedDeltaRule(_Mixer):
 
 
 class _Mamba2Scan(_Mixer):
-    """Its operands are the inputs, the time steps, A, B and C."""
+    """The Mamba-2 scan. Its operands are the inputs, the time steps, A, B and C."""
 
     def result(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
         return operands[0].update(dtype=_FLOAT32)
@@ -121,7 +124,7 @@ class _Mamba2Scan(_Mixer):
 
 
 class _Mamba1Scan(_Mixer):
-    """As `_Mamba2Scan`, with a time step and a row of A for each channel."""
+    """The Mamba-1 scan. Its operands are as for `_Mamba2Scan`, with a time step and a row of A for each channel."""
 
     def result(self, *operands: ShapedArray, **params: Any) -> ShapedArray:
         return operands[0].update(dtype=_FLOAT32)
@@ -138,7 +141,7 @@ class _Mamba1Scan(_Mixer):
 
 
 def _partition(node: Node, axis: int) -> Layout | None:
-    """That of the result's heads or channels, on `axis` of a state."""
+    """The layout of the result's heads or channels, on `axis` of a state."""
     layout = node.sharding and node.sharding.result
     return layout.on(axis) if layout else None
 

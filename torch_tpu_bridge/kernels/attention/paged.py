@@ -108,7 +108,10 @@ def locate(metadata: RaggedMetadata, count: int, page_size: int) -> TokenLocatio
     in_slot = started & (not_ended | is_last_slot)
 
     def per_token(per_slot: Array) -> Array:
-        """A gather from a short array becomes a long chain of selects, which takes a second to compile."""
+        """Each token's entry of an array that has one for each slot.
+
+        A gather from a short array becomes a long chain of selects, which takes a second to compile.
+        """
         return jnp.where(in_slot, per_slot[:, None], 0).sum(0)
 
     slot = per_token(jnp.arange(len(ends)))

@@ -67,7 +67,7 @@ def choose_blocks(
     row_bytes = width * cache.dtype.itemsize
 
     def round_down(size: int, unit: int) -> int:
-        """To a multiple of `unit`, but not to zero."""
+        """Round down to a multiple of `unit`, but not to zero."""
         return max(size // unit, 1) * unit
 
     def heads_up_to(limit: int) -> int:

@@ -65,11 +65,14 @@ class Activation:
         return self._run(arguments, lambda x, taken, _: x[:, taken.start : taken.stop : taken.step])
 
     def in_kernel(self, *arguments: Array) -> Array:
-        """The same, in operations that Mosaic has."""
+        """The result, by operations that Mosaic has."""
         return self._run(arguments, _take_columns)
 
     def _run(self, arguments: Sequence[Array], take: Callable[[Array, range, str], Array]) -> Array:
-        """Results are held in float32, in which every chip computes, and are rounded to their own types."""
+        """Run the operations.
+
+        Results are held in float32, in which every chip computes, and are rounded to their own types.
+        """
         results = [x.astype(jnp.float32) for x in arguments]
         for operation in self.operations:
             if isinstance(operation, Columns):
@@ -86,7 +89,10 @@ class Activation:
 
 
 def _take_columns(x: Array, taken: range, dtype: str) -> Array:
-    """Mosaic has no stride along lanes, so interleaved columns are picked by the MXU, which does so exactly."""
+    """Take columns within a kernel.
+
+    Mosaic has no stride along lanes, so interleaved columns are picked by the MXU, which does so exactly.
+    """
     if taken.step == 1:
         return x[:, taken.start : taken.stop]
     span = LANES * taken.step

@@ -33,7 +33,7 @@ class MatmulTarget(NamedTuple):
 
     @staticmethod
     def current() -> "MatmulTarget":
-        """That of the current mesh. The interpreter stands for the least chip that has an int8 matrix unit."""
+        """The current mesh's target. The interpreter stands for the least chip that has an int8 matrix unit."""
         if not pltpu.is_tpu_device():
             return MatmulTarget(5, _SMALLEST_VMEM, 1, LANES, _are_int8, True)
         chip = pltpu.get_tpu_info()

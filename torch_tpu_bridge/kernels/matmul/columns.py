@@ -71,7 +71,7 @@ class ColumnBlocks:
 
     @staticmethod
     def of(matrices: Matrices, target: MatmulTarget) -> "ColumnBlocks":
-        """In blocks of one chunk, the least."""
+        """The matrices in the smallest blocks, of one chunk each."""
         stack: Any = matrices.weights
         layer = matrices.layer
         if layer is not None and target.interpret:  # the interpreter copies every operand, so it is handed one layer
@@ -113,7 +113,7 @@ class ColumnBlocks:
         return sum(map(size, jax.tree.leaves(self.stack), jax.tree.leaves(self.specs(lambda: ()))))
 
     def within(self, size: int, least_blocks: int = 1) -> "ColumnBlocks":
-        """In the fewest equal blocks of at most `size` bytes, or else in the least."""
+        """The matrices in the fewest equal blocks of at most `size` bytes, or else in the smallest."""
         most = max(size // replace(self, per_block=1).block_bytes, 1)
         return replace(self, per_block=ceil_div(self.chunks, max(ceil_div(self.chunks, most), least_blocks)))
 
@@ -163,7 +163,7 @@ class ColumnBlocks:
 
 
 def cost(blocks: list[ColumnBlocks], rows: int, reads: int) -> pl.CostEstimate:
-    """For XLA's scheduler: of `rows` rows through each matrix, which is read `reads` times."""
+    """The cost, for XLA's scheduler, of `rows` rows through each matrix, which is read `reads` times."""
     flops = sum(2 * rows * each.inputs * each.chunks * each.chunk for each in blocks)
     moved = sum(reads * each.block_bytes * each.count for each in blocks)
     return pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=moved)

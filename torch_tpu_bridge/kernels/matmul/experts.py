@@ -151,7 +151,10 @@ def _launch(
         return visits.tiles[core * most + visit], 0
 
     def block_index(side: int, core: Array, visit: Array, step: Array, visits: Visits, layer: Any) -> tuple[Any, ...]:
-        """Until its turn a matrix stays at the last visit's last block, so that each step fetches one block."""
+        """A matrix's index map.
+
+        Until its turn a matrix stays at the last visit's last block, so that each step fetches one block.
+        """
         last = plan.blocks[side].count - 1
         block = jnp.where(visit < visits.counts[core], step - first_steps[side], last)
         waits = (block < 0) & (visit > 0)
@@ -261,7 +264,7 @@ def _activate(layers: ExpertLayers, expert: Array, projected: Sequence[Any], bia
 def _store_own_rows(
     out: Any, inputs: _RowInputs, start: Array, end: Array, _: Any, columns: Any, result: Array
 ) -> None:
-    """The tile's other rows are those of the visits before and after."""
+    """Store this visit's rows of a tile. The tile's other rows are those of the visits before and after."""
     if inputs.scales is not None:
         result *= inputs.scales[...]
     row = lax.broadcasted_iota(jnp.int32, result.shape, 0)
@@ -270,6 +273,9 @@ def _store_own_rows(
 
 
 def _add_gated(out: Any, gate: Array, dtype: Any, _: Any, columns: Any, result: Array) -> None:
-    """A token that did not choose the expert gains nothing, even if its result overflowed."""
+    """Add an expert's results, times their gates.
+
+    A token that did not choose the expert gains nothing, even if its result overflowed.
+    """
     gate = jnp.broadcast_to(gate, result.shape)
     out[:, columns] += jnp.where(gate != 0, gate * result.astype(dtype).astype(jnp.float32), 0)

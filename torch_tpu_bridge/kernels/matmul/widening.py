@@ -102,7 +102,7 @@ def _scale_runs(values: Array, scales: Array, zeros: Array | None) -> Array:
 
 
 def _scale_shuffled(values: Array, scales: Array, zeros: Array | None, groups: Array, terms: int) -> Array:
-    """The same, where `groups` gives each input's row. Mosaic has no gather across tiles, so the MXU picks the rows.
+    """As `_scale_runs`, where `groups` gives each input's row. Mosaic has no gather across tiles, so the MXU picks.
 
     It does so exactly, since each scale is split into as many bfloat16 `terms` as its bits need.
     """
@@ -137,7 +137,7 @@ def _widen_values(values: Array, target: MatmulTarget) -> Array:
 
 
 def _widen_scales(scales: Array) -> Array:
-    """To float32. Integers are the bits of the types in `SCALE_BITS`."""
+    """The scales in float32. Integers are the bits of the types in `SCALE_BITS`."""
     if scales.dtype == jnp.uint8:
         return _from_bits(scales.astype(jnp.int32) << 23)
     if scales.dtype != jnp.int16:

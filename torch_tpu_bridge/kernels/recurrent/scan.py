@@ -135,7 +135,10 @@ def _prefill(
     size = min(recurrence.chunk_size, len(out))
 
     def one_chunk(n: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        """The window of tokens stops at the batch's end, so it may begin before the chunk."""
+        """Run one chunk of a segment.
+
+        The window of tokens stops at the batch's end, so it may begin before the chunk.
+        """
         out, current = carry
         start = segments.starts[i] + n * size
         first = jnp.minimum(start, len(out) - size)

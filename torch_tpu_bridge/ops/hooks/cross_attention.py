@@ -14,7 +14,7 @@ _NAME = f"{NAME}_encoder_decoder"
 
 
 def register_encoder_decoder() -> str:
-    """Return the `attn_implementation` under which Transformers now finds it."""
+    """Register our attention for encoder-decoder models, and return its `attn_implementation`."""
     AttentionInterface.register(_NAME, _attend_across)
     AttentionMaskInterface.register(_NAME, _Mask)
     return _NAME
@@ -29,7 +29,10 @@ def _attend_across(
     scaling: float | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """The lengths tell the two unmasked kinds apart. If the decoder's tokens are keys of either, the proof fails."""
+    """The `AttentionInterface` function: causal with a mask, and else the encoder's attention or cross-attention.
+
+    The lengths tell the two unmasked kinds apart. If the decoder's tokens are keys of either, the proof fails.
+    """
     if attention_mask is not None:
         return _attend(module, query, key, value, attention_mask, scaling=scaling, **others)
     _refuse_unknown(others)

@@ -86,7 +86,8 @@ class _HitExperts(_Symbol):
     def __iter__(self) -> Iterator["_Expert"]:  # type: ignore[override]
         if self.mode.loop:
             _refuse()
-        self.mode.loop = loop = _Routing(self.experts, is_loop=True)
+        loop = _Routing(self.experts, is_loop=True)
+        self.mode.loop = loop
         yield _Expert(loop, is_scalar=False)
         if {*map(id, loop.read)} & {*map(id, loop.written)}:  # a round would depend on those before it
             _refuse()
@@ -205,7 +206,8 @@ class _ExpertLoopMode(TorchFunctionMode):
         return _HitExperts(self, fact.source) if fact and not kwargs else NotImplemented
 
     def _on_where(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if isinstance(mask := args[0], _ExpertMask) and len(args) == 1:
+        mask = args[0]
+        if isinstance(mask, _ExpertMask) and len(args) == 1:
             return tuple(_Index(mask.routing, axis) for axis in mask.axes)
         return NotImplemented
 

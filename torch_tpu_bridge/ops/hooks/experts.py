@@ -59,7 +59,7 @@ def mixture(
 
 
 def register() -> str:
-    """Return the `experts_implementation` under which Transformers now finds us."""
+    """Register our experts with Transformers, and return their `experts_implementation`."""
     ExpertsInterface.register(_NAME, _forward)
     return _NAME
 

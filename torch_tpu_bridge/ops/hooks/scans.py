@@ -83,7 +83,7 @@ def _either(ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **
 def _convolution(
     hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **others: Any
 ) -> Tensor:
-    """`hidden_states` are `[1, channels, tokens]`, and `weight` is `[channels, taps]`."""
+    """The short causal convolution. `hidden_states` are `[1, channels, tokens]`, and `weight` is `[channels, taps]`."""
     _check(hidden_states, others)
     x = hidden_states[0].T.to(weight.dtype)
     out = _apply(convolution_p, torch.float32, x, weight.T) if weight.shape[1] > 1 else x * weight.T
@@ -102,7 +102,10 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Each is `[1, tokens, heads, ...]`. The log decay `g` is one number for a head, or one for each key channel."""
+    """The gated delta rule.
+
+    Each operand is `[1, tokens, heads, ...]`. The log decay `g` is one number for a head, or one for each key channel.
+    """
     _check(query, others)
     q, k = (x[0].float() for x in (query, key))
     if use_qk_l2norm_in_kernel:
@@ -125,7 +128,10 @@ def _mamba2_scan(
     dt_limit: tuple[float, float] = (0.0, float("inf")),
     **others: Any,
 ) -> Tensor:
-    """`hidden_states` are `[1, tokens, heads, head_size]`, and `B` and `C` are `[1, tokens, groups, state_size]`."""
+    """The Mamba-2 scan.
+
+    `hidden_states` are `[1, tokens, heads, head_size]`, and `B` and `C` are `[1, tokens, groups, state_size]`.
+    """
     _check(hidden_states, others)
     x = hidden_states[0]
     steps = _time_steps(dt[0], dt_bias, dt_softplus).clamp(*dt_limit)
@@ -146,7 +152,7 @@ def _mamba1_scan(
     delta_softplus: bool = False,
     **others: Any,
 ) -> Tensor:
-    """All that have tokens have them last, as `hidden_states`, which are `[1, channels, tokens]`."""
+    """The Mamba-1 scan. Tokens are the last axis, as in `hidden_states`, which are `[1, channels, tokens]`."""
     _check(hidden_states, others)
     x = hidden_states[0].T
     steps = _time_steps(dt[0].T, delta_bias, delta_softplus)

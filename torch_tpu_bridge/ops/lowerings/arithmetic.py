@@ -118,7 +118,7 @@ lowers(aten.cummin)(partial(_cumulative_extreme, lax.cummin))
 
 @lowers(aten.sort)
 def _sort(x: Array, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Array, Array]:
-    """Always stable, as on the CPU."""
+    """`aten.sort`, which is always stable here, as on the CPU."""
     if not x.ndim:
         return x, jnp.zeros((), int)
     return jnp.sort(x, dim, descending=descending), jnp.argsort(x, dim, stable=True, descending=descending)

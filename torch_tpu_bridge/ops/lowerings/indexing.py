@@ -19,7 +19,10 @@ lowers(aten.index_select)(lambda x, dim, index: jnp.take(x, index.ravel(), dim) 
 
 @lowers(aten.embedding)
 def _embedding(table: Array, ids: Array, *_: Any) -> Array:
-    """The other arguments bear on gradients only. An id out of range, an error in PyTorch, gives NaN."""
+    """An embedding lookup.
+
+    The other arguments bear on gradients only. An id out of range, an error in PyTorch, gives NaN.
+    """
     dimensions = lax.GatherDimensionNumbers(offset_dims=(ids.ndim,), collapsed_slice_dims=(0,), start_index_map=(0,))
     return lax.gather(table, jnp.expand_dims(ids, -1), dimensions, (1, table.shape[1]), mode="fill")
 
@@ -108,7 +111,7 @@ def _at(x: Array, indices: Sequence[Array | None]) -> Any:
 
 @lowers(aten.index.Tensor)
 def _index(x: Array, indices: Sequence[Array | None]) -> Array:
-    """By default JAX would clamp an index that is out of range."""
+    """Advanced indexing. By default JAX would clamp an index that is out of range."""
     return _at(x, indices).get(mode="fill")
 
 

@@ -99,7 +99,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> tuple[Array, Array]:
     def inside(window: _Window) -> Array:
-        """Each index in the padding is replaced by the window's first that is not."""
+        """`indices`, with each one in the padding replaced by the window's first that is not."""
         indices = window.indices()
         first = jnp.where(indices < 0, window.length - 1, indices).min(1, keepdims=True)
         return jnp.where((indices < 0) | (indices >= window.length), first, indices)

@@ -41,7 +41,7 @@ lowers(aten.triu)(jnp.triu)
 
 @lowers(aten.arange)
 def _arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Array:
-    """From an iota wherever that is exact, so that traces at different lengths differ only in numbers."""
+    """`aten.arange`, as an iota wherever that is exact, so that traces at different lengths differ only in numbers."""
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     integral = all(isinstance(bound, int) for bound in bounds) or dtype == torch.int64
     count = max(math.ceil((end - start) / step), 0)

@@ -118,7 +118,7 @@ def _attention(**form: Any) -> KernelForm:
 
 
 def _packed_attention() -> KernelForm:
-    """As an image encoder uses it: bidirectional, with heads of 80."""
+    """Packed attention, as an image encoder uses it: bidirectional, with heads of 80."""
     config = AttentionConfig(80**-0.5, right_window=UNLIMITED_WINDOW)
 
     def arguments(inputs: RandomInputs) -> Arguments:
@@ -131,7 +131,7 @@ def _packed_attention() -> KernelForm:
 
 
 def _attention_in_runs() -> KernelForm:
-    """As images among text use it: each run of tokens that see one another becomes a sequence."""
+    """Attention for images among text: each run of tokens that see one another becomes a sequence."""
 
     def call(
         attention: Any, q: Any, k: Any, v: Any, cache: Any, layer: Any, metadata: Any, *rest: Any, **options: Any
@@ -191,7 +191,10 @@ def _grouped_matmul(
     transposed: bool = False,
     encoding: Encoding | None = None,
 ) -> KernelForm:
-    """`sizes` are a matrix's inputs and outputs. A `stacked` form reads one layer of several, and applies gates."""
+    """A form of the grouped matmul.
+
+    `sizes` are a matrix's inputs and outputs. A `stacked` form reads one layer of several, and applies gates.
+    """
 
     def arguments(inputs: RandomInputs) -> Arguments:
         count, chosen = (16, 4) if inputs.full_size else (4, 2)
@@ -217,7 +220,10 @@ def _grouped_matmul(
 def _expert_mlp(
     tokens: int, sizes: tuple[int, int], encoding: Encoding | None, interleaved: bool = False
 ) -> KernelForm:
-    """`sizes` are the hidden size and an expert's width. `interleaved` is as for `swiglu`."""
+    """A form of the fused experts.
+
+    `sizes` are the hidden size and an expert's width. `interleaved` is as for `swiglu`.
+    """
 
     def arguments(inputs: RandomInputs) -> Arguments:
         count, chosen = (8, 4) if inputs.full_size else (4, 2)
@@ -365,7 +371,7 @@ def place(mesh: Mesh, arrays: Any) -> Any:
 
 
 def _largest_difference(actual: Any, expected: Any) -> float:
-    """NaN if either has one."""
+    """The largest absolute difference between two pytrees of arrays, or NaN if either has one."""
 
     def difference(a: Any, b: Any) -> np.floating:
         if a.shape != b.shape:

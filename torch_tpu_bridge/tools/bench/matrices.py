@@ -37,7 +37,7 @@ def random_quantized(
 
 
 def dequantized(matrix: Quantized) -> np.ndarray:
-    """`[..., in, out]` in float32. It is NumPy's work, so that a device's own conversion of narrow types is checked."""
+    """The matrix as `[..., in, out]` in float32. NumPy computes it, so that a device's own conversions are checked."""
     matrix = matrix.trimmed()
     *stack, rows, _ = matrix.values.shape
     scales = np.asarray(matrix.scales)

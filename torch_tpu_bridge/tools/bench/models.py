@@ -74,7 +74,10 @@ VARIANTS = {
 
 
 def check_variant(load: Load, variant: Variant, settings: BenchSettings, hardware: Hardware) -> Outcome:
-    """The variant generates and the baseline scores its tokens, so a near tie between two tokens fails nothing."""
+    """Compare a variant's log-probabilities with its baseline's.
+
+    The variant generates and the baseline scores its tokens, so a near tie between two tokens fails nothing.
+    """
     devices = settings.devices_on(hardware) if variant.parallel else 1
     if variant.parallel and devices == 1:
         return Outcome(Status.SKIPPED, "it needs more than one device")
@@ -104,7 +107,8 @@ def check_precompiled(load: Load, settings: BenchSettings, hardware: Hardware) -
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     command = "precompile"
     if hardware.is_tpu:
-        if not (name := slice_name(hardware)):
+        name = slice_name(hardware)
+        if not name:
             return Outcome(Status.SKIPPED, "precompile --tpu has no name for this slice")
         command += f" --tpu {name}"
     done = subprocess.run(
@@ -155,9 +159,9 @@ def _checkpoint(name: str, settings: BenchSettings, experts: int = 0) -> Path:
     folder = settings.scratch / f"{name}-{config.get('num_local_experts', 0)}"
     if not folder.exists():
         torch.manual_seed(0)
-        draft = Path(tempfile.mkdtemp(dir=settings.scratch))  # a process that is killed leaves no half of one
-        AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).save_pretrained(draft)
-        draft.rename(folder)
+        unfinished = Path(tempfile.mkdtemp(dir=settings.scratch))  # a process that is killed leaves no half of one
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).save_pretrained(unfinished)
+        unfinished.rename(folder)
     return folder
 
 

@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
     @staticmethod
     def of_difference(difference: float, tolerance: float, remark: str = "") -> "Outcome":
-        """NaN fails."""
+        """The outcome of comparing a difference with its tolerance. NaN fails."""
         status = Status.PASSED if difference <= tolerance else Status.FAILED
         return Outcome(status, f"differs by {difference:.2g} (limit {tolerance:g}){remark}")
 

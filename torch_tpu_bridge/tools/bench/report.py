@@ -93,7 +93,8 @@ class BenchReport:
         return "\n\n".join(parts) + "\n"
 
     def _headline(self) -> str:
-        if not (hardware := self._hardware):
+        hardware = self._hardware
+        if not hardware:
             return "JAX did not start."
         devices = f"{hardware.devices} x {hardware.kind}"
         if hardware.memory:

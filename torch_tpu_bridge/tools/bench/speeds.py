@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from ...chips import CHIPS
+from ...chips import chip_of
 from ...compile_cache.jit import XlaCompiler
 from ...kernels.arrays import ceil_div
 from ...kernels.attention import pallas_kernel
@@ -95,8 +95,9 @@ def decode_bandwidth(settings: BenchSettings, hardware: Hardware) -> Outcome:
 
     bytes_per_token = _KV_HEADS * 2 * _HEAD_SIZE * problem.cache.dtype.itemsize
     speed = calls * sequences * context * bytes_per_token / _best_seconds(run)
-    peaks = [chip.bytes_per_second for chip in CHIPS.values() if chip.kind == hardware.kind]
-    remark = "".join(f", {speed / peak:.0%} of peak" for peak in peaks) if hardware.is_tpu else ", interpreted"
+    chip = chip_of(hardware.kind)
+    of_peak = f", {speed / chip.bytes_per_second:.0%} of peak" if chip else ""
+    remark = of_peak if hardware.is_tpu else ", interpreted"
     return Outcome(Status.MEASURED, f"{sequences} x {context:,} tokens on one device: {speed / 1e9:.4g} GB/s{remark}")
 
 
@@ -131,7 +132,7 @@ class ModelSpeeds:
         return Outcome(status, f"{detail} (limit {_SLOWEST_LOOP:.0%})")
 
     def _tokens_per_second(self, hardware: Hardware, layer_loop: bool) -> dict[int, float]:
-        """By the size of the batch."""
+        """The model's new tokens a second, by the size of the batch."""
         if layer_loop in self._rates:
             return self._rates[layer_loop]
         settings = self._settings

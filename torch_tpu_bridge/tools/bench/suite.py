@@ -77,7 +77,10 @@ class Suite:
         return self.checks[name](hardware)
 
     def _require(self, hardware: Hardware) -> None:
-        """After a crash, a new process may not get the TPU. What it then finds on the CPU must not count."""
+        """Raise unless this process has the `hardware` that the first one found.
+
+        After a crash, a new process may not get the TPU. What it then finds on the CPU must not count.
+        """
         found = self.find_hardware()
         if (found.kind, found.devices) != (hardware.kind, hardware.devices):
             raise RuntimeError(f"This process found {found.devices} x {found.kind}. {' '.join(found.warnings)}")

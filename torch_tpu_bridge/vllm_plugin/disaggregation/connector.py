@@ -60,7 +60,9 @@ class BridgeConnector(KVConnectorBase_V1, SupportsHMA):
             self._consumer.add(request)
         elif wants_ticket and self._producer:
             self._producer.add(request)
-            request.truncate_block_hashes(self._hash_block_size(), self._vllm_config.num_hash_lookahead_tokens)
+            hash_block_size = self._kv_cache_config.hash_block_size
+            assert hash_block_size
+            request.truncate_block_hashes(hash_block_size, self._vllm_config.num_hash_lookahead_tokens)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         if request.request_id in self._refused or request.request_id in self._consumer.errors:
@@ -115,7 +117,10 @@ class BridgeConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        """No free is delayed, since a producer has its own references to the blocks."""
+        """Whether to delay freeing the request's blocks, and its ticket if it has one.
+
+        No free is delayed, since a producer has its own references to the blocks.
+        """
         self._consumer.finish(request)
         return False, self._producer.finish(request) if self._producer else None
 
@@ -127,10 +132,6 @@ class BridgeConnector(KVConnectorBase_V1, SupportsHMA):
             self._consumer.close()
         if self._producer:
             self._producer.server.close()
-
-    def _hash_block_size(self) -> int:
-        assert self._kv_cache_config.hash_block_size
-        return self._kv_cache_config.hash_block_size
 
     def _for_workers(self, *args: Any, **kwargs: Any) -> None:
         raise AssertionError("Our workers have no connector.")

@@ -50,7 +50,7 @@ class _Transfer:
 
 
 class Consumer:
-    """Follows tickets. Nothing here waits, and every host writes a part in the same step.
+    """Fetches the pages that tickets name. Nothing here waits, and every host writes a part in the same step.
 
     `ended` has the requests whose transfers are over, and `errors` says why any request cannot have its pages.
     """
@@ -98,7 +98,7 @@ class Consumer:
         return max(ticket.remote_num_tokens - computed, 0)
 
     def start(self, request: Request, count: int) -> None:
-        """The request now has blocks, for `count` tokens that are to be loaded."""
+        """Begin a request's transfer, now that it has blocks for the `count` tokens that are to be loaded."""
         self._samples.pop(request.request_id, None)
         if not (ticket := self._tickets.pop(request.request_id, None)):
             return
@@ -113,7 +113,7 @@ class Consumer:
         self._new[claimant] = request
 
     def finish(self, request: Request) -> None:
-        """The request has ended. A part that is on its way is still fetched, so that the producer is rid of it."""
+        """Forget a request that has ended. A part on its way is still fetched, so that the producer can free it."""
         self._samples.pop(request.request_id, None)
         if ticket := self._tickets.pop(request.request_id, None):
             self._give_back(ticket, "")
@@ -130,6 +130,7 @@ class Consumer:
         return requests
 
     def hear(self, report: TransferReport) -> None:
+        """Record the workers' report: their identities, and the pulls that have ended."""
         for claimant in report.identities.keys() & self._transfers.keys():
             self._transfers[claimant].identity = report.identities[claimant]
         for claimant, error in report.pulled:
@@ -176,6 +177,7 @@ class Consumer:
         return None
 
     def _claim(self, claimant: str, transfer: _Transfer, room: int) -> None:
+        """Ask the producer, in another thread, for as many of the missing pages as fit in `room` bytes."""
         assert transfer.identity is not None
         positions = list(transfer.missing)
         count = self._pages.count_within(positions, room)
@@ -195,5 +197,6 @@ class Consumer:
             self.errors[transfer.request_id] = error
 
     def _give_back(self, ticket: Ticket, claimant: str) -> None:
+        """Tell the producer that it may free the ticket's pages."""
         claim = Claim(ticket.remote_request_id, claimant)
         self._threads.submit(send_claim, ticket.producer, claim, self._settings.transfer_timeout)

@@ -18,7 +18,7 @@ CLAIM_PATH = "/claim"
 _LATER_SAMPLE = re.compile(r"^[1-9]\d*_")  # how vLLM's ids begin for all but the first of a prompt's `n` samples
 
 type Identity = dict[str, str]  # all that a KV cache's contents depend on beside the prompt, by name
-type Position = tuple[int, int]  # a cache group, and a page's place in a sequence. A recurrent state's is 0.
+type Position = tuple[int, int]  # a cache group, and a page's index in a sequence. A recurrent state's is 0.
 type PageId = tuple[int, int]  # a cache group, and a page or a state slot
 
 
@@ -70,7 +70,7 @@ class Shipment(NamedTuple):
 
 @dataclass
 class WorkerLayout(KVConnectorHandshakeMetadata):
-    """A worker's transfer server, the places of its devices in the mesh, and the bytes of a page of each group."""
+    """A worker's transfer server, the indices of its devices in the mesh, and the bytes of a page of each group."""
 
     address: tuple[str, int]
     devices: list[int]

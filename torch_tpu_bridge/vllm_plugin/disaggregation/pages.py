@@ -31,7 +31,7 @@ class ServerPages:
         self.is_recurrent = isinstance(self._managers[-1], StateManager)
 
     def blocks(self, request_id: str, start: int, end: int) -> dict[Position, KVCacheBlock]:
-        """Those that a request has for its tokens from `start` to `end`, and for its recurrent state after them."""
+        """A request's blocks for its tokens from `start` to `end`, and for its recurrent state after them."""
         found = {}
         for group, manager in enumerate(self._managers):
             own = manager.req_to_blocks[request_id]
@@ -39,12 +39,12 @@ class ServerPages:
             if isinstance(manager, StateManager):
                 found[group, 0] = own[last]
             elif self._page_bytes[group]:
-                places = range(start // manager.block_size, last + 1)
-                found |= {(group, place): own[place] for place in places if not own[place].is_null}
+                indices = range(start // manager.block_size, last + 1)
+                found |= {(group, index): own[index] for index in indices if not own[index].is_null}
         return found
 
     def hold(self, blocks: dict[Position, KVCacheBlock]) -> None:
-        """Keep them from being reused, even once their request has ended."""
+        """Keep blocks from being reused, even once their request has ended."""
         for (group, _), block in blocks.items():
             self._managers[group].block_pool.touch([block])
 
@@ -54,7 +54,7 @@ class ServerPages:
             self._managers[group].block_pool.free_blocks([block])
 
     def bytes_of(self, positions: Sequence[Position]) -> int:
-        """What their pages take on the first device, which is the fullest."""
+        """The bytes that these positions' pages take on the first device, which is the fullest."""
         counts = Counter(group for group, _ in positions)
         return sum(ceil_div(count, len(self.addresses)) * self._page_bytes[group] for group, count in counts.items())
 

@@ -97,6 +97,7 @@ class Producer:
                 orders.identify[self._hold(request)] = request.lora_request
 
     def hear(self, report: TransferReport) -> None:
+        """Record the identities that the workers report for the held prompts."""
         for secret in report.identities.keys() & self._held.keys():
             self._held[secret].identity = report.identities[secret]
 
@@ -134,12 +135,14 @@ class Producer:
         self._pages.hold(blocks)
         if earlier := self._held.get(self._secrets.get(request.request_id, "")):  # it has been preempted since
             earlier.expiry = 0
-        self._secrets[request.request_id] = secret = secrets.token_hex(16)
+        secret = secrets.token_hex(16)
+        self._secrets[request.request_id] = secret
         with self._lock:
             self._held[secret] = _HeldPrompt(request.request_id, blocks, length, prompt_digest(request, length))
         return secret
 
     def _answer(self, claim: Claim) -> Grant:
+        """Grant as many of a claim's pages as there is staging memory for, or refuse it."""
         with self._lock:
             now = time.monotonic()
             self._staged = {key: each for key, each in self._staged.items() if key != claim.claimant and each[1] > now}
@@ -161,7 +164,7 @@ class Producer:
             return self._grant(held, part)
 
     def _grant(self, held: _HeldPrompt, positions: list[Position]) -> Grant:
-        """A group's pages leave from the devices in turn."""
+        """Queue these pages to be sent. A group's pages leave from the devices in turn."""
         addresses = []
         seen = Counter[int]()
         for group, _ in positions:

@@ -1,6 +1,5 @@
 """`BridgeConnector`'s settings, which are in `--kv-transfer-config`."""
 
-import math
 from ipaddress import ip_address, ip_network
 from typing import TYPE_CHECKING
 
@@ -37,7 +36,7 @@ class TransferSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         for network in self.allowed_hosts or ():
             ip_network(network)
         for name in "ticket_timeout", "transfer_timeout":
-            if not (math.isfinite(seconds := getattr(self, name)) and 0 < seconds <= _MOST_SECONDS):
+            if not 0 < getattr(self, name) <= _MOST_SECONDS:  # NaN fails this too
                 raise ValueError(f"{name} must be a number of seconds above 0, and at most {_MOST_SECONDS}")
 
     @staticmethod
@@ -49,7 +48,7 @@ class TransferSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise InputError(f"--kv-transfer-config is not valid for {CONNECTOR}: {error}.") from error
 
     def allows(self, host: str) -> bool:
-        """Whether a consumer may connect to it. A name is never looked up."""
+        """Whether a consumer may connect to `host`. A name is never looked up."""
         try:
             address = ip_address(host)
         except ValueError:

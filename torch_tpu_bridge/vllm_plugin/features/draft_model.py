@@ -44,8 +44,9 @@ class DraftModelSpeculation(DraftSpeculation):
         self.draft_params = draft_weights(draft, checkpoint, loaded.free_bytes, wanted=bool(loaded.params))
 
     def _check_token_budget(self, loaded: LoadedModel) -> None:
-        """vLLM's scheduler keeps one token of a step for the draft, and would wait forever for a chunk that needs it.
+        """Raise if a step's token budget has no room for the smallest chunk beside the draft's token.
 
+        vLLM's scheduler keeps one token of a step for the draft, and would wait forever for a chunk that needs it.
         That is a token with its draft tokens, or a whole block of a recurrent model whose prefixes are cached.
         """
         budget = self.config.scheduler_config.max_num_batched_tokens
@@ -54,7 +55,7 @@ class DraftModelSpeculation(DraftSpeculation):
             raise InputError(f"With this draft model, --max-num-batched-tokens must be more than {budget}.")
 
     def _first_pass(self, running: RunningStep, tokens: Sequence[list[int]], drafting: np.ndarray) -> FirstPass:
-        """The step's tokens that stand, and the one sampled after them, for which the scheduler has left room.
+        """The step's accepted tokens, and the one sampled after them, for which the scheduler has left room.
 
         Of those that were draft tokens, all but the last are in the draft's KV cache already.
         """

@@ -46,7 +46,10 @@ class DraftSpeculation(Speculation):
 
     @abstractmethod
     def _first_pass(self, running: RunningStep, tokens: Sequence[list[int]], drafting: np.ndarray) -> FirstPass:
-        """`tokens` are each sequence's, with those just accepted. Only the `drafting` ones will get draft tokens."""
+        """The draft's first batch after a step.
+
+        `tokens` are each sequence's, with those just accepted. Only the `drafting` ones will get draft tokens.
+        """
 
     def _carried(self, output: StepOutput, rows: np.ndarray) -> Mapping[str, Any]:
         """The token inputs of the draft's next pass, whose tokens follow these `rows` of its last."""
@@ -57,7 +60,7 @@ class DraftSpeculation(Speculation):
         return np.arange(self.draft.vocab_size, dtype=np.int32)
 
     def compile_options(self, options: CompileOptions) -> CompileOptions:
-        """The draft attends to every token, so no page may be given back."""
+        """Keep every page of sliding-window layers, since the draft attends to every token."""
         if stages_of(options.compiler.mesh) > 1:
             method = self.settings.method
             raise UnsupportedError(f"The speculative method {method} is not supported with --pipeline-parallel-size.")
@@ -135,7 +138,7 @@ class HiddenStateSpeculation(DraftSpeculation):
 
     @abstractmethod
     def _from_draft(self, hidden: HiddenStates) -> Mapping[str, Any]:
-        """The same from its own, for the positions that the target has not reached."""
+        """The draft's token inputs, from its own hidden states, for the positions that the target has not reached."""
 
     def warm_up(self, calls: list[Call], step: Step, pages: int) -> list[Call]:
         own = self._draft_step
@@ -145,7 +148,7 @@ class HiddenStateSpeculation(DraftSpeculation):
         return [*super().warm_up(calls, step, pages), *takes]
 
     def _first_pass(self, running: RunningStep, tokens: Sequence[list[int]], drafting: np.ndarray) -> FirstPass:
-        """The step's own positions, among which the rejected ones do no harm."""
+        """A batch at the step's own positions, among which the rejected ones do no harm."""
         _, _, starts, counts = running.scheduled
         following = []
         for own, start, count in zip(tokens, starts + 1, counts, strict=True):

@@ -25,7 +25,7 @@ from .protocol import LoadedModel, ServingFeature
 
 
 class _Pull(NamedTuple):
-    """A shipment that is being fetched, with this host's pages by their places in it."""
+    """A shipment that is being fetched, with this host's pages by their indices in it."""
 
     shipment: Shipment
     contents: dict[int, Page]
@@ -50,7 +50,8 @@ class KVTransfer(ServingFeature):
         return is_disaggregated(config)
 
     def load(self, loaded: LoadedModel) -> None:
-        self._model = model = loaded.model
+        model = loaded.model
+        self._model = model
         self._adapter_version = loaded.adapter_version
         reason = None
         if model.why_not_paged:
@@ -61,7 +62,7 @@ class KVTransfer(ServingFeature):
             raise UnsupportedError(f"{CONNECTOR} is not supported for this model, since {reason}.")
 
     def warm_up(self, calls: list[Call], step: Step, pages: int) -> list[Call]:
-        """Its programs are compiled apart, since the warm-up has no arrays to run them on."""
+        """Compile its programs apart from `calls`, since the warm-up has no arrays to run them on."""
         self.allocate(pages)
         return calls
 
@@ -72,7 +73,7 @@ class KVTransfer(ServingFeature):
         return [staged, *(call.memory for group in self._groups for call in group.calls())]
 
     def allocate(self, pages: int) -> None:
-        """It compiles even under `--enforce-eager`, since the other server waits for only so long."""
+        """Compile its programs, even under `--enforce-eager`, since the other server waits for only so long."""
         if pages != self._pages:
             shapes = self._model.cache_shapes(pages, self.config.cache_config.block_size)
             self._groups = [GroupPages(self._model, index, shapes) for index in range(len(self._model.cache_groups))]
@@ -84,19 +85,19 @@ class KVTransfer(ServingFeature):
         mesh = self._model.mesh
         host = self._settings.kv_ip if jax.process_count() == 1 else get_ip()
         self._server = PageServer(mesh.local_devices[0], host)
-        places = [place for place, device in enumerate(mesh.devices.flat) if device in mesh.local_devices]
-        return WorkerLayout(self._server.address, places, [group.bytes for group in self._groups])
+        indices = [index for index, device in enumerate(mesh.devices.flat) if device in mesh.local_devices]
+        return WorkerLayout(self._server.address, indices, [group.bytes for group in self._groups])
 
     def move_pages(self, schedule: SchedulerOutput, cache: list[Array]) -> list[Array]:
-        """Sends come first, since a page may have been given to another request."""
+        """Carry out the connector's orders. Sends come first, since a page may have been given to another request."""
         orders = schedule.kv_connector_metadata
         assert isinstance(orders, TransferOrders)
         for shipment in orders.send:
             self._send(cache, shipment)
         for key, is_wanted in orders.settle.items():
             pull = self._pulls.pop(key)
-            for group, places, pages in self._by_group(pull.shipment) if is_wanted else ():
-                cache = group.write(cache, pages, [pull.contents.get(place) for place in places])
+            for group, indices, pages in self._by_group(pull.shipment) if is_wanted else ():
+                cache = group.write(cache, pages, [pull.contents.get(index) for index in indices])
         for key, shipment in orders.pull.items():
             self._pulls[key] = self._pull(shipment)
             self._unreported.add(key)
@@ -120,28 +121,28 @@ class KVTransfer(ServingFeature):
         self._identity = None
 
     def _by_group(self, shipment: Shipment) -> Iterator[tuple[GroupPages, list[int], list[int]]]:
-        """Each cache group of a shipment, with its pages' places in the shipment, and those pages."""
-        places = defaultdict(list)
-        for place, (index, _) in enumerate(shipment.pages):
-            places[index].append(place)
-        for index, own in places.items():
-            yield self._groups[index], own, [shipment.pages[place][1] for place in own]
+        """Each cache group of a shipment, with its pages' indices in the shipment, and those pages."""
+        indices = defaultdict(list)
+        for index, (group, _) in enumerate(shipment.pages):
+            indices[group].append(index)
+        for group, own in indices.items():
+            yield self._groups[group], own, [shipment.pages[index][1] for index in own]
 
     def _send(self, cache: list[Array], shipment: Shipment) -> None:
-        for group, places, pages in self._by_group(shipment):
-            for place, page in zip(places, group.read(cache, pages), strict=True):
+        for group, indices, pages in self._by_group(shipment):
+            for index, page in zip(indices, group.read(cache, pages), strict=True):
                 if page:
-                    self._server.offer(shipment.grant.first_uuid + place, page, self._settings.ticket_timeout)
+                    self._server.offer(shipment.grant.first_uuid + index, page, self._settings.ticket_timeout)
 
     def _pull(self, shipment: Shipment) -> _Pull:
         seconds = self._settings.transfer_timeout
         grant = shipment.grant
         contents = {}
-        for group, places, _ in self._by_group(shipment):
-            for turn, place in enumerate(places):
+        for group, indices, _ in self._by_group(shipment):
+            for turn, index in enumerate(indices):
                 if device := group.device_for(turn):
-                    uuid = grant.first_uuid + place
-                    contents[place] = self._server.pull(grant.addresses[place], uuid, group.like, device, seconds)
+                    uuid = grant.first_uuid + index
+                    contents[index] = self._server.pull(grant.addresses[index], uuid, group.like, device, seconds)
         return _Pull(shipment, contents, time.monotonic() + seconds)
 
     def _error_of(self, pull: _Pull, has_arrived: bool) -> str | None:
@@ -158,7 +159,7 @@ class KVTransfer(ServingFeature):
         return error
 
     def _identify(self) -> Identity:
-        """All that must be the same on two servers for their pages to be. None of it depends on the sharding."""
+        """What two servers must have in common for their KV caches to agree. None of it depends on the sharding."""
         model = self._model
         quantization = model.options.quantization
         trained = model.weights.trained

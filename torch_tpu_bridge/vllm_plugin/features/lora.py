@@ -110,6 +110,7 @@ class Adapters(ServingFeature):
         return self._versions.get((request.lora_name, request.lora_path)) or f"unread {uuid.uuid4()}"
 
     def _current(self, request: LoRARequest) -> _HostAdapter:
+        """The request's adapter, from the host's cache or else from its files."""
         known = self.loaded.get(request.lora_int_id)
         adapter = known if known and known.request == request else self._read(request)
         if self._has_changed(adapter):
@@ -117,12 +118,15 @@ class Adapters(ServingFeature):
         return adapter
 
     def _has_changed(self, adapter: _HostAdapter) -> bool:
-        """vLLM knows a prefix by its adapter's name and path, whatever the files there now hold."""
+        """Whether its matrices differ from those first read.
+
+        vLLM knows a prefix by its adapter's name and path, whatever the files there now hold.
+        """
         key = adapter.request.lora_name, adapter.request.lora_path
         return self._versions.setdefault(key, adapter.version) != adapter.version
 
     def _keep(self, adapter: _HostAdapter, needed: Collection[int]) -> None:
-        """Make it the most recently used, and evict others to stay within the limit."""
+        """Make an adapter the most recently used on the host, and evict others to stay within the limit."""
         number = adapter.request.lora_int_id
         self.loaded.pop(number, None)
         spare = [each for each in self.loaded if each not in self._pinned and each not in needed]
@@ -131,7 +135,7 @@ class Adapters(ServingFeature):
         self.loaded[number] = adapter
 
     def _fill_slots(self, adapters: list[_HostAdapter]) -> dict[int, int]:
-        """See that each is in a slot. Return the slots, counted from 1, by the adapters' ids."""
+        """Give each adapter a slot on the devices. Return the slots, counted from 1, by the adapters' ids."""
         wanted = set(map(id, adapters))
         for adapter in adapters:
             if not any(adapter is each for each in self._in_slots):
@@ -141,6 +145,7 @@ class Adapters(ServingFeature):
         return {each.request.lora_int_id: slot for slot, each in held if each and id(each) in wanted}
 
     def _read(self, request: LoRARequest) -> _HostAdapter:
+        """Read an adapter's files, and raise unless it can share a batch with others."""
         model = self._model
         adapter = Adapter(request.lora_path).read(model.module)
         matrices = {}

@@ -19,7 +19,7 @@ class MtpSpeculation(HiddenStateSpeculation):
     methods = ("mtp",)
 
     def compile_options(self, options: CompileOptions) -> CompileOptions:
-        """Whatever is refused, is so before the target's weights are read."""
+        """Refuse what MTP does not support, before the target's weights are read. The options are as for any draft."""
         target = self.config.model_config
         if self.settings.model not in (target.model, target.model_weights):
             raise UnsupportedError("The speculative option model is not supported with mtp, which reads the target's.")

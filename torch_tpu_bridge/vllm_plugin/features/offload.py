@@ -33,7 +33,8 @@ class Offload(ServingFeature):
         return config.cache_config.kv_offloading_size is not None
 
     def load(self, loaded: LoadedModel) -> None:
-        self._model = model = loaded.model
+        model = loaded.model
+        self._model = model
         if model.why_not_paged:
             reason = "it takes the dense route"
         elif model.has_state_table:
@@ -44,7 +45,7 @@ class Offload(ServingFeature):
             raise UnsupportedError(f"--kv-offloading-size is not supported for this model, since {reason}.")
 
     def warm_up(self, calls: list[Call], step: Step, pages: int) -> list[Call]:
-        """Its programs are compiled apart, since the warm-up has no arrays to run them on."""
+        """Compile its programs apart from `calls`, since the warm-up has no arrays to run them on."""
         self.allocate(pages)
         compile_all(self._host_pages.calls())
         return calls
@@ -56,7 +57,7 @@ class Offload(ServingFeature):
             self._pages = pages
 
     def move_pages(self, schedule: SchedulerOutput, cache: list[Array]) -> list[Array]:
-        """Stores come first, since a page may have been given to another request."""
+        """Run the connector's jobs. Stores come first, since a page may have been given to another request."""
         jobs = schedule.kv_connector_metadata
         assert isinstance(jobs, OffloadingConnectorMetadata)
         urgent = jobs.jobs_to_flush or ()

@@ -34,7 +34,8 @@ class Pooling(ServingFeature):
 
     def load(self, loaded: LoadedModel) -> None:
         assert isinstance(loaded.model, PoolingModel)
-        self._model = model = loaded.model
+        model = loaded.model
+        self._model = model
         self._hidden: dict[int, list[torch.Tensor]] = {}  # by state slot, as the next is
         self._token_inputs: dict[int, dict[str, np.ndarray]] = {}
         settings: Any = self.config.model_config.pooler_config
@@ -47,13 +48,13 @@ class Pooling(ServingFeature):
         if (own_pooling or settings.seq_pooling_type) != "LAST" or self._padding is not None:
             self.config.cache_config.enable_prefix_caching = False  # it may need any token's hidden states
         if model.model_spec.bidirectional:
-            self._take_prompts_whole()
+            self._disable_chunked_prefill()
 
     def tasks(self) -> tuple[str, ...]:
         return tuple(sorted(self._pooler.get_supported_tasks()))
 
     def warm_up(self, calls: list[Call], step: Step, pages: int) -> list[Call]:
-        """Only the steps and any classifier, since nothing is sampled."""
+        """The programs to compile: only the steps and any classifier, since nothing is sampled."""
         steps = [step.call_for(tokens, pages) for tokens in step.limits.buckets[::-1]]
         return steps + ([self._model.classifier.call()] if self._model.classifier else [])
 
@@ -94,7 +95,7 @@ class Pooling(ServingFeature):
                     failures[name] = not_finite("pooled output", request)
         return StepResult(names, [[] for _ in names], pooler_output=results, failures=failures)
 
-    def _take_prompts_whole(self) -> None:
+    def _disable_chunked_prefill(self) -> None:
         scheduler = self.config.scheduler_config
         too_few = scheduler.max_num_batched_tokens < self.config.model_config.max_model_len
         if too_few or scheduler.long_prefill_token_threshold:

@@ -111,18 +111,18 @@ class ServingFeature(Feature):
         """Load whatever it needs. This comes before the KV cache takes the memory that is left."""
 
     def start(self, step: Step) -> None:
-        """The step is now known. This runs again if its limits change."""
+        """Take the step, once it is known. This runs again if its limits change."""
 
     def warm_up(self, calls: list[Call], step: Step, pages: int) -> list[Call]:
         """The programs to compile before serving, given those that would be without it."""
         return calls
 
     def program_memory(self) -> list[ProgramMemory]:
-        """That of any programs which it has compiled by itself. The KV cache leaves room for them."""
+        """The memory of any programs that it has compiled by itself. The KV cache leaves room for them."""
         return []
 
     def allocate(self, pages: int) -> None:
-        """The size of the KV cache is now known."""
+        """Make whatever depends on the size of the KV cache, once that is known."""
 
     def run_once(self) -> None:
         """Run the programs of `program_memory`, now that the KV cache has its memory."""
@@ -157,4 +157,4 @@ class ServingFeature(Feature):
         """Free what it has on the devices, but for `draft_params`. `allocate` runs again before the next step."""
 
     def forget(self) -> None:
-        """The weights have changed. Drop what was computed with the old ones."""
+        """Drop what was computed with the old weights, after they have changed."""

@@ -102,7 +102,10 @@ class RecurrentState(ServingFeature):
         return {}
 
     def _slots_for_drafts(self, slot: int, end: int, count: int) -> np.ndarray:
-        """One for the state before a sequence's last `count` tokens, and one after each. A block's end gets its own."""
+        """The state slots for the state before a sequence's last `count` tokens, and after each of them.
+
+        A state at the end of a block goes in that block's own slot.
+        """
         lengths = np.arange(end - count, end + 1)
         last_block = (end - 1) // self._block_size
         columns = np.where(lengths % self._block_size, last_block + end - lengths, lengths // self._block_size - 1)

@@ -100,7 +100,7 @@ class Speculation(ServingFeature, ABC):
     def _sample_on_device(
         self, running: RunningStep, rows: SamplingRows, starts: list[int]
     ) -> tuple[Array, Logprobs | None]:
-        """`starts` has each sequence's first row of logits."""
+        """The accepted tokens, and any log-probabilities. `starts` has each sequence's first row of logits."""
         sampler = self._step.sampler
         drafted, firsts, slots, positions = np.zeros((4, self._step.rows), np.int32)
         earlier = np.full((self._step.rows, self._step.limits.drafts), -1)  # the drafts before each row
@@ -114,7 +114,8 @@ class Speculation(ServingFeature, ABC):
             firsts[own] = own[0]
             slots[own] = running.scheduled.slots[row] if rows.ready[row] else sampler.no_slot
             for count, at in enumerate(own):
-                positions[at] = position = len(request.tokens) + count
+                position = len(request.tokens) + count
+                positions[at] = position
                 earlier[at, :count] = drafts[:count]
                 if rows.ready[row] and (request.has_adjustments or grammar is not None):
                     allowed = None if grammar is None else grammar[count]
@@ -150,12 +151,14 @@ class NgramSpeculation(Speculation):
         return [self._look_up(slots[row], request) if ready[row] else [] for row, request in requests.items()]
 
     def _look_up(self, slot: int, request: RequestState) -> list[int]:
+        """The tokens that followed the longest n-gram with which the request ends, where it first occurred."""
         owner, text = self._texts.get(slot, (None, ""))
         text = text if owner is request else ""
         text += "".join(map(chr, request.tokens[len(text) :]))
         self._texts[slot] = request, text
         for length in self._lengths:
-            if (start := text.find(text[-length:], 0, -1)) >= 0:
+            start = text.find(text[-length:], 0, -1)
+            if start >= 0:
                 return request.tokens[start + length : start + length + self._step.limits.drafts]
         return []
 

@@ -26,7 +26,8 @@ class Transcription(ServingFeature):
 
     def load(self, loaded: LoadedModel) -> None:
         assert isinstance(loaded.model, EncoderDecoderModel)
-        self._model = model = loaded.model
+        model = loaded.model
+        self._model = model
         self._params = loaded.params
         self._group = [type(group) for group in model.cache_groups].index(CrossAttentionGroup)
         self._page_size = loaded.limits.page_size
@@ -71,7 +72,7 @@ class Transcription(ServingFeature):
 
 
 def _suppressed_tokens(settings: ModelConfig, vocab_size: int) -> SuppressedTokens:
-    """Those that Transformers' `generate` would rule out. The generation config is the one that vLLM's flags choose."""
+    """The tokens that Transformers' `generate` would rule out, by the generation config that vLLM's flags choose."""
     saved = {} if settings.generation_config == "vllm" else settings.try_get_generation_config()
     defaults = saved | settings.override_generation_config
 

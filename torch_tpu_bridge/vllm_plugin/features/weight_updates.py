@@ -56,7 +56,7 @@ class WeightUpdates(ServingFeature):
         self._has_stepped = False
 
     def replace(self, weights: Any, mapping: NameMap = None) -> None:
-        """As `Model.sync_weights`. Requests that are under way compute their tokens again."""
+        """Replace weights, as `Model.sync_weights` does. Requests that are under way compute their tokens again."""
         self._check_awake()
         model = self._model
         update = WeightUpdate(weights, mapping)
@@ -66,7 +66,7 @@ class WeightUpdates(ServingFeature):
         else:
             update.check(model.module, model.module.config)
             model.update_weights(self._params, lambda: update.converted(self._conversion, model.mesh))
-        self._outdate()
+        self._invalidate_once()
 
     def receive(self, weights: Iterable[tuple[str, Any]]) -> set[str]:
         """Take some of an update's tensors, and return their names. The pieces of a weight may come in many calls."""
@@ -97,7 +97,7 @@ class WeightUpdates(ServingFeature):
             else:
                 model.reload_weights(self._params, whole_checkpoint)
         self._pieces.clear()
-        self._outdate()
+        self._invalidate_once()
 
     @cached_property
     def _conversion(self) -> Conversion:
@@ -116,7 +116,7 @@ class WeightUpdates(ServingFeature):
         size = sum(weights.tensors[weights.names[each]].numel() for each in self._conversion.targets(name))
         return self._pieces.pop(target) if sum(piece.numel() for piece in pieces.values()) >= size else {}
 
-    def _outdate(self) -> None:
+    def _invalidate_once(self) -> None:
         """Clear the caches, once for all the parts of an update."""
         if self._has_stepped:
             self._invalidate()

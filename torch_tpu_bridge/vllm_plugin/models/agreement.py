@@ -84,7 +84,7 @@ def check_agreement(
 def _disagreement(
     model: VllmForCausalLM, config: VllmConfig, hf_config: PreTrainedConfig, factory: ModelFactory
 ) -> str | None:
-    """How the two differ, if they do."""
+    """How vLLM's class differs from the reference implementation, if it does."""
     build = partial(_build_reference, factory)
     try:
         full_size = build(factory.config)
@@ -157,7 +157,7 @@ def _embeddings(reference: Any) -> torch.Tensor:
 
 
 def _randomize(reference: PreTrainedModel) -> None:
-    """Give it weights under which attention is uneven, and a norm's epsilon and a router's bias both show."""
+    """Give it random weights under which attention is uneven, and a norm's epsilon and a router's bias both show."""
     parameters = _language_parameters(reference)
     count = sum(parameter.numel() for parameter in parameters)
     if count > _MAX_PARAMETERS:
@@ -194,7 +194,7 @@ def _as_saved(reference: PreTrainedModel, with_tied: bool) -> dict[str, torch.Te
 
 
 def _positions(max_model_len: int) -> list[torch.Tensor]:
-    """The first positions in a row, which cross each window, and then some from all over the context."""
+    """Two sequences of positions to probe: the first ones, which cross each window, and some from the whole context."""
     near = np.arange(min(_TOKENS, max_model_len))
     far = np.unique(np.geomspace(1, max_model_len, _TOKENS).round().astype(np.int64)) - 1
     return [torch.from_numpy(positions)[None] for positions in (near, far)]
@@ -212,7 +212,7 @@ def _probe(reference: PreTrainedModel, positions: torch.Tensor) -> _Probe:
 
 
 def _with_hf_config(config: VllmConfig, hf_config: PreTrainedConfig) -> VllmConfig:
-    """A copy for a float32 model of `hf_config`. The server's own config is left as it is."""
+    """A copy of `config` for a float32 model of `hf_config`. The server's own config is left as it is."""
     settings = copy.copy(config.model_config)
     settings.dtype = torch.float32
     settings.hf_config = hf_config

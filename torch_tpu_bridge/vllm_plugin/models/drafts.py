@@ -38,7 +38,7 @@ def draft_options(
 
 
 def draft_weights(draft: CausalModel, checkpoint: Checkpoint | None, free_bytes: int, wanted: bool) -> Params:
-    """Check that they fit. They are random if there is no checkpoint, and empty unless they are `wanted`."""
+    """The draft's weights, if they fit. They are random with no checkpoint, and empty unless they are `wanted`."""
     check_fit(draft, free_bytes)
     if not wanted:
         return {}

@@ -58,7 +58,7 @@ class EagleDraftModel(VllmForCausalLM):
         self.module.load_weights(self._saved_or_borrowed())
 
     def _saved_or_borrowed(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Most drafts are published without embeddings, and some without a head. They use the target's."""
+        """The draft's saved weights, and the target's embeddings and head where it was published without its own."""
         saved = ""
         for name, tensor in make_loader(self._config, self._own).get_all_weights(self._own, self.module):
             saved += f" {name}"

@@ -66,7 +66,7 @@ def call_vllm_module(module: Any, config: VllmConfig, token_ids: torch.Tensor, p
 
 
 def load_vllm_module(module: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """Fill it on the host. A parameter that gets no weight is NaN."""
+    """Load weights into vLLM's module on the host. A parameter that gets no weight is NaN."""
     _allocate_all(module)
     for parameter in module.parameters():
         if parameter.is_floating_point():
@@ -88,7 +88,8 @@ class VllmForCausalLM(PagedModel):
     def __init__(self, config: VllmConfig, options: CompileOptions, own: ModelConfig | None = None) -> None:
         self._config = config
         self._dtype = cast(torch.dtype, config.model_config.dtype)
-        self._own = own = own or config.model_config
+        own = own or config.model_config
+        self._own = own
         self.module = build_vllm_module(config, own)
         tp_plan = {}
         for name, layer in self.module.named_modules():
@@ -150,10 +151,11 @@ class VllmForCausalLM(PagedModel):
         skipped: list[str] = []
         loader.get_all_weights = lambda *args: streamer.noting_unread(saved(*args), lambda key, _: skipped.append(key))
         loader.load_weights(self.module, self._own)
-        if skipped := [key for key in skipped if not re.search("|".join(OBSOLETE), key)]:
+        unused = [key for key in skipped if not re.search("|".join(OBSOLETE), key)]
+        if unused:
             model = type(self.module).__name__
-            some = ", ".join(skipped[:5])
-            warnings.warn(f"{model} has no use for {len(skipped)} saved weights: {some}", stacklevel=2)
+            examples = ", ".join(unused[:5])
+            warnings.warn(f"{model} has no use for {len(unused)} saved weights: {examples}", stacklevel=2)
 
     def _parameters(self) -> dict[str, torch.Tensor]:
         tensors = self.weights.tensors
@@ -162,7 +164,7 @@ class VllmForCausalLM(PagedModel):
         }
 
     def update_weights(self, params: Params, weights: Callable[[], Iterable[Any]]) -> None:
-        """The names are a checkpoint's. Where only part of a fused weight is new, the rest is read back."""
+        """Replace weights, by a checkpoint's names. Where only part of a fused weight is new, the rest is read back."""
         _allocate_all(self.module)
         parameters = self._parameters()
         unread: dict[str, torch.Tensor] = {}
@@ -190,7 +192,7 @@ class VllmForCausalLM(PagedModel):
             if isinstance(error, BridgeError):
                 raise
             raise CheckpointError(f"The weight {''.join(last)} does not fit the model. {cause_of(error)}.") from error
-        for name, skipped in unread.items():  # the head is, if it is tied
+        for name, skipped in unread.items():  # a tied head goes unread
             if not any(other not in unread and x.dtype == skipped.dtype and x.equal(skipped) for other, x in weights()):
                 raise CheckpointError(
                     f"The weight {name} does not fit the model, or differs from one that it is tied to."

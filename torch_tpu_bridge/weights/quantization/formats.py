@@ -102,7 +102,7 @@ def method_of(name: object) -> str:
 
 
 def with_scale_dtype(encoding: Encoding, saved: object) -> Encoding:
-    """Groups of integers keep scales that were `saved` in 16 bits so. Other scales are too few to matter."""
+    """The encoding, with 16-bit scales if its groups of integers were `saved` so. Others are too few to matter."""
     name = str(saved).removeprefix("torch.")
     is_narrow = encoding.group and encoding.dtype.startswith("int") and name in ("bfloat16", "float16")
     return encoding._replace(scale_dtype=name) if is_narrow else encoding
@@ -134,7 +134,7 @@ def _fp8(settings: Mapping[str, Any]) -> Format:
 
 
 def _modelopt(settings: Mapping[str, Any]) -> Format:
-    """With no algorithm, only the KV cache has scales."""
+    """ModelOpt's format. With no algorithm, only the KV cache has scales."""
     algorithm = settings.get("quant_algo") and str(settings["quant_algo"]).upper()
     usual = _MODELOPT_ALGORITHMS[_require("modelopt", "the algorithm", algorithm, *_MODELOPT_ALGORITHMS)]
     _require("modelopt", "smoothed inputs", settings.get("pre_quant_scale") or False, False)

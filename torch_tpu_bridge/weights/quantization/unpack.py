@@ -86,7 +86,10 @@ def unpack(form: Format, parts: Mapping[str, Tensor]) -> HostQuantized:
 
 
 def _unpack_fused_experts(form: Format, parts: Mapping[str, Tensor]) -> HostQuantized:
-    """ModelOpt saves Llama 4's experts as their module has them, `[experts, in, out]`. They may all share a scale."""
+    """Unpack a stack of experts.
+
+    ModelOpt saves Llama 4's experts as their module has them, `[experts, in, out]`. They may all share a scale.
+    """
     experts = len(parts["values"])
     by_output = {
         role.removeprefix("transposed_"): part.mT.contiguous() if part.ndim == 3 else part.flatten().expand(experts)
@@ -96,7 +99,7 @@ def _unpack_fused_experts(form: Format, parts: Mapping[str, Tensor]) -> HostQuan
 
 
 def _unpack_mxfp4(values: Tensor, scales: Tensor) -> HostQuantized:
-    """MXFP4 saves `[out, in]`, two values to a byte, with a power of two for each 32 inputs."""
+    """Unpack MXFP4, which saves `[out, in]`, two values to a byte, with a power of two for each 32 inputs."""
     codes = _unpack_bits(values, 4, 2 * values.shape[-1], torch.uint8)
     if scales.dtype != torch.float8_e8m0fnu or scales.shape != (*codes.shape[:-1], codes.shape[-1] / 32):
         raise ValueError(f"{scales.dtype} of shape {tuple(scales.shape)} is not an E8M0 scale for each 32 fp4 values")
@@ -104,7 +107,7 @@ def _unpack_mxfp4(values: Tensor, scales: Tensor) -> HostQuantized:
 
 
 def _unpack_nvfp4(form: Format, values: Tensor, scales: Tensor, parts: Mapping[str, Tensor]) -> HostQuantized:
-    """NVFP4 scales its fp8 scales once more. ModelOpt saves that factor, and compressed-tensors its reciprocal.
+    """Unpack NVFP4, whose fp8 scales have a global scale. ModelOpt saves that, and compressed-tensors its reciprocal.
 
     It is repeated for each output, since the matrices that are joined into one weight each have their own.
     """
@@ -124,7 +127,7 @@ def _unpack_nvfp4(form: Format, values: Tensor, scales: Tensor, parts: Mapping[s
 def _unpack_awq_or_gptq(
     form: Format, values: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor | None
 ) -> HostQuantized:
-    """AWQ and GPTQ save `[in, out]`. AWQ packs the outputs, interleaved, and GPTQ packs the inputs."""
+    """Unpack AWQ or GPTQ, which save `[in, out]`. AWQ packs the outputs, interleaved, and GPTQ packs the inputs."""
     outputs = scales.shape[1]
     bits = _bit_width(form, zeros, outputs)
     zeros = (_unpack_bits(zeros, bits, outputs) + form.zero_offset) & (2**bits - 1)

@@ -23,7 +23,7 @@ def cache_argument(module: torch.nn.Module) -> str | None:
 
 
 def with_own_cache(module: Any, token_ids: torch.Tensor, num_computed: int, cache: Any) -> tuple[torch.Tensor, Any]:
-    """As `generate` calls it."""
+    """Call the model with its own cache, as `generate` does."""
     name = cache_argument(module)
     assert name
     if not num_computed and getattr(module, "_supports_default_dynamic_cache", lambda: True)():
@@ -42,6 +42,6 @@ def with_own_cache(module: Any, token_ids: torch.Tensor, num_computed: int, cach
 
 
 def by_rerunning(module: Any, token_ids: torch.Tensor, num_computed: int, earlier: Any) -> tuple[torch.Tensor, Any]:
-    """The last resort, whose state is the tokens themselves."""
+    """Call the model on the whole sequence. This is the last resort, whose state is the tokens themselves."""
     whole = torch.cat([earlier, token_ids], 1) if num_computed else token_ids
     return call(module, whole, use_cache=False)["logits"][:, num_computed:], whole

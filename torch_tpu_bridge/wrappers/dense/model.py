@@ -139,7 +139,10 @@ class DenseModel(CausalModel):
         )
 
     def _singles_with_cache(self) -> list[DenseStepProgram]:
-        """By single tokens, or else by the period that the state suggests. The traces confirm either."""
+        """The programs for one period of a model that is given its cache.
+
+        By single tokens, or else by the period that the state suggests. The traces confirm either.
+        """
         try:
             return self._singles()
         except StateFormError:
@@ -231,12 +234,12 @@ class DenseModel(CausalModel):
 
     @property
     def _needs_causality(self) -> bool:
-        """Whether that needs a trial. With a period, the padding must not reach the tokens before it."""
+        """Whether causality needs a trial. With a period, the padding must not reach the tokens before it."""
         return self.period > 1 or not self._recurrent
 
     @property
     def _unproven(self) -> bool:
-        """Whether chunks need a trial. Transformers' own classes take them rightly, or show in a trace that not."""
+        """Whether chunks need a trial. Transformers' own classes either take them rightly, or fail in a trace."""
         return not self.trace_cache.enabled and not self.why_it_reruns
 
     def _trial(self, cut: int, ids: np.ndarray, params: Params) -> np.ndarray:

@@ -136,7 +136,8 @@ class DenseStepProgram:
         self._mesh = tracer.mesh
         self._period = tracer.period
         traces = {length // tracer.period: mark_head(tracer.trace(tokens, length).copy()) for length in samples}
-        self.program = program = fit_dynamic_shapes(traces)
+        program = fit_dynamic_shapes(traces)
+        self.program = program
         self._state = program.arguments[2:]
         logits, *after = program.outputs
         self._kept = [
@@ -181,7 +182,7 @@ class DenseStepProgram:
         return evaluate(self.head, inputs, self._context(self.computed_lens[0], self.computed_lens[-1]))[0]
 
     def _context(self, num_computed: Any, capacity: int) -> Context:
-        """The program's shapes are affine in the number of periods."""
+        """The interpreter's context, with lengths counted in periods, in which the program's shapes are affine."""
         return Context(auto_mesh=self._mesh, length=num_computed // self._period, capacity=capacity // self._period)
 
     def _weights(self, params: Params) -> dict[Value, Array]:

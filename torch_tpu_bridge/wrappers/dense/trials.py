@@ -14,8 +14,9 @@ TRIAL = 7
 
 
 def check_causal(module: Any, run: Run, vocab_size: int) -> None:
-    """A prompt is taken in pieces, which is right only if a token's result owes nothing to the tokens after it."""
-    whole = run(0, ids := _ids(vocab_size))
+    """Raise if a token's logits depend on the tokens after it, which would make chunked prefill wrong."""
+    ids = _ids(vocab_size)
+    whole = run(0, ids)
     for place in range(1, TRIAL):
         moved = _distances(whole, run(0, np.where(np.arange(TRIAL) < place, ids, ids + 1)))
         if moved[:place].max() > moved[place:].max() * (1e-4 if whole.dtype == np.float32 else 5e-2):
@@ -24,8 +25,12 @@ def check_causal(module: Any, run: Run, vocab_size: int) -> None:
 
 
 def takes_chunks(module: Any, run: Run, vocab_size: int) -> bool:
-    """`generate` gives several tokens only to an empty cache, so a model's code may be right for nothing else."""
-    whole = run(0, ids := _ids(vocab_size))
+    """Whether the model is right for several tokens after cached ones. It raises if it is wrong even for one.
+
+    `generate` gives several tokens only to an empty cache, so a model's code may be right for nothing else.
+    """
+    ids = _ids(vocab_size)
+    whole = run(0, ids)
     rounding = np.abs(whole.astype(np.float32) - whole.astype(np.float32).mean(1, keepdims=True)).max()
     rounding *= 1e-3 if whole.dtype == np.float32 else 0.1
     try:
@@ -33,7 +38,8 @@ def takes_chunks(module: Any, run: Run, vocab_size: int) -> bool:
             return True
     except UnsupportedError:  # single tokens still serve
         pass
-    if (off := _distances(whole[-1:], run(TRIAL - 1, ids)).max()) > rounding:
+    off = _distances(whole[-1:], run(TRIAL - 1, ids)).max()
+    if off > rounding:
         raise UnsupportedError(
             f"{type(module).__name__} gives other logits with its cache than without, by {off:.2g}. The cache may lack"
             " some of its state."
@@ -42,7 +48,7 @@ def takes_chunks(module: Any, run: Run, vocab_size: int) -> bool:
 
 
 def _ids(vocab_size: int) -> np.ndarray:
-    """Away from both ends, where special tokens lie."""
+    """Token ids for a trial, away from both ends of the vocabulary, where special tokens lie."""
     return np.linspace(vocab_size / 5, vocab_size * 3 / 5, TRIAL).astype(np.int32)
 
 
