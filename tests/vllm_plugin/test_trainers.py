@@ -176,7 +176,12 @@ def test_weight_transfer_joins_experts_that_come_in_separate_calls(llm, folder, 
     llm.collective_rpc("update_weights", args=({"files": [str(tmp_path / "1")]},))
     llm.collective_rpc("finish_weight_update")
     assert_as(llm, module)
+
+    # An update that stops halfway is mended by a whole one.
     llm.collective_rpc("start_weight_update")
+    llm.collective_rpc("update_weights", args=({"files": [str(tmp_path / "0")]},))
+    llm.collective_rpc("sync_weights", args=(module,))
+    assert_as(llm, module)
     with pytest.raises(ttb.InputError, match="nothing cannot be read"):
         llm.collective_rpc("update_weights", args=({"files": [str(tmp_path / "nothing")]},))
 

@@ -95,10 +95,13 @@ class WeightUpdate:
         """The weights that would keep their old values, in the lists of layers that get new ones."""
         if self._drops_layers or not isinstance(loaded, PreTrainedModel):  # vLLM's classes fuse and rename weights
             return []
-        conversion = Conversion(loaded)
-        covered = {target for name in self._weights for target in conversion.targets(name)}
+        covered = self.targets(Conversion(loaded))
         stacks = set(map(stack_of, covered)) - {None}
         return [name for name in loaded.state_dict() if stack_of(name) in stacks and name not in covered]
+
+    def targets(self, conversion: Conversion) -> set[str]:
+        """The module's names for the weights that it replaces."""
+        return {target for name in self._weights for target in conversion.targets(name)}
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         return self._on_host(self._weights)

@@ -66,6 +66,8 @@ class WeightUpdates(ServingFeature):
         else:
             update.check(model.module, model.module.config)
             model.update_weights(self._params, lambda: update.converted(self._conversion, model.mesh))
+            for target in update.targets(self._conversion):  # they are whole now
+                self._pieces.pop(target, None)
         self._invalidate_once()
 
     def receive(self, weights: Iterable[tuple[str, Any]]) -> set[str]:
