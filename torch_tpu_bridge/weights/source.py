@@ -234,9 +234,9 @@ class Source:
         known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
         return known and any(map(self.find, ("processor_config.json", "preprocessor_config.json")))
 
-    def processor(self) -> transformers.ProcessorMixin:
+    def processor(self, **settings: Any) -> transformers.ProcessorMixin:
         with self.reading("the processor", "*processor_config.json"):
-            return transformers.AutoProcessor.from_pretrained(self.name, **self.options)
+            return transformers.AutoProcessor.from_pretrained(self.name, **settings | self.options)
 
     @property
     def hub_kwargs(self) -> dict[str, Any]:

@@ -1,9 +1,15 @@
 """One architecture for each way of encoding images, as the sweep runs them all."""
 
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import image_zoo
 import make_image_zoo
 import numpy as np
 import pytest
+import seeing
+import serving
 import tiny
 import torch
 import transformers as hf
@@ -11,7 +17,7 @@ from make_image_zoo import picture
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge.runtime.vision.buckets import _runs_of_sequences
-from torch_tpu_bridge.runtime.vision.pixels import like_sample
+from torch_tpu_bridge.runtime.vision.pixels import like_sample, without_text
 
 LONG = pytest.mark.long
 ON_HOST = "matches, partly on the host"
@@ -54,7 +60,9 @@ def test_vllm_gives_a_tower_the_mask_that_its_processor_leaves_out(tmp_path):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("family", ["cosmos3_edge", pytest.param("idefics2", marks=LONG)])
+@pytest.mark.parametrize(
+    "family", ["cosmos3_edge", *(pytest.param(x, marks=LONG) for x in ("idefics2", "llava_onevision1_5"))]
+)
 def test_a_tower_that_has_no_buckets_compiles_nothing_after_the_warm_up(family, tmp_path):
     make_image_zoo.build(family, tmp_path)
     module = hf.AutoModelForImageTextToText.from_pretrained(tmp_path, attn_implementation="eager")
@@ -67,10 +75,36 @@ def test_a_tower_that_has_no_buckets_compiles_nothing_after_the_warm_up(family, 
         with tiny.counted() as events:
             rows = encoder.encode(inputs, inputs.pop("input_ids")[0]).rows
         assert not events["backend_compile"]
-        del inputs["attention_mask"]
+        inputs = without_text(inputs)
         with torch.no_grad():
             features = module.get_image_features(**inputs).pooler_output
         np.testing.assert_allclose(rows, torch.cat([x.reshape(-1, x.shape[-1]) for x in features]), atol=2e-3)
+
+
+@pytest.mark.e2e
+def test_threads_may_bring_a_model_its_first_images(tmp_path):
+    make_image_zoo.build("llava", tmp_path)
+    model = ttb.load(tmp_path, dtype="float32", tensor_parallel=1, max_model_len=64)
+    case = json.loads((tmp_path / "reference.json").read_text())[0]
+
+    def ask(delay):
+        time.sleep(delay)
+        return model.generate(make_image_zoo.prompt_of(case), max_new_tokens=4, ignore_eos=True)[0].token_ids
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(ask, np.arange(8) * 0.05)) == [case["tokens"]] * 8
+
+
+@pytest.mark.e2e
+@LONG
+def test_the_warm_up_follows_the_servers_processor_settings(tmp_path):
+    seeing.save(tmp_path, "gemma4_e")
+    options = {"mm_processor_kwargs": {"max_soft_tokens": 140}, "max_model_len": 256, "max_num_batched_tokens": 256}
+    with serving.serve(tmp_path, **options) as llm, tiny.counted() as events:
+        (result,) = llm.chat(seeing.for_vllm(picture(90, 90)), serving.greedy(2))
+        assert not events["backend_compile"]
+    assert len(result.prompt_token_ids) > 100
+    assert len(result.outputs[0].token_ids) == 2
 
 
 def test_windows_share_a_call_and_a_whole_image_has_its_own():

@@ -77,6 +77,8 @@ class PackedTower(BucketedModule):
             if name.startswith("cu_"):
                 given[name] = torch.cat([x, x[-1].expand(len(thinnest[name]) + 2 - len(x))])
         sizes = {name: size for name in given if name.startswith("max_")}
+        if in_python := [name for name, x in given.items() if not (torch.is_tensor(x) or name in sizes)]:
+            raise UnsupportedError(f"It takes {', '.join(in_python)} as Python numbers")
         arguments = given | sizes | {"grid_thw": grids} | options
         output = self._executor.run(self._tower, (_padded(patches, size),), arguments)
         return pytree.tree_map_only(torch.Tensor, partial(_unpadded, count, size), output)

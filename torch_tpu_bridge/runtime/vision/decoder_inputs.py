@@ -103,6 +103,8 @@ class EncoderForward:
 
 def _sorted_out(given: dict[str, Any]) -> DecoderInputs:
     """Qwen3-VL lists what it adds to its first layers' outputs, and Granite Vision maps layers to what they take."""
+    if given.get("inputs_embeds") is None:
+        raise UnsupportedError("It does not give its language model embeddings")
     deep = dict(enumerate(given.pop("deepstack_visual_embeds", None) or (), 1))
     deep |= given.pop("deepstack_features", None) or {}
     return DecoderInputs(given.pop("inputs_embeds")[0], deep, given)

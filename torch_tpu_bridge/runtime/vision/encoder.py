@@ -1,6 +1,7 @@
 """Encodes images. A model's own `forward` runs on the host, and each tower that it calls on the devices."""
 
 import inspect
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -44,32 +45,37 @@ class VisionEncoder:
         self._sample: Mapping[str, Any] = {}
         self._behavior: ImageBehavior | None = None
         self._fault: str | None = None
+        self._lock = threading.RLock()  # a tower's parameters are swapped while it is traced
 
     def check(self) -> ImageBehavior:
         """Raise unless the model's own `forward` does with an image just what our step does."""
-        if not self._behavior and not self._fault:
-            try:
-                self._behavior = self._probe()
-            except BridgeError as error:
-                self._fault = cause_of(error)
+        with self._lock:
+            if not self._behavior and not self._fault:
+                try:
+                    self._behavior = self._probe()
+                except BridgeError as error:
+                    self._fault = cause_of(error)
         if not self._behavior:
             raise UnsupportedError(f"{type(self._model.module).__name__} takes only text here. {self._fault}.")
         return self._behavior
 
     def release(self) -> None:
-        self._executor.release()
+        with self._lock:
+            self._executor.release()
 
     def program_memory(self) -> list[ProgramMemory]:
         return self._executor.program_memory()
 
     def warm_up(self, only_largest: bool = False) -> None:
         """Run each tower on every size of image that a prompt has room for, or on the largest."""
-        self._rows_of(self._sample)
-        if self._towers.takes_any_size:
-            self._towers.warm_up(self._most_patches(), only_largest)
-        elif not only_largest:
-            for size in _SAMPLE_SIZES[1:]:
-                self._rows_of(sample_inputs(self.processor, self._model.image_token, *size))
+        with self._lock:
+            self._rows_of(self._sample)
+            if self._towers.takes_any_size:
+                self._towers.warm_up(self._most_patches(), only_largest)
+            elif not only_largest:
+                with self._towers.sampling():
+                    for size in _SAMPLE_SIZES[1:]:
+                        self._rows_of(sample_inputs(self.processor, self._model.image_token, *size))
 
     def encode(self, inputs: Mapping[str, Any], token_ids: Sequence[int], kind: str = "image") -> ImageRows:
         """Encode the media of a kind in `token_ids`. `inputs` are a processor's, with or without their leading axes."""
@@ -81,7 +87,8 @@ class VisionEncoder:
             ids = swapped.where(ids != self.tokens["video"], self.tokens["image"])
         pixels = like_sample(inputs, self._sample, inspect.signature(self._model.module.forward).parameters)
         try:
-            encoded = self._forward.image_rows(ids, pixels)
+            with self._lock:
+                encoded = self._forward.image_rows(ids, pixels)
         except ModelCodeError as error:
             raise InputError(f"The prompt's {kind}s cannot be encoded. {cause_of(error)}.") from error
         if not np.isfinite(encoded.rows).all():

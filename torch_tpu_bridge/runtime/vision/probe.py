@@ -59,8 +59,8 @@ def _check_others(given: DecoderInputs, plain: DecoderInputs, is_image: torch.Te
     for name, x in given.others.items():
         if name in _UNDERSTOOD or name.endswith("token_type_ids") or not pytree.tree_any(torch.is_tensor, x):
             continue
-        want = is_image.reshape(x.shape) if name in _DEEP_MASKS else plain.others.get(name)
-        if not (torch.is_tensor(want) and want.equal(x)):
+        want = is_image if name in _DEEP_MASKS else plain.others.get(name)
+        if not (torch.is_tensor(want) and torch.is_tensor(x) and want.flatten().equal(x.flatten())):
             unknown.append(name)
     if unknown:
         raise UnsupportedError(f"Its language model is also given {', '.join(unknown)}")
@@ -84,5 +84,5 @@ def _check_spans(model: VisionLanguageModel, given: DecoderInputs, images: Promp
 def _check_positions(model: VisionLanguageModel, given: DecoderInputs, images: PromptImages, length: int) -> None:
     ours = model.first_position + np.arange(length) + (0 if images.shifts is None else images.shifts[:-1].T)
     theirs = given.others.get("position_ids")
-    if theirs is not None and (theirs.numpy()[..., 0, :] != ours).any():
+    if theirs is not None and not np.array_equiv(theirs.numpy()[..., 0, :], ours):
         raise UnsupportedError("It numbers its positions in a way of its own")

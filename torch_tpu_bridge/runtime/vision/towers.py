@@ -2,7 +2,8 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -20,7 +21,9 @@ from ..module_executor import ModuleExecutor
 from .buckets import BucketedModule, CroppingTower, PackedAttention, PackedTower, linear_by_rows
 from .views import callable_parts, replacing
 
-_MOST_SHAPES = 2  # a tower may take a thumbnail of one size, and tiles of another
+# How many shapes a part is compiled for. It may take a thumbnail and tiles of another size, and more by a setting.
+_MOST_SAMPLED_SHAPES = 2
+_MOST_SHAPES = 8
 
 
 class Towers:
@@ -43,8 +46,19 @@ class Towers:
         self._bucketed: dict[torch.nn.Module, Any] = {x: PackedTower(x, executor) for x in filter(is_packed, parts)}
         self._bucketed |= {part: CroppingTower(part, executor) for part in filter(is_cropping, parts)}
         self._shapes = defaultdict[torch.nn.Module, set[Any]](set)
+        self._most_shapes = _MOST_SHAPES
+        self._varying: set[torch.nn.Module] = set()  # those that get no more programs
         self._untraceable: dict[torch.nn.Module, str] = {}  # with the reason for each
         self._warned: set[torch.nn.Module] = set()
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Within this, images differ only in size. A part that gets a third shape follows that size."""
+        self._most_shapes = _MOST_SAMPLED_SHAPES
+        try:
+            yield
+        finally:
+            self._most_shapes = _MOST_SHAPES
 
     def warm_up(self, most_patches: int, only_largest: bool) -> None:
         """Repeat the calls so far that take any size, at every bucket or at the largest."""
@@ -75,13 +89,18 @@ class Towers:
     def _has_program_for(self, part: torch.nn.Module, args: Any, kwargs: Any) -> bool:
         """Whether these shapes are among the few that it is compiled for."""
         is_tiled = _count_tiles(args, kwargs) is not None
-        is_projector = part in self.stand_ins and not _is_tower(part)
-        if takes_any_size(part) or (is_projector and (self.takes_any_size or not is_tiled)):
+        if takes_any_size(part) or (self._is_projector(part) and (self.takes_any_size or not is_tiled)):
             return False
         shapes = tuple(x.shape[is_tiled:] for x in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x))
-        if len(self._shapes[part]) < _MOST_SHAPES:
-            self._shapes[part].add(shapes)
-        return shapes in self._shapes[part]
+        known = self._shapes[part]
+        if shapes not in known and len(known) >= self._most_shapes:
+            self._varying.add(part)
+        if part not in self._varying:
+            known.add(shapes)
+        return shapes in known
+
+    def _is_projector(self, part: torch.nn.Module) -> bool:
+        return part in self.stand_ins and not any(isinstance(each, PreTrainedModel) for each in part.modules())
 
     def _by_tiles(self, part: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         """One at a time, so that one program serves any number."""
@@ -94,7 +113,7 @@ class Towers:
 
     @delegates
     def _on_host(self, part: torch.nn.Module, reason: str, args: Any, kwargs: Any) -> Any:
-        if _is_tower(part) and part not in self._warned:
+        if not self._is_projector(part) and part not in self._warned:
             self._warned.add(part)
             warn_of_host(part, reason)
         for each in part.modules():
@@ -109,10 +128,6 @@ class Towers:
 def warn_of_host(part: torch.nn.Module, reason: str) -> None:
     message = f"{type(part).__name__} runs partly on the host, which is slower. {reason}."
     warnings.warn(message, skip_file_prefixes=(PACKAGE,), stacklevel=2)
-
-
-def _is_tower(part: torch.nn.Module) -> bool:
-    return any(isinstance(each, PreTrainedModel) for each in part.modules())
 
 
 def _count_tiles(args: Any, kwargs: Any) -> int | None:

@@ -64,16 +64,16 @@ class Images(ServingFeature):
         if loaded.model.is_prefix_lm and self.config.kv_transfer_config:
             flags = "--kv-transfer-config and --kv-offloading-size"
             raise UnsupportedError(f"{flags} cannot be used with a model whose prompts attend bidirectionally.")
-        processor = Source(settings.model, settings.revision, settings.trust_remote_code).processor()
-        self._encoder = VisionEncoder(loaded.model, processor, loaded.limits)
+        source = Source(settings.model, settings.revision, settings.trust_remote_code)
+        overrides = settings.multimodal_config.mm_processor_kwargs if settings.multimodal_config else None
+        self._encoder = VisionEncoder(loaded.model, source.processor(**overrides or {}), loaded.limits)
         try:
             self._encoder.check()
-        except UnsupportedError as error:
-            logger.warning("%s", error)
-        else:
             if not settings.enforce_eager:
                 self._encoder.warm_up()
                 self._is_warm = True
+        except UnsupportedError as error:
+            logger.warning("%s", error)
 
     def program_memory(self) -> list[ProgramMemory]:
         return self._encoder.program_memory() if self._encoder else []
