@@ -98,7 +98,7 @@ class ModelFactory:
         return None if config is None else replace(self, given_config=self.override(config))
 
     def build(self, options: CompileOptions, limits: BatchLimits, vllm_class: VllmClass | None = None) -> ModelChoice:
-        """The first that can serve of: a pooling model, one for images, a Flax override, vLLM's class, the wrapper."""
+        """The first that can serve of: a model for a serving feature, a Flax override, vLLM's class, the wrapper."""
         with without_torchax_modes():
             choice = self._choose(options, limits, vllm_class)
         choice.model.slots = limits.max_num_seqs

@@ -68,14 +68,13 @@ class VisionEncoder:
 
     def warm_up(self, only_largest: bool = False) -> None:
         """Run each tower on every size of image that a prompt has room for, or on the largest."""
-        with self._lock:
+        with self._lock, self._towers.sampling():
             self._rows_of(self._sample)
             if self._towers.takes_any_size:
                 self._towers.warm_up(self._most_patches(), only_largest)
             elif not only_largest:
-                with self._towers.sampling():
-                    for size in _SAMPLE_SIZES[1:]:
-                        self._rows_of(sample_inputs(self.processor, self._model.image_token, *size))
+                for size in _SAMPLE_SIZES[1:]:
+                    self._rows_of(sample_inputs(self.processor, self._model.image_token, *size))
 
     def encode(self, inputs: Mapping[str, Any], token_ids: Sequence[int], kind: str = "image") -> ImageRows:
         """Encode the media of a kind in `token_ids`. `inputs` are a processor's, with or without their leading axes."""
@@ -155,7 +154,8 @@ class VisionEncoder:
         if self._model.has_vq_tokenizer:  # it is not called through `forward`, and so has no stand-in
             warn_of_host(self._model.module, "Its images go through a VQ tokenizer")
         self._sample = sample
-        return probe(self._model, self._forward, sample, images, self._rows_of(sample))
+        with self._towers.sampling():
+            return probe(self._model, self._forward, sample, images, self._rows_of(sample))
 
     def _rows_of(self, sample: Mapping[str, Any]) -> ImageRows:
         return self._forward.image_rows(sample["input_ids"], without_text(sample))

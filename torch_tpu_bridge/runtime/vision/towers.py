@@ -46,19 +46,22 @@ class Towers:
         self._bucketed: dict[torch.nn.Module, Any] = {x: PackedTower(x, executor) for x in filter(is_packed, parts)}
         self._bucketed |= {part: CroppingTower(part, executor) for part in filter(is_cropping, parts)}
         self._shapes = defaultdict[torch.nn.Module, set[Any]](set)
-        self._most_shapes = _MOST_SHAPES
+        self._is_sampling = False
         self._varying: set[torch.nn.Module] = set()  # those that get no more programs
         self._untraceable: dict[torch.nn.Module, str] = {}  # with the reason for each
         self._warned: set[torch.nn.Module] = set()
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
-        """Within this, images differ only in size. A part that gets a third shape follows that size."""
-        self._most_shapes = _MOST_SAMPLED_SHAPES
+        """Within this, images are samples, which differ only in size.
+
+        So a part that gets a third shape follows that size, and one tile's features may stand for all.
+        """
+        self._is_sampling = True
         try:
             yield
         finally:
-            self._most_shapes = _MOST_SHAPES
+            self._is_sampling = False
 
     def warm_up(self, most_patches: int, only_largest: bool) -> None:
         """Repeat the calls so far that take any size, at every bucket or at the largest."""
@@ -93,7 +96,7 @@ class Towers:
             return False
         shapes = tuple(x.shape[is_tiled:] for x in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x))
         known = self._shapes[part]
-        if shapes not in known and len(known) >= self._most_shapes:
+        if shapes not in known and len(known) >= (_MOST_SAMPLED_SHAPES if self._is_sampling else _MOST_SHAPES):
             self._varying.add(part)
         if part not in self._varying:
             known.add(shapes)
@@ -108,7 +111,9 @@ class Towers:
         if count is None:
             return self._executor.run(part, args, kwargs)
         tiles = (pytree.tree_map_only(torch.Tensor, itemgetter(slice(n, n + 1)), (args, kwargs)) for n in range(count))
-        outputs = [self._executor.run(part, *tile) for tile in tiles]
+        first = self._executor.run(part, *next(tiles))
+        can_repeat = self._is_sampling and pytree.tree_all_only(torch.Tensor, torch.is_floating_point, first)
+        outputs = [first, *(first if can_repeat else self._executor.run(part, *tile) for tile in tiles)]
         return pytree.tree_map(lambda *each: torch.cat(each) if torch.is_tensor(each[0]) else each[0], *outputs)
 
     @delegates

@@ -67,6 +67,7 @@ class Images(ServingFeature):
         source = Source(settings.model, settings.revision, settings.trust_remote_code)
         overrides = settings.multimodal_config.mm_processor_kwargs if settings.multimodal_config else None
         self._encoder = VisionEncoder(loaded.model, source.processor(**overrides or {}), loaded.limits)
+        logger.info("Checking and compiling the vision encoder.")
         try:
             self._encoder.check()
             if not settings.enforce_eager:
