@@ -1,5 +1,7 @@
 """The errors that a user can act on. The command line prints these without a traceback."""
 
+from importlib.util import find_spec
+
 NO_FLOAT16 = "TPUs do not compute in float16, so the model runs in bfloat16."
 
 
@@ -25,7 +27,8 @@ class UnsupportedError(BridgeError, NotImplementedError):
 
 def extra(name: str) -> str:
     """The sentence that says how to install an optional extra, with no full stop."""
-    return f'It is in the extra torch-tpu-bridge[{name}]: run pip install ".[{name}]" in a clone'
+    install = "pip install" if find_spec("pip") else "uv pip install -e"  # uv's environments have no pip
+    return f'It is in the extra torch-tpu-bridge[{name}]: run {install} ".[{name}]" in a clone'
 
 
 def cause_of(error: BaseException) -> str:

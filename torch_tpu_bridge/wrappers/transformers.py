@@ -55,9 +55,11 @@ def build_module(
     kind_of_model = "a pooling model" if auto and auto is not AutoModelForImageTextToText else "a causal language model"
     auto = auto or (AutoModelForImageTextToText if multimodal else AutoModelForCausalLM)
     if not (kind or auto.__name__ in own_code or type(config) in auto._model_mapping):
+        advice = "Check its config.json, and that it is such a model"
+        advice = "It is an encoder-decoder model, which ttb.compile takes" if config.is_encoder_decoder else advice
         raise UnsupportedError(
             f"{config.model_type} cannot be built as {kind_of_model}. Transformers has no {auto.__name__} for "
-            f"{type(config).__name__}. Check its config.json, and that it is such a model."
+            f"{type(config).__name__}. {advice}."
         )
     options = {
         "dtype": dtype,
