@@ -1,5 +1,7 @@
 """Today's vision-language families, videos and prompt embeddings, through both front doors."""
 
+import base64
+
 import numpy as np
 import pytest
 import seeing
@@ -107,6 +109,35 @@ def test_a_video_beside_an_image(family, tmp_path):
     inputs = processor(text=[text], videos=[frames], images=[picture(0)], return_tensors="pt", **sampling)
     assert results[0].prompt_token_ids == inputs["input_ids"][0].tolist()
     seeing.assert_continues(tmp_path, [inputs] * 2, serving.completions(results))
+
+
+@slow
+def test_a_video_file(tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    seeing.save(tmp_path, "qwen3_vl")
+    file = tmp_path / "clip.mp4"
+    writer = cv2.VideoWriter(str(file), cv2.VideoWriter_fourcc(*"mp4v"), 2.0, (32, 32))
+    for seed in range(4):
+        writer.write(np.asarray(picture(seed, 4, 4).resize((32, 32))))
+    writer.release()
+    question = {"type": "text", "text": "What?"}
+    chat = [{"role": "user", "content": [{"type": "video", "video": str(file)}, question]}]
+    processor = hf.AutoProcessor.from_pretrained(tmp_path)
+    try:
+        inputs = processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
+    except ImportError:
+        pytest.skip("Transformers decodes a video file with torchcodec, which needs FFmpeg's libraries.")
+    answers = ttb.load(tmp_path, **sizes("qwen3_vl")).chat(chat, max_new_tokens=4, ignore_eos=True)
+
+    def by_url(content):
+        url = f"data:video/mp4;base64,{base64.b64encode(content).decode()}"
+        return [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}, question]}]
+
+    with serving.serve(tmp_path, enforce_eager=True, **sizes("qwen3_vl")) as llm:
+        with pytest.raises(Exception, match=r"(?i)video"):
+            llm.chat(by_url(file.read_bytes()[:200]), serving.greedy(4))
+        answers += serving.completions(llm.chat(by_url(file.read_bytes()), serving.greedy(4)))
+    seeing.assert_continues(tmp_path, [inputs] * 2, answers)
 
 
 def test_prompt_embeddings_beside_token_ids(tmp_path):
