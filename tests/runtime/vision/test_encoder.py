@@ -45,11 +45,11 @@ def test_matches_transformers(family, result, tmp_path):
 
 @pytest.mark.e2e
 @LONG
-def test_images_that_attend_to_each_other_are_refused(tmp_path):
+def test_a_model_that_adds_images_to_their_tokens_embeddings_is_refused(tmp_path):
     make_image_zoo.build("molmo2", tmp_path)
     result, reason = image_zoo.through_load(tmp_path, devices=1)
     assert result == "refused"
-    assert "bidirectionally" in reason
+    assert "does more with an image" in reason
 
 
 @pytest.mark.e2e

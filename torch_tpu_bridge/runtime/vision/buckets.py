@@ -77,8 +77,9 @@ class PackedTower(BucketedModule):
             if name.startswith("cu_"):
                 given[name] = torch.cat([x, x[-1].expand(len(thinnest[name]) + 2 - len(x))])
         sizes = {name: size for name in given if name.startswith("max_")}
-        if in_python := [name for name, x in given.items() if not (torch.is_tensor(x) or name in sizes)]:
-            raise UnsupportedError(f"It takes {', '.join(in_python)} as Python numbers")
+        for name in sorted(given.keys() - sizes.keys()):
+            if _python_numbers(given[name]) != _python_numbers(thinnest[name]):
+                raise UnsupportedError(f"It takes {name} as Python numbers, which differ within a bucket")
         arguments = given | sizes | {"grid_thw": grids} | options
         output = self._executor.run(self._tower, (_padded(patches, size),), arguments)
         return pytree.tree_map_only(torch.Tensor, partial(_unpadded, count, size), output)
@@ -197,6 +198,10 @@ def merge_size(config: Any) -> int:
     """How many patches along each side of an image make one token."""
     sizes = (getattr(config, name, 1) for name in ("spatial_merge_size", "merge_size", "merge_kernel_size"))
     return max(pytree.tree_leaves(list(sizes)))
+
+
+def _python_numbers(tree: Any) -> list[Any]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if not torch.is_tensor(leaf)]
 
 
 def _padded(rows: torch.Tensor, size: int) -> torch.Tensor:
