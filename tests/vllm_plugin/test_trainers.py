@@ -150,14 +150,27 @@ def test_a_checkpoint_is_reloaded_whole_or_not_at_all(llm, folder, tmp_path):
     assert_as(llm, tiny.eager(folder))
 
 
-@pytest.mark.long
-def test_vllms_own_class_sleeps_and_reloads(folder):
-    with serving.serve(folder, **serving.QUICK) as llm:
+@pytest.mark.parametrize(
+    ("family", "settings"), [("llama", {}), pytest.param("qwen3_moe", MOE, marks=pytest.mark.long)]
+)
+def test_vllms_own_class_sleeps_and_reloads_whole_or_not_at_all(tmp_path, family, settings):
+    tiny.save(tmp_path, family, **settings)
+    module = tiny.eager(tmp_path)
+    file = tmp_path / "model.safetensors"
+    saved = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    unused = {"model.layers.0.self_attn.rotary_emb.cos_cached": torch.full((4,), 0.5)}
+    save_file(saved | unused, file)
+    with serving.serve(tmp_path, **serving.QUICK) as llm:
         assert serving.runner(llm).step.model.implementation.startswith("vLLM's")
         llm.sleep(2)
         llm.wake_up()
         llm.collective_rpc("reload_weights")
-        assert_as(llm, tiny.eager(folder))
+        assert_as(llm, module)
+        for lacking in "model.layers.1.self_attn.k_proj.weight", "model.norm.weight":
+            save_file({name: -tensor for name, tensor in saved.items() if name != lacking}, file)
+            with pytest.raises(ttb.CheckpointError, match="Weights are missing"):
+                llm.collective_rpc("reload_weights")
+        assert_as(llm, module)
 
 
 def test_weight_transfer_joins_experts_that_come_in_separate_calls(llm, folder, tmp_path):

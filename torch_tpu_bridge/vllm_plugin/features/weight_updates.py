@@ -95,7 +95,7 @@ class WeightUpdates(ServingFeature):
 
         with compat.replaced(settings, "model", path or settings.model):
             if isinstance(model, VllmForCausalLM):
-                model.update_weights(self._params, lambda: saved_weights(self.config, model))
+                model.reload_weights(self._params, lambda: saved_weights(self.config, model))
             else:
                 model.reload_weights(self._params, whole_checkpoint)
         self._pieces.clear()

@@ -82,8 +82,14 @@ def _allocate_all(module: torch.nn.Module) -> None:
             allocate(parameter)
 
 
+def _is_obsolete(name: str) -> bool:
+    return bool(re.search("|".join(OBSOLETE), name))
+
+
 class VllmForCausalLM(PagedModel):
     """One of vLLM's classes. It is loaded on the host, where only the weights that are on their way take memory."""
+
+    _unused: frozenset[str] = frozenset()  # saved weights, such as an MTP layer's
 
     def __init__(self, config: VllmConfig, options: CompileOptions, own: ModelConfig | None = None) -> None:
         self._config = config
@@ -151,8 +157,8 @@ class VllmForCausalLM(PagedModel):
         skipped: list[str] = []
         loader.get_all_weights = lambda *args: streamer.noting_unread(saved(*args), lambda key, _: skipped.append(key))
         loader.load_weights(self.module, self._own)
-        unused = [key for key in skipped if not re.search("|".join(OBSOLETE), key)]
-        if unused:
+        self._unused = frozenset(skipped)
+        if unused := [key for key in skipped if not _is_obsolete(key)]:
             model = type(self.module).__name__
             examples = ", ".join(unused[:5])
             warnings.warn(f"{model} has no use for {len(unused)} saved weights: {examples}", stacklevel=2)
@@ -165,6 +171,14 @@ class VllmForCausalLM(PagedModel):
 
     def update_weights(self, params: Params, weights: Callable[[], Iterable[Any]]) -> None:
         """Replace weights, by a checkpoint's names. Where only part of a fused weight is new, the rest is read back."""
+        self._update(params, weights, whole=False)
+
+    def reload_weights(self, params: Params, weights: Callable[[], Iterable[Any]]) -> None:
+        """Replace every weight by a checkpoint's. It may also have those that the first load had no use for."""
+        self._update(params, lambda: (each for each in weights() if not _is_obsolete(each[0])), whole=True)
+
+    def _update(self, params: Params, weights: Callable[[], Iterable[Any]], whole: bool) -> None:
+        """Run vLLM's loader twice: to check the weights, and then to send them."""
         _allocate_all(self.module)
         parameters = self._parameters()
         unread: dict[str, torch.Tensor] = {}
@@ -186,13 +200,19 @@ class VllmForCausalLM(PagedModel):
         def send(name: str, tensor: torch.Tensor) -> None:
             self.param_store.put(params, name, tensor.clone())
 
+        filled: set[str] = set()
         try:
-            unsent = run(lambda name, tensor: None)
+            unsent = run(lambda name, tensor: filled.add(name))
         except (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, ValueError) as error:
             if isinstance(error, BridgeError):
                 raise
             raise CheckpointError(f"The weight {''.join(last)} does not fit the model. {cause_of(error)}.") from error
+        missing = [name for name in parameters if name not in filled and not unsent.get(name)]
+        if whole and missing:
+            raise CheckpointError(f"Weights are missing, in whole or in part: {', '.join(missing[:5])}.")
         for name, skipped in unread.items():  # a tied head goes unread
+            if whole and name in self._unused:
+                continue
             if not any(other not in unread and x.dtype == skipped.dtype and x.equal(skipped) for other, x in weights()):
                 raise CheckpointError(
                     f"The weight {name} does not fit the model, or differs from one that it is tied to."
