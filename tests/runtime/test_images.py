@@ -6,6 +6,7 @@ import serving
 import tiny
 from PIL import Image, ImageDraw
 from seeing import picture
+from transformers import LlamaModel
 
 import torch_tpu_bridge as ttb
 
@@ -28,6 +29,15 @@ def test_chat_matches_transformers(family, tmp_path):
     assert plain[0].token_ids == answers[3].token_ids
     with pytest.raises(ttb.InputError, match="cannot be prepared"):
         model.chat(seeing.conversation(tmp_path / "absent.png"))
+
+
+def test_images_are_refused_if_the_language_model_skips_its_hooks(tmp_path, monkeypatch):
+    seeing.save(tmp_path, "llava")
+    monkeypatch.setattr(LlamaModel, "__call__", LlamaModel.forward)
+    with pytest.warns(UserWarning, match="LlamaModel is run without its hooks"):
+        model = ttb.load(tmp_path, tensor_parallel=1, **OPTIONS)
+    with pytest.raises(ttb.UnsupportedError):
+        model.chat(seeing.conversation(*QUESTIONS[0]))
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "llama4", "llava"])

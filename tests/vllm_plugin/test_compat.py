@@ -8,6 +8,7 @@ import serving
 import torch
 import unpatched
 from transformers import AutoConfig
+from vllm.compilation.decorators import support_torch_compile
 from vllm.config import KVTransferConfig, LoadConfig, LoRAConfig, VllmConfig
 from vllm.config import model as model_config
 from vllm.config import parallel as parallel_config
@@ -119,6 +120,19 @@ def test_vllm_still_turns_away_a_model_whose_attention_is_inline():
     config = SimpleNamespace(hf_config=AutoConfig.for_model("xglm"), trust_remote_code=False, model_impl="transformers")
     with pytest.raises(ValueError, match="not compatible with vLLM"):
         resolve(registry.ModelRegistry, "XGLMForCausalLM", config)
+
+
+def test_vllm_still_has_a_class_that_it_prepared_for_torch_compile_skip_its_hooks():
+    """Once this fails, `compat.leave_transformers_classes_alone` can go."""
+
+    class Decoder(torch.nn.Module):
+        def forward(self, x):
+            return x
+
+    support_torch_compile(dynamic_arg_dims={"x": 0})(Decoder)
+    decoder = Decoder()
+    decoder.register_forward_hook(lambda *_: "hooked")
+    assert decoder("plain") == "plain"
 
 
 def test_an_moe_layer_still_calls_an_opaque_operator_on_a_platform_out_of_tree():

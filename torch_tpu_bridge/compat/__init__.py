@@ -34,6 +34,7 @@ from .vllm.models import (
     accept_any_causal_model,
     check_audio_lengths,
     inspect_models_in_process,
+    leave_transformers_classes_alone,
     replace_moe_forward,
     set_weight_files,
 )
@@ -77,6 +78,7 @@ __all__ = [
     "keep_constants",
     "leave_quantization_to_us",
     "leave_the_cache_unquantized",
+    "leave_transformers_classes_alone",
     "let_connectors_settle",
     "load_adapters_first",
     "own_placement_group",

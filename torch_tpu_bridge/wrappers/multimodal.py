@@ -105,21 +105,29 @@ class VisionLanguageModel(EmbeddedModel):
     def _merging(self, rows: torch.Tensor, is_image: torch.Tensor) -> Iterator[None]:
         """Within this, the language model gets the images' embeddings and deep features. Those of text are zero."""
         embeddings, *deep = rows.split(self.width, -1)
+        decoder = self.module.get_decoder()
+        layers = [self._layer(number) for number in self.deep_layers]
+        unreached = {decoder, *layers}
 
-        def merge(_: torch.nn.Module, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        def merge(part: torch.nn.Module, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            unreached.discard(part)
             words = given.get("inputs_embeds")
             if words is None:
                 raise UnsupportedError("It does not give its language model embeddings")
             return args, given | {"inputs_embeds": torch.where(is_image, embeddings, words)}
 
-        def add(features: torch.Tensor, _: torch.nn.Module, args: Any) -> Any:
+        def add(features: torch.Tensor, part: torch.nn.Module, args: Any) -> Any:
+            unreached.discard(part)
             return args[0] + features.to(args[0].dtype), *args[1:]
 
         with ExitStack() as hooks:
-            hooks.enter_context(self.module.get_decoder().register_forward_pre_hook(merge, with_kwargs=True))
-            for number, features in zip(self.deep_layers, deep, strict=True):
-                hooks.enter_context(self._layer(number).register_forward_pre_hook(partial(add, features)))
+            hooks.enter_context(decoder.register_forward_pre_hook(merge, with_kwargs=True))
+            for layer, features in zip(layers, deep, strict=True):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(add, features)))
             yield
+        if unreached:
+            name = min(type(part).__name__ for part in unreached)
+            raise UnsupportedError(f"{name} is run without its hooks, so images cannot reach it")
 
     def _encoder_weights(self) -> list[str]:
         tensors = [*self.owner.parameters(recurse=False)]

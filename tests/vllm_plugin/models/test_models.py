@@ -7,6 +7,7 @@ import jax
 import pytest
 import serving
 import tiny
+import torch
 
 pytestmark = pytest.mark.e2e
 FAMILIES = "llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gemma2", "gemma3_text", "phi3", "opt", "gpt_neox"
@@ -26,6 +27,11 @@ def assert_matches(llm, module, batch, count):
     return results
 
 
+def runs_its_hooks(decoder):
+    decoder.register_forward_hook(lambda *_: "hooked")
+    return decoder(torch.tensor([[1]])) == "hooked"
+
+
 @pytest.mark.parametrize(("family", "impl", "devices"), [case if case in KINDS else tiny.long(*case) for case in GRID])
 def test_tiny_checkpoints_match(family, impl, devices, tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_IMPL_TYPE", impl)
@@ -36,6 +42,7 @@ def test_tiny_checkpoints_match(family, impl, devices, tmp_path, monkeypatch):
         assert_matches(llm, module, tiny.prompts(1, 14, 37), 4)
         if devices > 1:
             tiny.assert_two_sums_a_layer(step, family)
+    assert runs_its_hooks(tiny.eager(tmp_path).get_decoder())  # vLLM has left Transformers' class as it was
 
 
 @pytest.mark.parametrize(("name", "devices"), [(tiny.SMOLLM, 4), (tiny.GPT2, 1)])

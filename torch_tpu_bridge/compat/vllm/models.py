@@ -36,6 +36,15 @@ def accept_any_causal_model(registry: Any, stand_in: str) -> None:
     registry._try_resolve_transformers = resolve_or_accept
 
 
+def leave_transformers_classes_alone(backend: Any) -> None:
+    """Keep the module of vLLM's Transformers back end from preparing Transformers' classes for `torch.compile`.
+
+    It changes the class itself, so that every later instance in the process skips its hooks, such as the one that
+    brings in images. Drop this when those instances run their hooks.
+    """
+    backend.support_torch_compile = lambda **_: lambda kind: kind
+
+
 def replace_moe_forward(runner: Any, forward: Callable[..., Any]) -> None:
     """Have one `MoERunner` call `forward` in place of `torch.ops.vllm.moe_forward`.
 

@@ -18,6 +18,7 @@ from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from ... import compat
 from ...blame import delegates, model_code
 from ...errors import BridgeError, CheckpointError, UnsupportedError, cause_of
 from ...ops.tensor import to_torch
@@ -39,6 +40,7 @@ _STYLES = {ColumnParallelLinear: "colwise", RowParallelLinear: "rowwise", Replic
 
 def build_vllm_module(config: VllmConfig, settings: ModelConfig) -> Any:
     """vLLM's class as for one device, with its large parameters on the meta device. All its attention is ours."""
+    from vllm.model_executor.models.transformers import base as transformers_backend  # its import is slow
 
     @delegates
     def construct() -> Any:
@@ -47,6 +49,7 @@ def build_vllm_module(config: VllmConfig, settings: ModelConfig) -> Any:
         with set_default_torch_dtype(cast(torch.dtype, config.model_config.dtype)):
             return initialize_model(config, model_config=settings).eval()
 
+    compat.leave_transformers_classes_alone(transformers_backend)
     with model_code(), torch.random.fork_rng(devices=[]):
         module = build_empty(construct)
     lower_experts(module)
