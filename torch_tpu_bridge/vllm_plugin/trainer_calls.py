@@ -118,7 +118,8 @@ class TrainableWorker(WorkerBase):
         assert updates
         self._updates = updates
         receiver = WeightReceiver(updates)
-        self.model_runner = SimpleNamespace(model=receiver)  # type: ignore[assignment]
+        calls = SimpleNamespace(model=receiver, reload_weights=self.reload_weights)
+        self.model_runner = calls  # type: ignore[assignment]
         self._transfer_engine = make_engine(self.vllm_config, receiver)
         drafts = [feature.draft_params for feature in self._features if feature.draft]
         self._sleeping_weights = SleepingWeights(self.runner.step.model, self.runner.params, drafts)
