@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -85,19 +85,18 @@ class WeightUpdates(ServingFeature):
         self._check_awake()
         model = self._model
         settings = self.config.model_config
+        saved = partial(saved_weights, self.config, model)
 
         def whole_checkpoint() -> Iterator[Named]:
             names = []
-            for name, tensor in saved_weights(self.config, model):
+            for name, tensor in saved():
                 names.append(name)
                 yield name, tensor
             model.loader.check_complete(names)
 
+        checks_itself = isinstance(model, VllmForCausalLM)  # only vLLM's loader knows which weights a name fills
         with compat.replaced(settings, "model", path or settings.model):
-            if isinstance(model, VllmForCausalLM):
-                model.reload_weights(self._params, lambda: saved_weights(self.config, model))
-            else:
-                model.reload_weights(self._params, whole_checkpoint)
+            model.reload_weights(self._params, saved if checks_itself else whole_checkpoint)
         self._pieces.clear()
         self._invalidate_once()
 
