@@ -122,6 +122,14 @@ def test_vllm_still_turns_away_a_model_whose_attention_is_inline():
         resolve(registry.ModelRegistry, "XGLMForCausalLM", config)
 
 
+def test_vllm_still_gives_up_on_a_model_whose_class_cannot_be_imported():
+    """Once this fails, `compat.pass_over_model_classes` can go."""
+    models = registry._ModelRegistry(dict(registry.ModelRegistry.models))  # the patch is on the other instance
+    models.register_model("LlamaForCausalLM", "no_such_module:LlamaForCausalLM")
+    with pytest.raises(ValueError, match="failed to be inspected"):
+        models.inspect_model_cls("LlamaForCausalLM", SimpleNamespace(model_impl="auto"))
+
+
 def test_vllm_still_has_a_class_that_it_prepared_for_torch_compile_skip_its_hooks():
     """Once this fails, `compat.leave_transformers_classes_alone` can go."""
 

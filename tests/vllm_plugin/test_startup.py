@@ -7,6 +7,10 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
+from vllm import ModelRegistry
+from vllm.config import LoggingConfig
+from vllm.logger import configure_logging_if_needed
+from vllm.model_executor.models.registry import _LazyRegisteredModel
 
 import torch_tpu_bridge as ttb
 from torch_tpu_bridge import vllm_plugin
@@ -66,15 +70,33 @@ def test_stands_aside_on_a_gpu_machine_unless_asked(monkeypatch):
     assert vllm_plugin.register().endswith("BridgePlatform")
 
 
-def test_an_architecture_that_vllm_lacks_goes_to_the_generic_wrapper(tmp_path, caplog, monkeypatch):
+@pytest.fixture
+def vllm_log(caplog, monkeypatch):
+    """`caplog`, with vLLM's records. Its logging is set up first, or a process's first engine would undo this."""
+    configure_logging_if_needed(LoggingConfig())
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    return caplog
+
+
+def test_an_architecture_that_vllm_lacks_goes_to_the_generic_wrapper(tmp_path, vllm_log, monkeypatch):
     monkeypatch.setenv("MODEL_IMPL_TYPE", "flax_nnx")
     module, batch = tiny.save(tmp_path, "biogpt"), tiny.prompts(5)
     with start(tmp_path) as llm:
         tiny.assert_greedy(module, batch, serving.completions(serving.generate(llm, batch, serving.greedy(3))), 3)
-    (line,) = {record for record in caplog.records if "runs as" in record.message}
+    (line,) = {record for record in vllm_log.records if "runs as" in record.message}
     assert "TransformersForCausalLM, since vLLM has no class" in line.message
-    assert "No Flax override" in caplog.text
+    assert "No Flax override" in vllm_log.text
+
+
+def test_an_architecture_whose_class_vllm_cannot_import_goes_to_the_generic_wrapper(tmp_path, vllm_log, monkeypatch):
+    entry = _LazyRegisteredModel("gpu_kernels", "LlamaForCausalLM")
+    monkeypatch.setitem(ModelRegistry.models, "LlamaForCausalLM", entry)
+    module, batch = tiny.save(tmp_path), tiny.prompts(5)
+    with start(tmp_path) as llm:
+        tiny.assert_greedy(module, batch, serving.completions(serving.generate(llm, batch, serving.greedy(3))), 3)
+    (line,) = {record for record in vllm_log.records if "runs as" in record.message}
+    assert "TransformersForCausalLM, since vLLM's class cannot be imported" in line.message
+    assert "No module named 'gpu_kernels'" in line.message
 
 
 @pytest.mark.parametrize("impl", ["vllm", "transformers"])

@@ -35,6 +35,7 @@ from .vllm.models import (
     check_audio_lengths,
     inspect_models_in_process,
     leave_transformers_classes_alone,
+    pass_over_model_classes,
     replace_moe_forward,
     set_weight_files,
 )
@@ -83,6 +84,7 @@ __all__ = [
     "load_adapters_first",
     "own_placement_group",
     "pass_on_causes",
+    "pass_over_model_classes",
     "pass_rank_to_scheduler",
     "ray_device_key",
     "read_model_configs_through",

@@ -36,6 +36,19 @@ def accept_any_causal_model(registry: Any, stand_in: str) -> None:
     registry._try_resolve_transformers = resolve_or_accept
 
 
+def pass_over_model_classes(registry: Any, stand_in: str, is_passed_over: Callable[[str], bool]) -> None:
+    """Have `ModelRegistry` resolve each architecture for which `is_passed_over` holds to the class `stand_in`.
+
+    vLLM gives up on a model whose class imports a GPU kernel. Drop this when it falls back to Transformers' class.
+    """
+    normalize = registry._normalize_arch
+
+    def normalize_or_pass_over(architecture: str, model_config: Any) -> str:
+        return stand_in if is_passed_over(architecture) else normalize(architecture, model_config)
+
+    registry._normalize_arch = normalize_or_pass_over
+
+
 def leave_transformers_classes_alone(backend: Any) -> None:
     """Keep the module of vLLM's Transformers back end from preparing Transformers' classes for `torch.compile`.
 

@@ -34,7 +34,7 @@ from ..hf_overrides import complete_vllms_rope, overridden
 from ..support import CHECKPOINT_FORMATS, quantization_of, serves_a_trainer, takes_images
 from .agreement import check_agreement
 from .native import VllmForCausalLM
-from .registry import vllm_has
+from .registry import why_no_class
 from .weight_files import make_loader, weight_files, weight_source
 
 logger = init_logger("vllm.torch_tpu_bridge")
@@ -194,8 +194,8 @@ def _why_not_vllms(
     tied = getattr(settings.hf_config, "tie_word_embeddings", False)
     if tied and factory.checkpoint and factory.checkpoint.has_head():
         return "vLLM's class would tie its head to the embeddings, and pass over the one that is saved"
-    if not vllm_has(settings.architectures[0]):
-        return "vLLM has no class for it"
+    if reason := why_no_class(settings.architectures[0]):
+        return reason
     positions = getattr(settings.hf_text_config, "max_position_embeddings", 0) if rope and has_reference else 0
     rotary_size = getattr(settings.hf_text_config, "qk_rope_head_dim", None) or settings.get_head_size()
     if positions and positions * rotary_size > _LARGEST_ROPE_TABLE:
