@@ -98,6 +98,15 @@ def test_the_key_is_the_same_before_and_after_the_process_uses_torch_compile(mon
     assert fingerprint(weights) == before
 
 
+def test_the_key_is_the_same_in_a_notebook_and_under_ray(monkeypatch):
+    weights = NamedWeights(torch.nn.Linear(2, 2), {})
+    before = fingerprint(weights)
+    monkeypatch.setattr("builtins.__IPYTHON__", True, raising=False)
+    monkeypatch.setattr("builtins.display", lambda *values: None, raising=False)
+    monkeypatch.setattr("builtins.print", lambda *values, **options: None)
+    assert fingerprint(weights) == before
+
+
 def test_a_missing_program_is_traced_when_it_is_wanted(warm):
     assert start(*warm, max_num_seqs=3)["backend_compile"]
 

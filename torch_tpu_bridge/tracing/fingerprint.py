@@ -48,7 +48,8 @@ def fingerprint(weights: NamedWeights) -> Fingerprint:
     """
     root = weights.module
     kinds = dict.fromkeys(kind for part in root.modules() for kind in type(part).__mro__)
-    homes = dict.fromkeys(kind.__module__ for kind in kinds)
+    # Python's builtins are left out, since IPython adds `display` to them and Ray replaces `print`.
+    homes = dict.fromkeys(kind.__module__ for kind in kinds if kind.__module__ != "builtins")
     seen: dict[int, Any] = {id(part): path for path, part in root.named_modules()}
     seen |= {id(x): (name, tuple(x.shape), x.dtype) for name, x in weights.tensors.items()}
     files = set[str]()
