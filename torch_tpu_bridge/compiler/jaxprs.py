@@ -1,6 +1,7 @@
 """The compiler's front end: traces a JAX function, and flattens its jaxpr into the IR."""
 
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +34,15 @@ def trace(function: Callable[..., Any], *args: jax.ShapeDtypeStruct, weights: Se
         reasons = dict.fromkeys(each["reason"] for each in refusals)
         missing = dict.fromkeys(operator for each in refusals for operator in each["missing"])
         raise UnsupportedError(". ".join(reasons), missing_operators=tuple(missing))
+    _share_tracebacks(live)
     return Program(inputs, live, outputs)
+
+
+def _share_tracebacks(nodes: Sequence[Node]) -> None:
+    """Keep one of each traceback. Each is about as large as its node, and every layer repeats them."""
+    distinct: dict[Any, Any] = {}
+    for node in nodes:
+        node.traceback = distinct.setdefault(node.traceback, node.traceback)
 
 
 def _inline(jaxpr: Any, inputs: Sequence[Value], nodes: list[Node], caller: Any = None, outer: str = "") -> list[Value]:
@@ -48,7 +57,7 @@ def _inline(jaxpr: Any, inputs: Sequence[Value], nodes: list[Node], caller: Any 
         operands = [read(var) for var in eqn.invars]
         traceback = caller or eqn.source_info.traceback
         scopes = re.findall(r"<([^<>]+)>", str(eqn.source_info.name_stack))
-        scope = scopes[-1] if scopes else outer
+        scope = sys.intern(scopes[-1]) if scopes else outer
         if body := _CALLS.get(eqn.primitive.name):
             results = _inline(eqn.params[body], operands, nodes, traceback, scope)
         else:
