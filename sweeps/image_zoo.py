@@ -30,6 +30,7 @@ PAGE = """\
 `sweeps/image_zoo.py` writes this page. Of the {listed} image-text-to-text model types that Transformers {version}
 lists, {built} continue a prompt with pictures. **{matches} of those match Transformers through `load`.** {refused} are
 refused, and {wrong} give a wrong answer. The other {others} are [not run](#not-run).
+[Fewer match through vLLM](features.md#images).
 
 Each is a tiny checkpoint with random weights and the architecture's own processor, run in float32 on {devices}
 simulated CPU devices. It matches if two prompts in one batch give the greedy tokens of `generate`, with
