@@ -277,7 +277,8 @@ def traced_at_full_size(mesh, form, dtype):
 
 def shapes_on(mesh, arrays):
     replicated = NamedSharding(mesh, PartitionSpec())
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), arrays)
+    types = jax.tree.map(jax.typeof, arrays)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), types)
 
 
 @pytest.mark.long

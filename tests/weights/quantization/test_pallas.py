@@ -48,7 +48,6 @@ def save(folder, name):
         pytest.param("nvfp4", {"tensor_parallel": 2, "expert_parallel": True}, marks=pytest.mark.e2e),
         pytest.param("gptq act-order", {"tensor_parallel": 2}, marks=pytest.mark.e2e),
         long("mxfp4", {"tensor_parallel": 2, "expert_parallel": True}),
-        long("awq", {"tensor_parallel": 1, "pipeline_parallel": 2}),
         long("fp8 block", {"tensor_parallel": 5}),  # some entries are held twice, so the experts are not fused
         *(long(name, {"tensor_parallel": 2}) for name in PACKERS if name != "gptq act-order"),
     ],
@@ -69,15 +68,21 @@ def test_w8a8_gives_what_xla_does(tmp_path):
     assert ours == pytest.approx(xla, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", [name if name == "fp8 block" else long(name) for name in PACKERS])
-def test_on_a_tpu_only_kernels_read_the_quantized_weights(name, tmp_path, monkeypatch, request):
+@pytest.mark.parametrize(
+    ("name", "stages"),
+    [
+        *((name, 1) if name == "fp8 block" else long(name, 1) for name in PACKERS),
+        long("awq", 2),  # the interpreter cannot run stages
+    ],
+)
+def test_on_a_tpu_only_kernels_read_the_quantized_weights(name, stages, tmp_path, monkeypatch, request):
     save(tmp_path, name)
     monkeypatch.setattr(tpu_info, "get_device_kind", lambda: CHIPS["v6e"].kind)
     monkeypatch.setattr(tpu_info, "get_num_device_cores", lambda: 1)
     jax.clear_caches()
     request.addfinalizer(jax.clear_caches)
     source = Source(str(tmp_path))
-    options = CompileOptions(XlaCompiler(make_mesh(2)), "pallas")
+    options = CompileOptions(XlaCompiler(make_mesh(2, stages=stages)), "pallas")
     model, *_ = EngineConfig(source, dtype="bfloat16").build(source.config(), options, Checkpoint(source))
     function, args = make_step(model, BatchLimits(32, 4, 16, 32)).call_for(16, 8)
     with mosaic.recorded_kernels() as kernels:
