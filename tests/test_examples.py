@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
 ENVIRONMENT = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 EXAMPLES = sorted(file.stem for file in (ROOT / "examples").glob("*.py"))
-SLOW = "images", "steering"  # each takes minutes, and other tests run the same model and hooks
+SLOW = "images", "lora", "speculation", "steering"  # each takes a minute or more, and other tests run its feature
 PRINTED = {
     "embeddings": "Nearest: Cats sleep",
     "evaluation": "Accuracy: 1.0",

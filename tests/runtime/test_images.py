@@ -68,6 +68,7 @@ def test_a_model_that_does_more_with_its_pictures_is_refused(tmp_path, monkeypat
 
 
 @pytest.mark.e2e
+@pytest.mark.long
 def test_the_real_smolvlm_answers_as_in_transformers(tmp_path):
     seeing.save_smolvlm(tmp_path, longest_edge=1024)
     ImageDraw.Draw(drawing := Image.new("RGB", (400, 200), "white")).ellipse((120, 20, 280, 180), "red")

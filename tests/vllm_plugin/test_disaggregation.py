@@ -84,6 +84,7 @@ def decode_as_the_producer_is_killed(process, producer, consumer, prompt):
         return answer.result(SECONDS_TO_FAIL)
 
 
+@pytest.mark.long
 def test_the_real_model_gives_one_servers_tokens_and_recomputes_if_the_producer_dies():
     *prompts, last = [504, 3575, 282, 4649, 314], *tiny.prompts(40, 20)
     with servers(tiny.SMOLLM, "recompute") as ((process, producer), (server, consumer)):

@@ -65,7 +65,7 @@ def test_real_models_match_through_chunks_preemption_and_prefix_hits(name, devic
     ("family", "changes", "shares_prefixes"),
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
-        ("rwkv", {"attention_hidden_size": 48}, False),
+        tiny.long("rwkv", {"attention_hidden_size": 48}, False),
         ("gpt_neox_japanese", {}, True),
     ],
 )
